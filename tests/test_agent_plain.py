@@ -279,11 +279,11 @@ def fine(messages): return "Hello"
 """
 
 
-def test_hung_agents_time_out_and_the_command_exits(cli):
+def test_hung_agents_time_out_and_the_command_exits(cli_process):
     hung = ["blocks", "in_own_pool", "sleeps", "in_thread", "in_executor", "stubborn"]
     agents = {name: f"bot:{name}" for name in (*hung, "fine")}
     write_experiment(HUNG, agent=None, agents=agents, timeout=1, scenarios=[scripted()])
-    done = cli("run", "experiment.json", timeout=60)
+    done = cli_process("run", "experiment.json", timeout=60)
     assert (done.returncode, "Traceback" in done.stderr, "1 of 7" in done.stdout) == (2, False, True), done
     endings = {c.agent: c.terminated_by for c in em.load().records()}
     assert endings == dict.fromkeys(hung, "timeout") | {"fine": "user"}

@@ -16,25 +16,28 @@ for _name in ("init", "run", "browse", "analyze", "report", "merge", "improve", 
 
 
 def main() -> None:
+    """The program. Whatever changes the whole process belongs here, and never in the library."""
+    code = invoke(sys.argv[1:])
+    calls = sys.modules.get("evalmatrix.usercode.calls")
+    if calls and calls.abandoned.is_set():
+        # Python waits at exit for every thread pool, and a hung agent may be stuck in one of its own.
+        sys.stdout.flush()
+        timer = threading.Timer(_EXIT_PATIENCE, os._exit, [code])
+        timer.daemon = True
+        timer.start()
+    sys.exit(code)
+
+
+def invoke(arguments: list[str]) -> int:
+    """Runs one command, and returns its exit code."""
     try:
-        _dispatch()
+        app(arguments, prog_name="evalmatrix")
     except SystemExit as leaving:
-        calls = sys.modules.get("evalmatrix.usercode.calls")
-        if calls and calls.abandoned.is_set():
-            # Python waits at exit for every thread pool, and a hung agent may be stuck in one of its own.
-            sys.stdout.flush()
-            timer = threading.Timer(_EXIT_PATIENCE, os._exit, [leaving.code or 0])
-            timer.daemon = True
-            timer.start()
-        raise
-
-
-def _dispatch() -> None:
-    try:
-        app(prog_name="evalmatrix")
+        return int(leaving.code or 0)
     except EvalmatrixError as error:
         from evalmatrix.core.secrets import scrub
         from evalmatrix.reports.console import printable
 
         print(f"error: {printable(scrub(str(error)))}", file=sys.stderr)
-        sys.exit(2)
+        return 2
+    return 0
