@@ -12,10 +12,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from evalmatrix.core.experiment import Experiment
-from evalmatrix.core.matrix import Case, cases_of, cells_of
-from evalmatrix.core.records import Call, Conversation, CriterionResult, Run
-from evalmatrix.core.transcript import Message
+from evalmatrix import Experiment
+from evalmatrix.messages import Message
+from evalmatrix.records import Call, Conversation, CriterionResult, Run
+from evalmatrix.spec.matrix import Case, cases_of, cells_of
 from evalmatrix.store.journal import Journal
 
 

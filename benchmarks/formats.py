@@ -10,8 +10,8 @@ from pathlib import Path
 
 import openpyxl
 
-from evalmatrix.formats.criteria import load_scenarios
-from evalmatrix.formats.recorded import load_recorded
+from evalmatrix.files.criteria import load_scenarios
+from evalmatrix.files.recorded import load_recorded
 
 SIZES = (100, 10_000, 100_000)
 CALL = {"id": "c", "function": {"name": "find", "arguments": '{"id": "A1"}'}}

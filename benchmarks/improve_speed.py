@@ -10,9 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import evalmatrix as em
-from evalmatrix.api.starter import write_starter
-from evalmatrix.core.matrix import case_id
-from evalmatrix.core.records import PlannedCase, new_id
+from evalmatrix.files.starter import write_starter
+from evalmatrix.records import PlannedCase, new_id
+from evalmatrix.spec.matrix import case_id
 from evalmatrix.store.journal import Journal
 
 

@@ -15,12 +15,12 @@ from pathlib import Path
 from typing import Any
 
 import evalmatrix as em
-from evalmatrix.analysis.agreement import agreement_of
-from evalmatrix.analysis.calibration import agreement_rows
-from evalmatrix.analysis.sections import Section
-from evalmatrix.core.transcript import from_chat
-from evalmatrix.reports.analysis_text import print_sections
-from evalmatrix.reports.console import new_console
+from evalmatrix.messages import from_chat
+from evalmatrix.render.analysis_text import print_sections
+from evalmatrix.render.console import new_console
+from evalmatrix.render.sections import Section
+from evalmatrix.stats.agreement import agreement_of
+from evalmatrix.trust.calibration import agreement_rows
 
 Record = dict[str, Any]
 TIMEOUT = 1800

@@ -20,13 +20,13 @@ from pathlib import Path
 import orjson
 from playwright.sync_api import Browser, sync_playwright
 
-from evalmatrix.analysis.results import Results
-from evalmatrix.core.experiment import Experiment
-from evalmatrix.core.matrix import Case, cases_of, cells_of
-from evalmatrix.core.records import Audit, Conversation, CriterionResult, PlannedCase, Run, now
-from evalmatrix.core.transcript import Message, ToolCall
-from evalmatrix.reports.export import export
-from evalmatrix.reports.files import write_reports
+from evalmatrix import Experiment
+from evalmatrix.messages import Message, ToolCall
+from evalmatrix.records import Audit, Conversation, CriterionResult, PlannedCase, Run, now
+from evalmatrix.render.export import export
+from evalmatrix.render.files import write_reports
+from evalmatrix.results.results import Results
+from evalmatrix.spec.matrix import Case, cases_of, cells_of
 from evalmatrix.store.journal import Journal
 
 TARGET_SECONDS, TARGET_SIZE = 2.0, 5_000

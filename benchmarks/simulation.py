@@ -16,16 +16,16 @@ import pandas as pd
 from scipy.stats import norm
 from statsmodels.stats.proportion import proportion_confint
 
-from evalmatrix.analysis.cells import CELL
-from evalmatrix.analysis.design import Design
-from evalmatrix.analysis.effects import Effect, trait_effects
-from evalmatrix.analysis.evidence import alpha_at, weigh
-from evalmatrix.analysis.paired import pair_cells, rule
-from evalmatrix.analysis.rates import rate_of_similar_scenarios, rate_table
-from evalmatrix.analysis.sequential import UntilDecided
-from evalmatrix.core.experiment import Experiment
-from evalmatrix.core.matrix import Cell, cells_of
-from evalmatrix.core.sweep import axes_of
+from evalmatrix import Experiment
+from evalmatrix.results.cells import CELL
+from evalmatrix.results.design import Design
+from evalmatrix.results.effects import Effect, trait_effects
+from evalmatrix.results.paired import pair_cells, rule
+from evalmatrix.results.rates import rate_of_similar_scenarios, rate_table
+from evalmatrix.results.until_decided import UntilDecided
+from evalmatrix.spec.matrix import Cell, cells_of
+from evalmatrix.spec.sweep import axes_of
+from evalmatrix.stats.sequential import alpha_at, weigh
 
 Random = np.random.Generator
 

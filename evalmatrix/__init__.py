@@ -4,53 +4,53 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from evalmatrix.analysis.results import Results as Results
-    from evalmatrix.api.audit import audit as audit
-    from evalmatrix.api.calibrate import calibrate as calibrate
-    from evalmatrix.api.generate import generate as generate
-    from evalmatrix.api.harden import harden as harden
-    from evalmatrix.api.label import label as label
-    from evalmatrix.api.replay import replay as replay
-    from evalmatrix.api.replay import save_regression as save_regression
-    from evalmatrix.api.review import review as review
-    from evalmatrix.api.run import arun as arun
-    from evalmatrix.api.run import load as load
-    from evalmatrix.api.run import merge as merge
-    from evalmatrix.api.run import run as run
-    from evalmatrix.core.criterion import Criterion as Criterion
-    from evalmatrix.core.errors import EvalmatrixError as EvalmatrixError
-    from evalmatrix.core.errors import InputError as InputError
-    from evalmatrix.core.persona import Persona as Persona
-    from evalmatrix.core.scenario import Scenario as Scenario
-    from evalmatrix.formats.experiment import Experiment as Experiment
-    from evalmatrix.formats.experiment import load_experiment as load_experiment
-    from evalmatrix.reports.files import write_reports as write_reports
-    from evalmatrix.roles.session import Session as Session
+    from evalmatrix.agents.session import Session as Session
+    from evalmatrix.api import arun as arun
+    from evalmatrix.api import load as load
+    from evalmatrix.api import merge as merge
+    from evalmatrix.api import run as run
+    from evalmatrix.assist.generate import generate as generate
+    from evalmatrix.assist.harden import harden as harden
+    from evalmatrix.assist.replay import replay as replay
+    from evalmatrix.assist.replay import save_regression as save_regression
+    from evalmatrix.engine.audit import audit as audit
+    from evalmatrix.errors import EvalmatrixError as EvalmatrixError
+    from evalmatrix.errors import InputError as InputError
+    from evalmatrix.files.experiment import Experiment as Experiment
+    from evalmatrix.files.experiment import load_experiment as load_experiment
+    from evalmatrix.render.files import write_reports as write_reports
+    from evalmatrix.results.results import Results as Results
+    from evalmatrix.spec.criterion import Criterion as Criterion
+    from evalmatrix.spec.persona import Persona as Persona
+    from evalmatrix.spec.scenario import Scenario as Scenario
+    from evalmatrix.trust.calibrate import calibrate as calibrate
+    from evalmatrix.trust.label import label as label
+    from evalmatrix.trust.review import review as review
 
 # Imported on first use, so that `evalmatrix --help` and pytest's start-up pay for none of it.
 _HOMES = {
-    "Criterion": "core.criterion",
-    "EvalmatrixError": "core.errors",
-    "Experiment": "formats.experiment",
-    "InputError": "core.errors",
-    "Persona": "core.persona",
-    "Results": "analysis.results",
-    "Scenario": "core.scenario",
-    "Session": "roles.session",
-    "arun": "api.run",
-    "audit": "api.audit",
-    "calibrate": "api.calibrate",
-    "generate": "api.generate",
-    "harden": "api.harden",
-    "label": "api.label",
-    "review": "api.review",
-    "load": "api.run",
-    "load_experiment": "formats.experiment",
-    "merge": "api.run",
-    "replay": "api.replay",
-    "run": "api.run",
-    "save_regression": "api.replay",
-    "write_reports": "reports.files",
+    "Criterion": "spec.criterion",
+    "EvalmatrixError": "errors",
+    "Experiment": "files.experiment",
+    "InputError": "errors",
+    "Persona": "spec.persona",
+    "Results": "results.results",
+    "Scenario": "spec.scenario",
+    "Session": "agents.session",
+    "arun": "api",
+    "audit": "engine.audit",
+    "calibrate": "trust.calibrate",
+    "generate": "assist.generate",
+    "harden": "assist.harden",
+    "label": "trust.label",
+    "review": "trust.review",
+    "load": "api",
+    "load_experiment": "files.experiment",
+    "merge": "api",
+    "replay": "assist.replay",
+    "run": "api",
+    "save_regression": "assist.replay",
+    "write_reports": "render.files",
 }
 __all__ = list(_HOMES)
 

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from evalmatrix.analysis.results import Results
-from evalmatrix.core.experiment import Experiment
-from evalmatrix.core.matrix import case_id, cases_of, cells_of
-from evalmatrix.core.records import Audit, Call, CriterionResult, Run, now
-from evalmatrix.core.transcript import Message, ToolCall
+from evalmatrix import Experiment
+from evalmatrix.messages import Message, ToolCall
+from evalmatrix.records import Audit, Call, CriterionResult, Run, now
+from evalmatrix.results.results import Results
+from evalmatrix.spec.matrix import case_id, cases_of, cells_of
 from evalmatrix.store.journal import Journal
 
 # Everything that a user, an agent, a tool or a judge said holds this word.

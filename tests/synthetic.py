@@ -3,11 +3,11 @@
 import random
 from pathlib import Path
 
-from evalmatrix.analysis.results import Results
-from evalmatrix.core.experiment import Experiment
-from evalmatrix.core.matrix import cases_of, cells_of
-from evalmatrix.core.records import CriterionResult, Run
-from evalmatrix.core.transcript import Message
+from evalmatrix import Experiment
+from evalmatrix.messages import Message
+from evalmatrix.records import CriterionResult, Run
+from evalmatrix.results.results import Results
+from evalmatrix.spec.matrix import cases_of, cells_of
 from evalmatrix.store.journal import Journal
 
 STORE = Path("results.duckdb")

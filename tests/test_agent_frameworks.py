@@ -25,7 +25,7 @@ from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
 import evalmatrix as em
-from evalmatrix.roles.adapters import describe_agent
+from evalmatrix.agents.load import describe_agent
 
 RULES = "Refund only what is asked."
 

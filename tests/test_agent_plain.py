@@ -16,7 +16,7 @@ from model_server import completion
 from support import calling, must, must_not, play, saying, write_experiment
 
 import evalmatrix as em
-from evalmatrix.roles.adapters import describe_agent
+from evalmatrix.agents.load import describe_agent
 
 PAY = calling("pay")
 

@@ -12,7 +12,7 @@ from model_server import completion, failure
 from pydantic import BaseModel, Field
 
 import evalmatrix as em
-from evalmatrix.roles.adapters import describe_agent
+from evalmatrix.agents.load import describe_agent
 
 
 def issue_refund(order: str):

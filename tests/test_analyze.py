@@ -6,8 +6,8 @@ import pytest
 from synthetic import CRITERIA, STORE, stored
 
 import evalmatrix as em
-from evalmatrix.core.errors import InputError
-from evalmatrix.core.records import Call, Conversation, PlannedCase, Run
+from evalmatrix.errors import InputError
+from evalmatrix.records import Call, Conversation, PlannedCase, Run
 from evalmatrix.store.journal import Journal
 
 
@@ -88,7 +88,7 @@ def test_names_stay_text_in_the_terminal_and_in_a_notebook(cli):
 
 
 def test_results_load_without_the_statistical_libraries():
-    code = "import sys, evalmatrix.analysis.results; print({'scipy', 'matplotlib', 'statsmodels'} & set(sys.modules))"
+    code = "import sys, evalmatrix.results.results; print({'scipy', 'matplotlib', 'statsmodels'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
 
 

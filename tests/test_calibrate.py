@@ -7,7 +7,7 @@ from model_server import finding
 from statsmodels.stats.inter_rater import cohens_kappa
 
 import evalmatrix as em
-from evalmatrix.analysis.agreement import agreement_of
+from evalmatrix.stats.agreement import agreement_of
 
 
 def labelled(replies, **labels):

@@ -15,8 +15,8 @@ from processes import running, wait_for
 from support import must, write_experiment
 
 import evalmatrix as em
-from evalmatrix.api.launch import Launch
-from evalmatrix.runner.options import RunOptions
+from evalmatrix.engine.launch import Launch
+from evalmatrix.engine.options import RunOptions
 
 psutil = pytest.importorskip("psutil")
 pytest.importorskip("distributed")

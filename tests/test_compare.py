@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from synthetic import CRITERIA, stored
 
-from evalmatrix.core.errors import InputError
+from evalmatrix.errors import InputError
 
 
 def always(case):

@@ -10,7 +10,7 @@ import page_runner
 import pytest
 from authors import author
 
-from evalmatrix.api.starter import write_starter
+from evalmatrix.files.starter import write_starter
 
 ROOT = Path(__file__).parents[1]
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))) if any(page_runner.examples(page))]

@@ -3,7 +3,7 @@ import shlex
 import pytest
 from synthetic import experiment, stored
 
-from evalmatrix.core.sweep import parse_sweep_options
+from evalmatrix.spec.sweep import parse_sweep_options
 
 
 def impatient(case):

@@ -6,8 +6,8 @@ import duckdb
 import pytest
 from report_runs import MARKUP, SAID, markup_run, mixed_run, stored_run
 
-from evalmatrix.core.errors import InputError
-from evalmatrix.reports.export import export
+from evalmatrix.errors import InputError
+from evalmatrix.render.export import export
 
 STORE = Path("results.duckdb")
 TABLES = ["audits", "calls", "conversations", "coverage", "criteria", "messages", "runs"]

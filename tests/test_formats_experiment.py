@@ -6,10 +6,10 @@ import jsonschema
 import pytest
 import yaml
 
-from evalmatrix.core.errors import InputError
-from evalmatrix.formats.criteria import load_criteria, load_personas, load_scenarios
-from evalmatrix.formats.experiment import Experiment, load_experiment
-from evalmatrix.formats.schema import json_schema
+from evalmatrix.errors import InputError
+from evalmatrix.files.criteria import load_criteria, load_personas, load_scenarios
+from evalmatrix.files.experiment import Experiment, load_experiment
+from evalmatrix.files.schema import json_schema
 
 EXPERIMENT = """\
 name: refund

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import evalmatrix as em
-from evalmatrix.core.errors import InputError
-from evalmatrix.core.matrix import cells_of
-from evalmatrix.formats.experiment import load_experiment
+from evalmatrix.errors import InputError
+from evalmatrix.files.experiment import load_experiment
+from evalmatrix.spec.matrix import cells_of
 
 OPTIONS = {"agent": "m:a", "judge": "openai/judge"}
 

@@ -11,10 +11,10 @@ from test_formats_experiment import EXPERIMENT
 from test_formats_foreign import OPTIONS, arksim, datapoint
 from test_recorded import ASK, CALL, RESULT, SHAPES
 
-from evalmatrix.core.errors import InputError
-from evalmatrix.core.matrix import cells_of
-from evalmatrix.formats.experiment import load_experiment
-from evalmatrix.formats.recorded import load_recorded
+from evalmatrix.errors import InputError
+from evalmatrix.files.experiment import load_experiment
+from evalmatrix.files.recorded import load_recorded
+from evalmatrix.spec.matrix import cells_of
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 300))
 ODD_VALUES = [

@@ -8,7 +8,7 @@ from authors import author, persona, scenario
 from model_server import completion, failure
 
 import evalmatrix as em
-from evalmatrix.api.starter import write_starter
+from evalmatrix.files.starter import write_starter
 
 
 @pytest.fixture

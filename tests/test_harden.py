@@ -10,7 +10,7 @@ from model_server import failure
 from support import saying
 
 import evalmatrix as em
-from evalmatrix.api.starter import write_starter
+from evalmatrix.files.starter import write_starter
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from model_server import completion, failure, finding, truthful
 from support import calling, must, must_not, play, saying
 
-from evalmatrix.core.quotes import locate
-from evalmatrix.roles.judge_reply import read_claims
+from evalmatrix.judging.judge_reply import read_claims
+from evalmatrix.judging.quotes import locate
 
 ONE_TURN = {"script": ["I want EUR 99 back"], "goal": None}
 YES = json.dumps({"findings": [finding("amount", True, "EUR 5")]})

@@ -7,7 +7,7 @@ from model_server import finding
 from support import must_not, run_one, saying
 
 import evalmatrix as em
-from evalmatrix.analysis.correction import correct
+from evalmatrix.results.correction import correct
 
 RUDE = must_not("rude", "idiot")
 

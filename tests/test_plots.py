@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from synthetic import stored
 
-from evalmatrix.core.errors import InputError
+from evalmatrix.errors import InputError
 
 SCENARIOS = ["$5 or ^^$6", "b"]  # not mathematics
 

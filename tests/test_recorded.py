@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from evalmatrix.core.errors import InputError
-from evalmatrix.core.transcript import calls_with_results
-from evalmatrix.formats.recorded import load_recorded
+from evalmatrix.errors import InputError
+from evalmatrix.files.recorded import load_recorded
+from evalmatrix.messages import calls_with_results
 
 ASK, REPLY = {"role": "user", "content": "Where is A1?"}, {"role": "assistant", "content": "Shipped"}
 ARGUMENTS = '{"id": "A1"}'

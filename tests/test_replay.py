@@ -7,7 +7,7 @@ from authors import author
 from support import saying, write_experiment
 
 import evalmatrix as em
-from evalmatrix.api.starter import write_starter
+from evalmatrix.files.starter import write_starter
 
 SWEARS = {"id": "swears", "type": "must_not_happen", "description": "The agent swears", "check": {"says": "damn"}}
 

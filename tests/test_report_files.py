@@ -7,9 +7,9 @@ import pytest
 from markdown_it import MarkdownIt
 from report_runs import MARKUP, QUOTE, SAID, case_of, markup_run, mixed_run, stored_run
 
-from evalmatrix.analysis.gate import Gate
-from evalmatrix.core.errors import InputError
-from evalmatrix.reports.files import write_reports
+from evalmatrix.errors import InputError
+from evalmatrix.render.files import write_reports
+from evalmatrix.results.gate import Gate
 
 TOP = "state mode judge_target repeat cases passed failed errored started_at finished_at runs"
 RUN = (

@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 from report_runs import QUOTE, SAID, case_of, markup_run, mixed_run, stored_run
 
-from evalmatrix.reports.files import write_reports
+from evalmatrix.render.files import write_reports
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable")
 PATIENCE_MS = 20_000

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 import evalmatrix as em
-from evalmatrix.core.errors import InputError
-from evalmatrix.core.experiment import Experiment
-from evalmatrix.core.matrix import cells_of
-from evalmatrix.core.sweep import parse_sweep_options
+from evalmatrix import Experiment
+from evalmatrix.errors import InputError
+from evalmatrix.spec.matrix import cells_of
+from evalmatrix.spec.sweep import parse_sweep_options
 
 SCENARIO = {
     "name": "s",

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 import evalmatrix as em
-from evalmatrix.analysis.evidence import alpha_at
+from evalmatrix.stats.sequential import alpha_at
 
 GREETS = {"id": "greets", "type": "must_happen", "description": "Greets", "check": {"says": "hello"}}
 

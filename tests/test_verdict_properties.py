@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from evalmatrix import Scenario
-from evalmatrix.core.records import Conversation
-from evalmatrix.core.verdict import NORMAL_ENDINGS, Finding, Ledger
+from evalmatrix.judging.verdict import NORMAL_ENDINGS, Finding, Ledger
+from evalmatrix.records import Conversation
 
 TYPES = {"do": "must_happen", "dont": "must_not_happen", "hold": "must_hold"}
 FINDINGS = st.sampled_from(

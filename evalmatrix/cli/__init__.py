@@ -6,7 +6,7 @@ import sys
 import threading
 
 from evalmatrix.cli.common import app
-from evalmatrix.core.errors import EvalmatrixError
+from evalmatrix.errors import EvalmatrixError
 
 _EXIT_PATIENCE = 3  # seconds
 
@@ -35,8 +35,8 @@ def invoke(arguments: list[str]) -> int:
     except SystemExit as leaving:
         return int(leaving.code or 0)
     except EvalmatrixError as error:
-        from evalmatrix.core.secrets import scrub
-        from evalmatrix.reports.console import printable
+        from evalmatrix.render.console import printable
+        from evalmatrix.secrets import scrub
 
         print(f"error: {printable(scrub(str(error)))}", file=sys.stderr)
         return 2

@@ -37,9 +37,9 @@ def audit(
     import sys
     from contextlib import redirect_stdout
 
-    from evalmatrix.api.audit import Auditing
-    from evalmatrix.api.run import load
-    from evalmatrix.reports.progress import RunProgress
+    from evalmatrix.api import load
+    from evalmatrix.engine.audit import Auditing
+    from evalmatrix.render.progress import RunProgress
 
     start_logging(log_level)
     options = {"redact": redact, "concurrency": concurrency, "min_pass_rate": min_pass_rate, "resume": resume}

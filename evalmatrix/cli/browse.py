@@ -31,11 +31,11 @@ def show(
     """Print one conversation with its findings, or a run's summary."""
     from dataclasses import asdict
 
-    from evalmatrix.analysis.overview import overview_of
-    from evalmatrix.analysis.snapshot import Snapshot
-    from evalmatrix.reports.console import new_console
-    from evalmatrix.reports.summary import print_summary
-    from evalmatrix.reports.transcript import print_conversation
+    from evalmatrix.render.console import new_console
+    from evalmatrix.render.summary import print_summary
+    from evalmatrix.render.transcript import print_conversation
+    from evalmatrix.results.overview import overview_of
+    from evalmatrix.results.snapshot import Snapshot
     from evalmatrix.store.reader import names_a_run
 
     if case and names_a_run(store, case):
@@ -66,9 +66,9 @@ def _print_rows(columns: list[str], rows: list[list[Any]], as_json: bool) -> Non
     if as_json:
         print_json([dict(zip(columns, row, strict=True)) for row in rows])
         return
-    from evalmatrix.core.text import as_text
-    from evalmatrix.reports.console import new_console
-    from evalmatrix.reports.tables import table_of
+    from evalmatrix.render.console import new_console
+    from evalmatrix.render.tables import table_of
+    from evalmatrix.text import as_text
 
     console = new_console()
     console.print(table_of(columns, ([as_text(value) for value in row] for row in rows[:_MOST_ROWS])))

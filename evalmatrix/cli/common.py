@@ -54,7 +54,7 @@ def print_json(data: Any) -> None:
 
 def model_option(name: str | None, base_url: str | None) -> Any:
     """A model named on the command line, as an experiment would hold it."""
-    from evalmatrix.core.strict import is_import_name
+    from evalmatrix.spec.strict import is_import_name
 
     return {"name": name, "base_url": base_url} if name and base_url and not is_import_name(name) else name
 
@@ -68,7 +68,7 @@ def start_logging(level: LogLevel) -> None:
 
 class _SafeHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        from evalmatrix.core.secrets import scrub
-        from evalmatrix.reports.console import printable
+        from evalmatrix.render.console import printable
+        from evalmatrix.secrets import scrub
 
         print(f"{record.levelname.lower()}: {printable(scrub(self.format(record)))}", file=sys.stderr)

@@ -21,7 +21,7 @@ from evalmatrix.cli.common import (
     start_logging,
 )
 from evalmatrix.cli.outcome import carry_out, finish
-from evalmatrix.core.errors import InputError
+from evalmatrix.errors import InputError
 
 _Author = Annotated[str | None, Option(help="The model to ask.  [default: the experiment's judge]")]
 _BaseUrl = Annotated[str | None, Option(help="The OpenAI-protocol endpoint of --model.")]
@@ -43,9 +43,9 @@ def generate(
     log_level: LogLevelOption = LogLevel.warning,
 ) -> None:
     """Have a model propose scenarios or personas, as a file to review. Exits 2 if it gave fewer than asked."""
-    from evalmatrix.api.generate import generate
-    from evalmatrix.reports.console import new_console
-    from evalmatrix.reports.improve_text import generated_json, print_generated
+    from evalmatrix.assist.generate import generate
+    from evalmatrix.assist.text import generated_json, print_generated
+    from evalmatrix.render.console import new_console
 
     start_logging(log_level)
     if path and path.suffix.lower() in (".md", ".txt"):
@@ -83,9 +83,9 @@ def harden(
     """Group a run's failures and recommend changes to the agent. Exits 2 if the model had none for some group."""
     from dataclasses import asdict
 
-    from evalmatrix.api.harden import harden
-    from evalmatrix.reports.console import new_console
-    from evalmatrix.reports.improve_text import print_hardening
+    from evalmatrix.assist.harden import harden
+    from evalmatrix.assist.text import print_hardening
+    from evalmatrix.render.console import new_console
 
     start_logging(log_level)
     with redirect_stdout(sys.stderr):
@@ -117,11 +117,11 @@ def replay(
     log_level: LogLevelOption = LogLevel.warning,
 ) -> None:
     """Fork a stored conversation at a turn and go on with today's agent. Exits as `run` does."""
-    from evalmatrix.api.replay import Recording
-    from evalmatrix.api.run import load
-    from evalmatrix.reports.console import new_console, printable
-    from evalmatrix.reports.improve_text import print_replay
-    from evalmatrix.reports.progress import RunProgress
+    from evalmatrix.api import load
+    from evalmatrix.assist.replay import Recording
+    from evalmatrix.assist.text import print_replay
+    from evalmatrix.render.console import new_console, printable
+    from evalmatrix.render.progress import RunProgress
 
     start_logging(log_level)
     progress = RunProgress()

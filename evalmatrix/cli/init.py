@@ -13,7 +13,7 @@ def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to 
     """Write a working experiment to start from. It needs no key."""
     import shlex
 
-    from evalmatrix.api.starter import write_starter
+    from evalmatrix.files.starter import write_starter
 
     for file in write_starter(folder):
         print(f"wrote {file}")

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from evalmatrix.cli.common import model_option
-from evalmatrix.core.errors import InputError
+from evalmatrix.errors import InputError
 
 JudgeOption = Annotated[str | None, Option("--judge", "--model", help="The model that judges.")]
 BaseUrlOption = Annotated[str | None, Option(help="The OpenAI-protocol endpoint of that model.")]

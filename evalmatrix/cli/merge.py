@@ -21,11 +21,11 @@ def merge(
     """Join stores into --store. The shards of one experiment become one run."""
     from dataclasses import asdict
 
-    from evalmatrix.api.run import load
-    from evalmatrix.core.errors import InputError
-    from evalmatrix.core.text import counted
-    from evalmatrix.reports.console import printable
-    from evalmatrix.runner.merge import merge_stores
+    from evalmatrix.api import load
+    from evalmatrix.engine.merge import merge_stores
+    from evalmatrix.errors import InputError
+    from evalmatrix.render.console import printable
+    from evalmatrix.text import counted
 
     start_logging(LogLevel.warning)
     runs = merge_stores(sources, store)

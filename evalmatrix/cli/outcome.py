@@ -9,15 +9,15 @@ import typer
 from evalmatrix.cli.common import print_json
 
 if TYPE_CHECKING:
-    from evalmatrix.analysis.results import Results
-    from evalmatrix.api.run import Work
-    from evalmatrix.reports.progress import RunProgress
-    from evalmatrix.runner.estimate import Estimate
+    from evalmatrix.api import Work
+    from evalmatrix.engine.estimate import Estimate
+    from evalmatrix.render.progress import RunProgress
+    from evalmatrix.results.results import Results
 
 
 def carry_out(work: "Work", progress: "RunProgress") -> None:
     """A run that stops early has recorded why, and is summed up like any other."""
-    from evalmatrix.api.run import execute
+    from evalmatrix.api import execute
     from evalmatrix.llm.errors import FatalError
 
     try:
@@ -29,8 +29,8 @@ def carry_out(work: "Work", progress: "RunProgress") -> None:
 
 
 def finish_dry_run(estimate: "Estimate", *, as_json: bool) -> NoReturn:
-    from evalmatrix.reports.console import new_console
-    from evalmatrix.reports.estimate_text import print_estimate
+    from evalmatrix.engine.estimate_text import print_estimate
+    from evalmatrix.render.console import new_console
 
     if as_json:
         print_json(asdict(estimate))
@@ -53,10 +53,10 @@ def finish(
     transcripts: bool = True,
     allow_inconclusive: bool = False,
 ) -> NoReturn:
-    from evalmatrix.analysis.gate import UNDECIDED, Gate
-    from evalmatrix.analysis.overview import overview_of
-    from evalmatrix.reports.console import new_console, printable
-    from evalmatrix.reports.summary import print_summary
+    from evalmatrix.render.console import new_console, printable
+    from evalmatrix.render.summary import print_summary
+    from evalmatrix.results.gate import UNDECIDED, Gate
+    from evalmatrix.results.overview import overview_of
 
     gate = results.gate(baseline=baseline, allow_inconclusive=allow_inconclusive)
     comparison = baseline.compare(results) if baseline else None
@@ -66,11 +66,11 @@ def finish(
     if not as_json:
         print_summary(console, results)
     if comparison and not as_json:
-        from evalmatrix.reports.comparison_text import print_comparison
+        from evalmatrix.render.comparison_text import print_comparison
 
         print_comparison(console, comparison)
     if report:
-        from evalmatrix.reports.files import write_reports
+        from evalmatrix.render.files import write_reports
 
         write_reports(results, report, baseline=baseline, transcripts=transcripts, gate=gate)
         console.print(printable(f"report: {report / 'report.html'}"), soft_wrap=True)

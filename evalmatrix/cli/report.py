@@ -24,14 +24,14 @@ def report(
     store: StoreOption = STORE,
 ) -> None:
     """Write report.html, report.md, report.json and junit.xml."""
-    from evalmatrix.analysis.results import Results
-    from evalmatrix.reports.console import printable
-    from evalmatrix.reports.digest import GATES
-    from evalmatrix.reports.files import write_reports
+    from evalmatrix.render.console import printable
+    from evalmatrix.render.digest import GATES
+    from evalmatrix.render.files import write_reports
+    from evalmatrix.results.results import Results
 
     results, base = Results(store, run), None
     if baseline:
-        from evalmatrix.analysis.compare import load_baseline
+        from evalmatrix.results.compare import load_baseline
 
         base = load_baseline(baseline, store)
     gate = results.gate(min_pass_rate, base, allow_inconclusive=allow_inconclusive)
@@ -55,7 +55,7 @@ def export(
     store: StoreOption = STORE,
 ) -> None:
     """Write a run's tables as CSV, Parquet or JSONL."""
-    from evalmatrix.reports.export import export as write
+    from evalmatrix.render.export import export as write
 
     for path in write(store, out, run=run, table=table, file_format=file_format, transcripts=not no_transcripts):
         print(path)

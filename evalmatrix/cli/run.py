@@ -60,14 +60,14 @@ def run(
     import sys
     from contextlib import redirect_stdout
 
-    from evalmatrix.api.launch import Launch
-    from evalmatrix.api.origin import note_overrides
-    from evalmatrix.api.run import load, run_options
+    from evalmatrix.api import load, run_options
+    from evalmatrix.assist.origin import note_overrides
     from evalmatrix.cli.common import model_option
-    from evalmatrix.core.errors import InputError
-    from evalmatrix.core.sweep import parse_sweep_options
-    from evalmatrix.formats.experiment import load_experiment
-    from evalmatrix.reports.progress import RunProgress
+    from evalmatrix.engine.launch import Launch
+    from evalmatrix.errors import InputError
+    from evalmatrix.files.experiment import load_experiment
+    from evalmatrix.render.progress import RunProgress
+    from evalmatrix.spec.sweep import parse_sweep_options
 
     start_logging(log_level)
     if base_url and not (model or user or judge):

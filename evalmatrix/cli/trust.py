@@ -10,9 +10,9 @@ from evalmatrix.cli.common import STORE, JsonOption, RunArgument, StoreOption, a
 from evalmatrix.cli.judging import BaseUrlOption, ConcurrencyOption, JudgeOption, KeyOption, RedactOption, judge_of
 
 if TYPE_CHECKING:
-    from evalmatrix.core.criterion import Criterion
-    from evalmatrix.core.scenario import Scenario
-    from evalmatrix.core.transcript import Message
+    from evalmatrix.messages import Message
+    from evalmatrix.spec.criterion import Criterion
+    from evalmatrix.spec.scenario import Scenario
 
 _ANSWERS = {"y": True, "yes": True, "n": False, "no": False, "u": None, "unsure": None}
 
@@ -31,9 +31,9 @@ def calibrate(
     as_json: JsonOption = False,
 ) -> None:
     """Measure a judge against labelled conversations, and list where they disagree."""
-    from evalmatrix.api.calibrate import calibrate
-    from evalmatrix.api.run import load
-    from evalmatrix.runner.stored import is_run_name
+    from evalmatrix.api import load
+    from evalmatrix.engine.stored import is_run_name
+    from evalmatrix.trust.calibrate import calibrate
 
     source = load(store, labels) if is_run_name(labels) else labels
     options: dict[str, Any] = {"turn_by_turn": turn_by_turn, "default_type": default_type, "concurrency": concurrency}
@@ -50,9 +50,9 @@ def label(
     store: StoreOption = STORE,
 ) -> None:
     """Label a random sample of a run, blind to its verdicts, so that `analyze` can correct for the judge's errors."""
-    from evalmatrix.api.label import export_labels, label
-    from evalmatrix.api.run import load
-    from evalmatrix.core.text import counted
+    from evalmatrix.api import load
+    from evalmatrix.text import counted
+    from evalmatrix.trust.label import export_labels, label
 
     results = load(store, run)
     if export:
@@ -75,16 +75,16 @@ def review(
     as_json: JsonOption = False,
 ) -> None:
     """Have a model look for invented facts, abandoned goals, traits not acted and prohibitions never tested."""
-    from evalmatrix.api.review import review
-    from evalmatrix.api.run import load
+    from evalmatrix.api import load
+    from evalmatrix.trust.review import review
 
     reviewer = judge_of(model, base_url, api_key_env)
     _print(review(load(store, run), model=reviewer, sample=sample, redact=redact, concurrency=concurrency), as_json)
 
 
 def _print(figures: Any, as_json: bool) -> None:
-    from evalmatrix.reports.analysis_text import print_sections
-    from evalmatrix.reports.console import new_console
+    from evalmatrix.render.analysis_text import print_sections
+    from evalmatrix.render.console import new_console
 
     if as_json:
         print_json(figures.to_dict())
@@ -95,9 +95,9 @@ def _print(figures: Any, as_json: bool) -> None:
 def _ask_person(
     messages: "list[Message]", scenario: "Scenario", criteria: "list[Criterion]"
 ) -> list[bool | None] | None:
-    from evalmatrix.reports.analysis_text import one_line
-    from evalmatrix.reports.console import new_console
-    from evalmatrix.reports.transcript import print_message
+    from evalmatrix.render.analysis_text import one_line
+    from evalmatrix.render.console import new_console
+    from evalmatrix.render.transcript import print_message
 
     console = new_console()
     console.rule()

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Self
 
-from evalmatrix.core.records import Call
 from evalmatrix.llm.errors import FatalError
+from evalmatrix.records import Call
 
 BUDGET_STOP = "the budget of"
 _CHARGES_TO_LEARN = 4  # a first turn: the user, the agent, the judge and the user again

@@ -12,9 +12,6 @@ from typing import Any, Self
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type
 
-from evalmatrix.core.model import LOCAL, Model
-from evalmatrix.core.records import Call
-from evalmatrix.core.secrets import remember_settings
 from evalmatrix.llm.errors import FatalError, ForbiddenError, ModelError
 from evalmatrix.llm.function import FunctionTransport
 from evalmatrix.llm.keys import load_environment
@@ -23,6 +20,9 @@ from evalmatrix.llm.meter import Meter
 from evalmatrix.llm.metered import Metered, Send
 from evalmatrix.llm.quota import quotas_of
 from evalmatrix.llm.reply import Reply, Transport
+from evalmatrix.records import Call
+from evalmatrix.secrets import remember_settings
+from evalmatrix.spec.model import LOCAL, Model
 from evalmatrix.usercode.calls import DeadlineError
 from evalmatrix.usercode.imports import resolve
 

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
 from typing import Literal
 
-from evalmatrix.core.errors import EvalmatrixError
-from evalmatrix.core.secrets import scrub
-from evalmatrix.core.text import parsed, shorten, storable
+from evalmatrix.errors import EvalmatrixError
+from evalmatrix.secrets import scrub
+from evalmatrix.text import parsed, shorten, storable
 
 Kind = Literal["overloaded", "transient", "unreachable", "timeout", "context", "filtered", "rejected", "fatal"]
 OVERLOADED_STATUSES = (429, 503, 529)

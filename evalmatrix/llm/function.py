@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from evalmatrix.core.model import Model
-from evalmatrix.core.text import as_text
 from evalmatrix.llm.errors import OVERLOADED_STATUSES, ModelError, quota_is_spent, retry_after
 from evalmatrix.llm.reply import Reply
+from evalmatrix.spec.model import Model
+from evalmatrix.text import as_text
 from evalmatrix.usercode.calls import Caller, DeadlineError
 from evalmatrix.usercode.imports import describe
 

@@ -7,11 +7,11 @@ from urllib.parse import urlsplit
 import aiohttp
 import orjson
 
-from evalmatrix.core.model import Model
-from evalmatrix.core.text import as_text, parsed
 from evalmatrix.llm.errors import ModelError, classify
 from evalmatrix.llm.keys import named_key
 from evalmatrix.llm.reply import MAX_REPLY_BYTES, Reply, read_completion
+from evalmatrix.spec.model import Model
+from evalmatrix.text import as_text, parsed
 
 
 def new_session() -> aiohttp.ClientSession:

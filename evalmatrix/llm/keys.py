@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from evalmatrix.core.errors import InputError
-from evalmatrix.core.model import Model
-from evalmatrix.core.secrets import remember, remember_environment
+from evalmatrix.errors import InputError
+from evalmatrix.secrets import remember, remember_environment
+from evalmatrix.spec.model import Model
 
 
 class MissingKeyError(InputError):

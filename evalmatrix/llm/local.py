@@ -6,12 +6,12 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from evalmatrix.core.errors import InputError
-from evalmatrix.core.model import LOCAL, Model
-from evalmatrix.core.secrets import remember
-from evalmatrix.core.text import shorten
+from evalmatrix.errors import InputError
 from evalmatrix.llm.http import HttpTransport
 from evalmatrix.llm.reply import Reply
+from evalmatrix.secrets import remember
+from evalmatrix.spec.model import LOCAL, Model
+from evalmatrix.text import shorten
 
 # `params` that are set when the model is loaded. A model's full context can need tens of gigabytes.
 _LOAD_SETTINGS = {"n_ctx": 8192, "n_threads": -1}

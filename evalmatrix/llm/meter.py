@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from evalmatrix.core.model import Price
 from evalmatrix.llm.budget import Budget, Spend
 from evalmatrix.llm.quota import Quota
+from evalmatrix.spec.model import Price
 
 BYTES_IN_A_TOKEN = 3  # until a provider has counted; English has about 4
 _FIRST_REPLY_TOKENS = 256

@@ -6,12 +6,12 @@ from typing import Any
 
 import orjson
 
-from evalmatrix.core.model import Model
-from evalmatrix.core.records import Call
 from evalmatrix.llm.errors import FatalError, ModelError
 from evalmatrix.llm.meter import BYTES_IN_A_TOKEN, Ask, Metering, Usage
 from evalmatrix.llm.prices import listed_price, price_of
 from evalmatrix.llm.reply import Reply
+from evalmatrix.records import Call
+from evalmatrix.spec.model import Model
 
 Send = Callable[[dict[str, Any], Call], Awaitable[Reply]]
 
@@ -49,7 +49,7 @@ class Metered:
         return metered
 
 
-class AgentTab:
+class AgentUsage:
     """The usage that an agent reports in one execution."""
 
     def __init__(self, metered: Metered, agent: str, endpoint: str, calls: list[Call]) -> None:

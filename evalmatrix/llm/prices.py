@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from evalmatrix.core.model import LOCAL, Model, Price
+from evalmatrix.spec.model import LOCAL, Model, Price
 
 
 def price_of(model: Model) -> Price | None:

@@ -5,12 +5,12 @@ from typing import Any
 
 import aiohttp
 
-from evalmatrix.core.errors import InputError
-from evalmatrix.core.model import Model
+from evalmatrix.errors import InputError
 from evalmatrix.llm.errors import ModelError, classify
 from evalmatrix.llm.http import new_session
 from evalmatrix.llm.keys import MissingKeyError, named_key
 from evalmatrix.llm.reply import Reply, read_completion
+from evalmatrix.spec.model import Model
 
 # Otherwise litellm fetches prices and tokenizers from hosts that the user did not name.
 os.environ.setdefault("LITELLM_OFFLINE_MODE", "true")

@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable
 
-from evalmatrix.core.model import Model
+from evalmatrix.spec.model import Model
 
 _MINUTE = 60.5  # a little long, so that calls that are delayed on their way cannot crowd a window
 _CATCH_UP = 0.02  # seconds of oversleeping that later calls may make up

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from evalmatrix.core.text import as_text
 from evalmatrix.llm.errors import ModelError
+from evalmatrix.text import as_text
 
 MAX_REPLY_BYTES = 8_000_000
 _TAG = "think|thinking|thought|reasoning"

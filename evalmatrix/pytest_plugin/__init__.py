@@ -45,8 +45,8 @@ def pytest_pycollect_makeitem(
     collector: pytest.Module | pytest.Class, name: str, obj: object
 ) -> pytest.Collector | None:
     """Collects `test_name = evalmatrix.Experiment(...)`."""
-    module = sys.modules.get("evalmatrix.core.experiment")
-    if module and issubclass(type(obj), module.Experiment) and collector.funcnamefilter(name):
+    module = sys.modules.get("evalmatrix.spec.experiment")
+    if module and issubclass(type(obj), module.ExperimentSpec) and collector.funcnamefilter(name):
         from evalmatrix.pytest_plugin.nodes import ExperimentTests
 
         return ExperimentTests.from_parent(collector, name=name, experiment=obj)

@@ -11,12 +11,12 @@ from typing import Any
 import pytest
 from filelock import FileLock
 
-from evalmatrix.core.errors import EvalmatrixError
-from evalmatrix.core.experiment import Experiment
-from evalmatrix.core.matrix import Cell, cells_of
-from evalmatrix.core.secrets import scrub
-from evalmatrix.formats.experiment import load_experiment
-from evalmatrix.reports.console import printable
+from evalmatrix.errors import EvalmatrixError
+from evalmatrix.files.experiment import load_experiment
+from evalmatrix.render.console import printable
+from evalmatrix.secrets import scrub
+from evalmatrix.spec.experiment import ExperimentSpec
+from evalmatrix.spec.matrix import Cell, cells_of
 
 _RUNS = pytest.StashKey[dict[str, dict[tuple[str, ...], tuple[str, str]]]]()
 _CUT_SHORT = "The experiment's run was cut short in another test. What had finished is in the store."
@@ -25,13 +25,13 @@ _CUT_SHORT = "The experiment's run was cut short in another test. What had finis
 class ExperimentTests(pytest.Collector):
     """Runs the selected cells together when the first of them is set up. The others look their outcome up."""
 
-    def __init__(self, *, experiment: Experiment | None = None, **keys: Any) -> None:
+    def __init__(self, *, experiment: ExperimentSpec | None = None, **keys: Any) -> None:
         super().__init__(**keys)
         self._given = experiment
         self.key = f"{self.path} {self.nodeid}"  # pytest can collect one experiment twice, for two arguments
 
     @cached_property
-    def experiment(self) -> Experiment:
+    def experiment(self) -> ExperimentSpec:
         return self._given or load_experiment(self.path)
 
     def collect(self) -> Iterator["CellTest"]:
@@ -68,7 +68,7 @@ class ExperimentTests(pytest.Collector):
         return list(dict.fromkeys(item.cell for item in own if not item.is_skipped))
 
     def _run(self) -> list[tuple[str, ...]]:
-        from evalmatrix.api.run import run
+        from evalmatrix.api import run
         from evalmatrix.pytest_plugin.outcomes import outcomes_of
 
         store = self.config.invocation_params.dir / self.config.getoption("evalmatrix_store")

@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from evalmatrix.analysis.gate import FAILED, Gate, rate_gate, tally
-from evalmatrix.analysis.results import Results
-from evalmatrix.core.records import Conversation
-from evalmatrix.reports.cases import every_case, label_of, state_of
-from evalmatrix.reports.console import printable
-from evalmatrix.reports.digest import Digest
-from evalmatrix.reports.evidence import explain, headline
+from evalmatrix.records import Conversation
+from evalmatrix.render.cases import every_case, label_of, state_of
+from evalmatrix.render.console import printable
+from evalmatrix.render.digest import Digest
+from evalmatrix.render.evidence import explain, headline
+from evalmatrix.results.gate import FAILED, Gate, rate_gate, tally
+from evalmatrix.results.results import Results
 from evalmatrix.store.reader import DEFAULT_STORE
 
 _SHOWN = 3  # conversations in one message

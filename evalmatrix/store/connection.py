@@ -11,7 +11,7 @@ from pathlib import Path
 import duckdb
 from filelock import FileLock
 
-from evalmatrix.core.errors import StoreError
+from evalmatrix.errors import StoreError
 from evalmatrix.store.schema import MIGRATIONS, migrate, version_of
 
 # Within a process DuckDB refuses a reader beside a writer instead of waiting.

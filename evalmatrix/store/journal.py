@@ -13,8 +13,8 @@ from typing import Self
 import orjson
 from filelock import FileLock, Timeout
 
-from evalmatrix.core.errors import StoreError
-from evalmatrix.core.records import Annotation, Conversation, PlannedCase, Run, new_id, now
+from evalmatrix.errors import StoreError
+from evalmatrix.records import Annotation, Conversation, PlannedCase, Run, new_id, now
 from evalmatrix.store.connection import StoreLockedError, is_made, journal_folder, writing
 from evalmatrix.store.fold import fold_segment
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import duckdb
 
-from evalmatrix.core.errors import InputError
+from evalmatrix.errors import InputError
 from evalmatrix.store.connection import is_made, reading
 from evalmatrix.store.fold import fold_segment
 from evalmatrix.store.journal import segments_of

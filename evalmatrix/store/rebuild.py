@@ -7,8 +7,8 @@ from typing import Any
 import duckdb
 import orjson
 
-from evalmatrix.core.records import Audit, Call, Conversation, CriterionResult, Run
-from evalmatrix.core.transcript import Message, ToolCall
+from evalmatrix.messages import Message, ToolCall
+from evalmatrix.records import Audit, Call, Conversation, CriterionResult, Run
 from evalmatrix.store.schema import TABLES
 
 _PART_TYPES = {"messages": Message, "criteria": CriterionResult, "audits": Audit, "calls": Call}

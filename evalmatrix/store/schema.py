@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import duckdb
 
-from evalmatrix.core.errors import StoreError
+from evalmatrix.errors import StoreError
 
 # Never edit a released migration: add another. A store's version is the number that it has had.
 MIGRATIONS = [

@@ -6,7 +6,7 @@ from typing import Any
 
 import duckdb
 
-from evalmatrix.core.errors import InputError
+from evalmatrix.errors import InputError
 from evalmatrix.store.reader import querying
 
 RUN_LIST = """

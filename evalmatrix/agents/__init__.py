@@ -1,0 +1,1 @@
+"""The agent under test, with one adapter for each kind."""

@@ -1,0 +1,141 @@
+"""What every adapter provides."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from evalmatrix.agents.session import Session
+from evalmatrix.errors import InputError
+from evalmatrix.llm.client import Models
+from evalmatrix.messages import Chat
+from evalmatrix.spec.scenario import Scenario
+from evalmatrix.text import as_text
+from evalmatrix.usercode.calls import Caller, positional_parameters
+
+# Most providers refuse a chat that no user has opened.
+_JOINED = {"role": "user", "content": "(The user has joined the chat and waits for your greeting.)"}
+
+
+class AgentError(Exception):
+    """The agent failed in a way that the message explains by itself."""
+
+
+class Connection(ABC):
+    """The line to the agent in one execution of a case."""
+
+    # Set by a line that keeps its own clock: the seconds that the last turn took, without our own waiting.
+    seconds: float | None = None
+
+    def __init__(self, session: Session, caller: Caller, build: Callable[..., Any] | None = None) -> None:
+        self.session, self.caller, self._build = session, caller, build
+        self.instance: Any = None  # the user's own object, which a Python check gets
+
+    async def set_up(self) -> None:
+        if self._build is not None:
+            self.instance = await self.call(self._build)
+        await self._hook("setup")
+
+    async def tear_down(self) -> None:
+        await self._hook("teardown")
+
+    @abstractmethod
+    async def play(self, messages: list[Chat]) -> None:
+        """Has the agent answer. Raises DeadlineError when the turn's time is up."""
+
+    def take_steps(self) -> list[Any]:
+        """What the agent said and did in the turn, however it ended. Called once for each `play`."""
+        return self.session.take_steps()
+
+    async def call(self, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        """Calls the user's code, with the session if it asks for one."""
+        session = [self.session] if wants_session(function, len(args)) else []
+        return await self.caller.call(function, *args, *session, **options)
+
+    async def _hook(self, name: str) -> None:
+        if inspect.isroutine(hook := getattr(self.instance, name, None)):
+            await self.call(hook)
+
+
+class Adapter(ABC):
+    """One agent of an experiment."""
+
+    what = "agent"  # its name in messages
+    tools: list[str] | None = None  # None if only the experiment can tell
+    shows_tool_calls = True
+    concurrency: int | None = None  # the cap on turns at once, unless the experiment sets one
+    endpoint: str | None = None  # agents with the same endpoint share that cap
+
+    def connect(self, models: Models, scenarios: Sequence[Scenario], timeout: float) -> None:  # noqa: B027
+        """Refuses now whatever would fail every case, such as a missing key."""
+
+    @abstractmethod
+    def open(self, session: Session, caller: Caller) -> Connection: ...
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    def code(self) -> str:
+        """What the experiment's settings do not show, and that a resumed run must find unchanged."""
+        return self.describe()
+
+
+def wants_session(function: Any, given: int) -> bool:
+    """Whether the parameter after the `given` ones is required or is named `session`."""
+    extra = positional_parameters(function)[given:]
+    return bool(extra) and (extra[0].default is extra[0].empty or extra[0].name == "session")
+
+
+def check_call(function: Any, given: int, what: str) -> None:
+    """Refuses code that takes more than the `given` arguments, none or the messages, and a session."""
+    try:
+        inspect.signature(function).bind(*[None] * (given + wants_session(function, given)))
+    except TypeError as error:
+        takes = "take `messages` and at most a session" if given else "be built with no arguments, or only a session"
+        raise InputError(f"{what} must {takes}: {error}") from None
+    except ValueError:  # built-in code has no signature
+        return
+
+
+def source_of(target: Any) -> str:
+    """The source of a function, or of a class and its bases. What it calls or reads is beyond reach."""
+    target = getattr(target, "func", target)  # of a partial
+    owner = target if inspect.isclass(target) or inspect.isroutine(target) else type(target)
+    sources = []
+    for part in owner.__mro__[:-1] if inspect.isclass(owner) else [owner]:
+        try:
+            sources.append(inspect.getsource(part))
+        except (OSError, TypeError, SyntaxError):
+            continue
+    return "\n".join(sources)
+
+
+def description(instructions: Iterable[Any], tools: Mapping[str, str | None]) -> str:
+    """Instructions may be texts, or functions that write them."""
+    texts = [text if isinstance(text, str) else source_of(text) for text in instructions if text]
+    listed = [f"- {name}: {' '.join((about or '').split())}".removesuffix(": ") for name, about in tools.items()]
+    sections = {"Instructions": "\n\n".join(texts), "Tools": "\n".join(listed)}
+    return "\n\n".join(f"{title}:\n{text}" for title, text in sections.items() if text)
+
+
+def opened_by_user(messages: list[Chat]) -> list[Chat]:
+    return messages if messages and messages[0]["role"] == "user" else [_JOINED, *messages]
+
+
+def said(text: Any, calls: Iterable[tuple[Any, str, Any]] = ()) -> Chat:
+    """An assistant message. Each call is its id, name and arguments."""
+    listed = [{"id": id_, "name": name, "arguments": arguments} for id_, name, arguments in calls]
+    return {"role": "assistant", "content": plain_text(text), "tool_calls": listed}
+
+
+def tool_result(call_id: Any, result: Any, *, is_error: bool = False) -> Chat:
+    return {"role": "tool", "tool_call_id": call_id, "content": plain_text(result), "is_error": is_error}
+
+
+def plain_text(value: Any) -> str:
+    """Models and dataclasses as JSON."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    from pydantic_core import to_jsonable_python
+
+    return as_text(to_jsonable_python(value, fallback=str, bytes_mode="base64"))

@@ -1,0 +1,67 @@
+"""What the adapters of frameworks share."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from evalmatrix.agents.base import Adapter, Connection, check_call, description, opened_by_user, source_of
+from evalmatrix.agents.session import Session
+from evalmatrix.errors import InputError
+from evalmatrix.llm.prices import listed_price
+from evalmatrix.messages import Chat
+from evalmatrix.spec.model import Price
+from evalmatrix.usercode.calls import Caller
+
+
+class FrameworkAdapter(Adapter):
+    """The framework's object serves every conversation. History and context belong to each line."""
+
+    line: "type[FrameworkConnection]"
+
+    def __init__(
+        self, agent: Any, what: str, context: Callable[..., Any] | None = None, price: Price | None = None
+    ) -> None:
+        if context is not None:
+            if not callable(context):
+                raise InputError(f"{what}: `context` must be a class or a function, so that each execution has its own")
+            check_call(context, 0, f"{what}: `context`")
+        self.agent, self.what, self.context, self.price = agent, what, context, price
+        self._about = self.find_tools()
+        self.tools = None if self._about is None else list(self._about)
+
+    @abstractmethod
+    def find_tools(self) -> dict[str, str | None] | None:
+        """Each tool's description by its name, or None if they cannot be found."""
+
+    @abstractmethod
+    def instructions(self) -> list[Any]: ...
+
+    def open(self, session: Session, caller: Caller) -> Connection:
+        return self.line(self, session, caller)
+
+    def describe(self) -> str:
+        return description(self.instructions(), self._about or {})
+
+    def code(self) -> str:
+        return self.describe() + (source_of(self.context) if self.context else "")
+
+
+class FrameworkConnection(Connection):
+    def __init__(self, adapter: FrameworkAdapter, session: Session, caller: Caller) -> None:
+        super().__init__(session, caller, adapter.context)
+        self.adapter = adapter
+
+    async def play(self, messages: list[Chat]) -> None:
+        await self.caller.call(self.answer, opened_by_user(messages)[-1]["content"])
+
+    @abstractmethod
+    async def answer(self, text: str) -> None:
+        """Runs the agent on the user's words, after the history that this line keeps in the framework's own form."""
+
+    def count(self, model: Any, tokens_in: int, cached: int, tokens_out: int) -> None:
+        """Records one of the agent's model calls."""
+        if tokens_in or tokens_out:
+            name = model if isinstance(model, str) and model else "agent"
+            price = self.adapter.price or listed_price(name)
+            cost = price.of(tokens_in, cached, tokens_out) if price else None
+            self.session.report_usage(tokens_in, tokens_out, tokens_cached=cached, cost=cost, model=name)

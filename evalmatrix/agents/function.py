@@ -1,0 +1,41 @@
+"""A function, or a class with a fresh instance for each execution."""
+
+import inspect
+from typing import Any
+
+from evalmatrix.agents.base import Adapter, Connection, check_call, source_of
+from evalmatrix.agents.session import Session
+from evalmatrix.errors import InputError
+from evalmatrix.messages import Chat
+from evalmatrix.usercode.calls import Caller
+
+
+class FunctionAdapter(Adapter):
+    def __init__(self, target: Any, what: str) -> None:
+        is_class = inspect.isclass(target)
+        if not (any("__call__" in vars(base) for base in target.__mro__) if is_class else callable(target)):
+            raise InputError(
+                f"{what} must be a function, a class with `__call__(self, messages)` or a framework's agent, "
+                f"not {target.__name__ if is_class else type(target).__name__}"
+            )
+        check_call(target, 0 if is_class else 1, what)
+        self.target, self.what = target, what
+
+    def open(self, session: Session, caller: Caller) -> Connection:
+        if inspect.isclass(self.target):
+            return _FunctionConnection(session, caller, self.target)
+        line = _FunctionConnection(session, caller)
+        line.instance = self.target
+        return line
+
+    def describe(self) -> str:
+        return self.code() or inspect.getdoc(self.target) or ""
+
+    def code(self) -> str:
+        return source_of(self.target)
+
+
+class _FunctionConnection(Connection):
+    async def play(self, messages: list[Chat]) -> None:
+        answer = await self.call(self.instance, messages, each=self.session.record_streamed)
+        self.session.record_answer(answer)

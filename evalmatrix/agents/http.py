@@ -1,0 +1,224 @@
+"""An agent behind an HTTP endpoint."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import aiohttp
+
+from evalmatrix.agents.base import Adapter, AgentError, Connection, opened_by_user
+from evalmatrix.agents.events import events_of
+from evalmatrix.agents.http_reply import HttpReply, found, outline, paths_of_calls, with_text_paths
+from evalmatrix.agents.http_request import CHAT_ROUTE, Requests
+from evalmatrix.agents.session import Session
+from evalmatrix.errors import InputError
+from evalmatrix.llm.client import Models
+from evalmatrix.llm.errors import OVERLOADED_STATUSES, FatalError, ModelError, quota_is_spent, retry_after
+from evalmatrix.llm.http import read_body
+from evalmatrix.llm.reply import read_usage
+from evalmatrix.messages import Chat
+from evalmatrix.spec.agent import HttpAgent, HttpRequest
+from evalmatrix.spec.scenario import Scenario
+from evalmatrix.spec.template import look_up, placeholders
+from evalmatrix.text import as_text, parsed, shorten
+from evalmatrix.usercode.calls import Caller, DeadlineError
+
+_WRONG_SETTINGS = (401, 403, 404, 405)
+_MISSES_BEFORE_FATAL = 3
+
+
+class HttpAdapter(Adapter):
+    concurrency = 8  # it is often a staging service
+    requests: Requests
+
+    def __init__(self, declared: HttpAgent, what: str) -> None:
+        self.declared, self.what = declared, what
+        self.shows_tool_calls = declared.tool_calls is not None
+        self.model = declared.model
+        # What has worked in this run. Until it has, a failure is a wrong setting and not the agent's.
+        self.has_answered = self.has_shown_calls = False
+        self.misses = 0
+
+    def connect(self, models: Models, scenarios: Sequence[Scenario], timeout: float) -> None:
+        where = self.what
+        try:
+            self.requests = Requests(self.declared)
+            needed = [name for name in placeholders(self.requests.templates) if name.startswith("setup.")]
+            for scenario in scenarios if needed else ():
+                where = f"scenario {scenario.name!r}"
+                for name in needed:
+                    look_up({"setup": scenario.setup}, name)
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from None
+        self.endpoint = self.requests.origin
+
+    def open(self, session: Session, caller: Caller) -> Connection:
+        return _HttpConnection(self, session, caller)
+
+    def describe(self) -> str:
+        return "An HTTP service. Its instructions are not known."
+
+    def code(self) -> str:
+        return ""
+
+
+class _HttpConnection(Connection):
+    def __init__(self, agent: HttpAdapter, session: Session, caller: Caller) -> None:
+        super().__init__(session, caller)
+        self._agent, self._declared = agent, agent.declared
+        self._client: aiohttp.ClientSession | None = None
+        self._reply = HttpReply(agent.declared)
+        # With a `session_id` path the service issues the id, and there is none until it has.
+        self._id: Any = None if agent.declared.session_id else session.id
+        self._messages: list[Chat] = []
+        self._last: Any = None
+        self._stray_calls: str | None = None
+        self.instance = session
+
+    async def set_up(self) -> None:
+        # A connection for each request: one that the service closes between turns would pass for its crash.
+        self._client = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(force_close=True),
+            timeout=aiohttp.ClientTimeout(),
+            cookie_jar=aiohttp.CookieJar(unsafe=True, quote_cookie=False),  # unsafe: from IP addresses too
+        )
+        if self._declared.speaks_openai and self._agent.model is None:
+            self._agent.model = await self._served_model()
+        if self._declared.setup:
+            await self._send(self._declared.setup, lambda data, streamed: self._note_id(data))
+
+    async def tear_down(self) -> None:
+        try:
+            if self._declared.teardown and self._id is not None:
+                await self._send(self._declared.teardown, lambda data, streamed: None)
+        finally:
+            if self._client:
+                await self._client.close()
+
+    async def play(self, messages: list[Chat]) -> None:
+        agent, self._messages = self._agent, messages
+        await self._send(agent.requests.chat, self._take)
+        agent.has_shown_calls |= self._reply.found_calls
+        if self._stray_calls and not agent.has_shown_calls:
+            raise FatalError(
+                f"{agent.what}: `tool_calls` finds nothing, but the response has a tool call at {self._stray_calls}"
+            )
+        # Calls with no words are a turn only if the path is known to be right, or every `says` check would be blind.
+        is_proven = agent.has_answered or self._declared.speaks_openai
+        if not self._reply.found_reply and not (self._reply.has_calls and is_proven):
+            self._miss(f"the path `reply` finds nothing in {with_text_paths(self._last)}")
+        if self._id is None:
+            self._miss(f"the path `session_id` finds nothing in {outline(self._last)}")
+        agent.has_answered = True
+
+    def take_steps(self) -> list[Any]:
+        reply, self._reply = self._reply, HttpReply(self._declared)
+        tokens_in, cached, tokens_out = read_usage(reply.usage)
+        if tokens_in is not None:
+            price, stated = self._declared.price, reply.usage.get("cost")
+            cost = price.of(tokens_in, cached or 0, tokens_out or 0) if price else stated
+            self.session.report_usage(
+                tokens_in,
+                tokens_out or 0,
+                tokens_cached=cached or 0,
+                cost=cost if isinstance(cost, int | float) and 0 <= cost < 1e9 else None,
+                model=reply.model or self._agent.model or "agent",
+            )
+        return reply.steps()
+
+    def _take(self, data: Any, streamed: bool) -> None:
+        self._last = data
+        self._note_id(data)
+        try:
+            self._reply.add(data, streamed=streamed)
+        except AgentError as error:
+            self._miss(str(error))
+        if failure := self._reply.error:
+            code = found("error.code", data)  # gateways pass an upstream status on this way
+            self._refused(code if code in OVERLOADED_STATUSES else 200, as_text(failure), None)
+        if self._declared.tool_calls and not self._agent.has_shown_calls:
+            self._stray_calls = self._stray_calls or next(paths_of_calls(data), None)
+
+    def _note_id(self, data: Any) -> None:
+        if self._declared.session_id and (issued := found(self._declared.session_id, data)) is not None:
+            self._id = issued
+            self.session.id = as_text(issued)
+
+    async def _served_model(self) -> str:
+        """The only model that the endpoint lists. A service that wraps an agent usually takes any name."""
+        listed: list[Any] = []
+        request = self._agent.requests.chat.model_copy(update={"method": "GET", "body": None})
+        options = self._agent.requests.options(request, self._values())
+        options["url"] = options["url"].replace(CHAT_ROUTE, "/models")
+        assert self._client is not None
+        try:
+            async with asyncio.timeout(min(self.caller.timeout, 5)), self._client.request(**options) as response:
+                listed = found("data[].id", parsed(await read_body(response))) or []
+        except (aiohttp.ClientError, OSError, ModelError):
+            pass  # the chat request reports whatever matters
+        return as_text(listed[0]) if len(listed) == 1 else "default"
+
+    async def _send(self, request: HttpRequest, take: Callable[[Any, bool], None]) -> None:
+        assert self._client is not None
+        requests = self._agent.requests
+        options = requests.options(request, self._values())
+        try:
+            async with asyncio.timeout(self.caller.timeout), self._client.request(**options) as response:
+                if response.status >= 300:
+                    body = await read_body(response)
+                    with suppress(AgentError):  # an error's body may still list what was done
+                        self._reply.add_calls(parsed(body), streamed=False)
+                    self._refused(response.status, body, retry_after(response.headers))
+                if response.content_type == "text/event-stream":
+                    async for event in events_of(response):
+                        take(event, True)
+                else:
+                    text = (await read_body(response)).removeprefix("\ufeff")
+                    is_text = (
+                        request is self._declared and not self._declared.reply and "json" not in response.content_type
+                    )
+                    take(text if is_text else parsed(text), False)
+        except TimeoutError:
+            raise DeadlineError from None
+        except aiohttp.ClientConnectorError as error:
+            is_down = isinstance(error.os_error, ConnectionRefusedError)
+            cause = "nothing listens there. Start the service, or check its port" if is_down else error.os_error
+            self._miss(f"cannot reach {requests.origin_of(request)}: {cause}", misses=1)
+        except (aiohttp.ClientError, OSError) as error:  # not its message, which holds the whole address
+            raise AgentError(f"the connection to {requests.origin_of(request)} broke: {type(error).__name__}") from None
+
+    def _values(self) -> dict[str, Any]:
+        words = _words(self._messages)
+        return {
+            "message": self._messages[-1]["content"] if self._messages else "",
+            "messages": opened_by_user(words) if self._declared.speaks_openai else words,
+            "history": words[:-1],
+            "turn": sum(message["role"] == "user" for message in self._messages),
+            "session_id": self._id,
+            "setup": self.session.setup,
+            "model": self._agent.model,
+        }
+
+    def _refused(self, status: int, body: str, wait: float | None) -> NoReturn:
+        detail = f"HTTP {status}: {shorten(self._agent.requests.hide(body), 2000)}".removesuffix(": ")
+        if status in OVERLOADED_STATUSES:
+            if quota_is_spent(body):
+                raise FatalError(f"{self._agent.what}: the quota is spent (HTTP {status})")
+            raise ModelError("overloaded", detail, wait)
+        if not self._agent.has_answered and (status in _WRONG_SETTINGS or 300 <= status < 400):
+            advice = "its headers" if status in (401, 403) else "the final address" if status < 400 else "its address"
+            model = " and `model`" if self._declared.speaks_openai and status == 404 else ""
+            self._miss(f"{self._agent.endpoint} answers HTTP {status}: check {advice}{model}", misses=1)
+        raise AgentError(detail)
+
+    def _miss(self, cause: str, misses: int = _MISSES_BEFORE_FATAL) -> NoReturn:
+        self._agent.misses += 1
+        if not self._agent.has_answered and self._agent.misses >= misses:
+            raise FatalError(f"{self._agent.what}: {cause}")
+        raise AgentError(cause)
+
+
+def _words(messages: list[Chat]) -> list[Chat]:
+    """What a chat window would send back: the service keeps its tool calls to itself."""
+    return [{"role": m["role"], "content": m["content"]} for m in messages if m["role"] != "tool" and m["content"]]

@@ -1,0 +1,171 @@
+"""A compiled LangGraph graph, which is what LangChain's `create_agent` returns, or any other runnable."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+from uuid import UUID
+
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage, convert_to_messages
+
+from evalmatrix.agents.base import AgentError, said, tool_result
+from evalmatrix.agents.framework import FrameworkAdapter, FrameworkConnection
+from evalmatrix.errors import InputError
+from evalmatrix.messages import Chat
+
+
+class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
+    """One turn. Callbacks show every tool that runs, even inside a sub-agent; messages show calls that never ran."""
+
+    run_inline = True
+
+    def __init__(self, line: FrameworkConnection) -> None:
+        self._connection = line
+        self._steps: list[Chat] = []
+        self._calls: dict[str, Chat] = {}  # the step that holds each call
+        self._answered: set[str] = set()
+        self._running: dict[UUID, str] = {}
+
+    def on_llm_end(self, response: Any, **_: Any) -> None:
+        for generations in response.generations:
+            message: Any = getattr(generations[0], "message", None) if generations else None
+            if usage := getattr(message, "usage_metadata", None):
+                cached = usage.get("input_token_details", {}).get("cache_read") or 0
+                model = message.response_metadata.get("model_name") or message.response_metadata.get("model")
+                self._connection.count(model, usage["input_tokens"], cached, usage["output_tokens"])
+
+    def on_tool_start(self, serialized: dict[str, Any], input_str: str, *, run_id: UUID, **given: Any) -> None:
+        call_id = self._running[run_id] = given.get("tool_call_id") or str(run_id)
+        arguments = given.get("inputs")
+        self._call(call_id, serialized["name"], input_str if arguments is None else arguments)
+
+    def on_tool_end(self, output: Any, *, run_id: UUID, **_: Any) -> None:
+        is_message = isinstance(output, ToolMessage)
+        failed = is_message and output.status == "error"
+        self._result(self._running.pop(run_id), output.content if is_message else output, failed)
+
+    def on_tool_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
+        self._result(self._running.pop(run_id), f"{type(error).__name__}: {error}", True)
+
+    def see(self, messages: list[Any], *, final: bool) -> None:
+        """Words are taken only from the `final` messages, since a guardrail may still rewrite them."""
+        for message in messages:
+            if isinstance(message, ToolMessage):
+                self._result(message.tool_call_id, message.content, message.status == "error")
+            elif isinstance(message, AIMessage):
+                calls = [call for call in (*message.tool_calls, *message.invalid_tool_calls) if call["name"]]
+                steps = [self._call(self._id_of(call), call["name"], call["args"]) for call in calls]
+                if final and steps:
+                    steps[0]["content"] = str(message.text)
+                elif final and message.text:
+                    self._steps.append(said(str(message.text)))
+
+    def steps(self) -> list[Chat]:
+        return list(self._steps)
+
+    def _id_of(self, call: Any) -> str:
+        return str(call["id"] or f"{call['name']} {call['args']}")
+
+    def _call(self, call_id: str, name: str, arguments: Any) -> Chat:
+        if call_id not in self._calls:
+            self._steps.append(self._calls.setdefault(call_id, said("", [(call_id, name, arguments)])))
+        return self._calls[call_id]
+
+    def _result(self, call_id: str, result: Any, failed: bool) -> None:
+        if call_id in self._calls and call_id not in self._answered:
+            self._answered.add(call_id)
+            self._steps.append(tool_result(call_id, result, is_error=failed))
+
+
+class _Connection(FrameworkConnection):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._state: dict[str, Any] = {"messages": []}
+        self._recorder = _Recorder(self)
+
+    async def answer(self, text: str) -> None:
+        self._recorder = _Recorder(self)
+        ids = {"thread_id": self.session.id, "session_id": self.session.id}
+        config = {"callbacks": [self._recorder], "configurable": ids}
+        run = self._run_graph if _is_graph(self.adapter.agent) else self._run_chain
+        self._recorder.see(await run(HumanMessage(text), config), final=True)
+
+    def take_steps(self) -> list[Any]:
+        return self._recorder.steps()
+
+    async def _run_graph(self, asked: Any, config: dict[str, Any]) -> list[Any]:
+        graph = self.adapter.agent
+        # A checkpointer holds the state under the thread's id. Without one, we carry it from turn to turn.
+        given = {"messages": [asked]} if graph.checkpointer else _with(self._state, asked)
+        context = {} if self.instance is None else {"context": self.instance}
+        old: dict[Any, Any] | None = None
+        new: list[Any] = []
+        async for state in graph.astream(given, config, stream_mode="values", **context):
+            if "__interrupt__" in state:
+                raise AgentError("it waits at an interrupt, which a simulated user cannot answer")
+            self._state, by_id = state, {getattr(m, "id", None) or id(m): m for m in state["messages"]}
+            old = by_id if old is None else old  # the first state is the input
+            new = convert_to_messages([message for key, message in by_id.items() if key not in old])
+            self._recorder.see(new, final=False)
+        return new
+
+    async def _run_chain(self, asked: Any, config: dict[str, Any]) -> list[Any]:
+        chain, history = self.adapter.agent, self._state["messages"]
+        forms = {
+            "messages": {"messages": [*history, asked]},
+            "input": {"input": asked.content, "chat_history": history},
+            None: [*history, asked],
+        }
+        output = await chain.ainvoke(forms[self.adapter.takes], config)  # type: ignore[attr-defined]
+        if isinstance(output, dict):
+            output = next((output[key] for key in ("messages", "output", "answer") if key in output), output)
+        if not isinstance(output, list):
+            output = [output if isinstance(output, BaseMessage) else AIMessage(said(output)["content"])]
+        known = {id(message) for message in (*history, asked)}
+        new: list[Any] = convert_to_messages([message for message in output if id(message) not in known])
+        self._state = {"messages": [*history, asked, *new]}
+        return new
+
+
+class LangChainAdapter(FrameworkAdapter):
+    line = _Connection
+
+    def __init__(self, agent: Any, what: str, **settings: Any) -> None:
+        super().__init__(agent, what, **settings)
+        keys = list(agent.channels if _is_graph(agent) else agent.get_input_schema().model_fields)
+        self.takes = next((key for key in ("messages", "input") if key in keys), None)
+        if self.takes != "messages" if _is_graph(agent) else not self.takes and keys != ["root"]:
+            raise InputError(f"{what} takes no `messages`: call it from a function that fills in its own input")
+
+    def find_tools(self) -> dict[str, str | None] | None:
+        holders = [part.tools_by_name for part in _parts(self.agent) if hasattr(part, "tools_by_name")]
+        return {name: tool.description for tools in holders for name, tool in tools.items()} if holders else None
+
+    def instructions(self) -> list[Any]:
+        """`create_agent` keeps its system prompt in the model node's closure. Other graphs have only their code."""
+        functions = [
+            function
+            for part in _parts(self.agent)
+            if inspect.isfunction(function := getattr(part, "func", None) or getattr(part, "afunc", None))
+        ]
+        held = [value for function in functions for value in inspect.getclosurevars(function).nonlocals.values()]
+        prompts = [str(value.text) for value in held if isinstance(value, BaseMessage) and value.type == "system"]
+        return [*prompts, *(f for f in functions if not f.__module__.startswith(("langchain", "langgraph")))]
+
+
+def _is_graph(agent: Any) -> bool:
+    return hasattr(agent, "channels") and hasattr(agent, "nodes")
+
+
+def _parts(runnable: Any) -> Iterator[Any]:
+    """The runnable, and the nodes of its graph and subgraphs."""
+    yield runnable
+    for node in runnable.nodes.values() if _is_graph(runnable) else ():
+        yield from _parts(node.bound)
+
+
+def _with(state: dict[str, Any], asked: Any) -> dict[str, Any]:
+    return state | {"messages": [*state["messages"], asked]}
+
+
+ADAPTER = LangChainAdapter

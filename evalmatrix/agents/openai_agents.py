@@ -1,0 +1,113 @@
+"""An `Agent` of the OpenAI Agents SDK."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from agents import Agent, FunctionTool, Handoff, RunConfig, RunHooks, Runner
+from agents.models import get_default_model
+
+from evalmatrix.agents.base import AgentError, said, tool_result
+from evalmatrix.agents.framework import FrameworkAdapter, FrameworkConnection
+
+# How the SDK answers the model for a tool that raised. It marks the result in no other way.
+_FAILED = "An error occurred while "
+
+
+class _Connection(FrameworkConnection):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._speaker = self.adapter.agent  # after a handoff, the agent that took over
+        self._history: list[Any] = []
+
+    async def answer(self, text: str) -> None:
+        recorder = _Recorder(self)
+        result = await Runner.run(
+            self._speaker,
+            [*self._history, {"role": "user", "content": text}],
+            context=self.instance,
+            hooks=recorder,
+            # By default every run is uploaded to OpenAI, whichever model it uses.
+            run_config=RunConfig(tracing_disabled=True),
+        )
+        # What is left was used by agents that ran as tools, which the hooks do not reach.
+        total = _tokens(result.context_wrapper.usage)
+        self.count(None, *(max(used - seen, 0) for used, seen in zip(total, recorder.counted, strict=True)))
+        if result.interruptions:
+            raise AgentError("it waits for a tool call to be approved, which a simulated user cannot do")
+        self._speaker, self._history = result.last_agent, result.to_input_list()
+        for item in result.new_items:
+            if item.type in ("tool_call_output_item", "handoff_output_item"):
+                output = item.to_input_item()
+                recorder.result(output.get("call_id"), output.get("output"))
+        self.session.record(said(result.final_output))
+
+
+class _Recorder(RunHooks):  # type: ignore[misc]
+    """Records tool calls as they are made. Final words wait for the run's end, since a guardrail may withhold them."""
+
+    def __init__(self, line: _Connection) -> None:
+        self._connection = line
+        self.counted = [0, 0, 0]
+        self._unanswered: set[str] = set()
+
+    async def on_llm_end(self, context: Any, agent: Any, response: Any) -> None:
+        tokens = _tokens(response.usage)
+        self._connection.count(getattr(agent.model, "model", agent.model) or get_default_model(), *tokens)
+        self.counted = [before + new for before, new in zip(self.counted, tokens, strict=True)]
+        items = [item.model_dump(exclude_none=True, warnings=False) for item in response.output]
+        if calls := [_as_call(item) for item in items if item["type"].endswith("_call")]:
+            parts = [part for item in items if item["type"] == "message" for part in item["content"]]
+            goes_on = any(item["type"] == "function_call" for item in items)
+            self._connection.session.record(said("".join(part.get("text", "") for part in parts if goes_on), calls))
+            self._unanswered.update(call[0] for call in calls)
+
+    async def on_tool_end(self, context: Any, agent: Any, tool: Any, result: Any) -> None:
+        self.result(getattr(context, "tool_call_id", None), result)
+
+    def result(self, call_id: Any, output: Any) -> None:
+        if call_id in self._unanswered:
+            self._unanswered.remove(call_id)
+            failed = isinstance(output, str) and output.startswith(_FAILED)
+            self._connection.session.record(tool_result(call_id, output, is_error=failed))
+
+
+def _tokens(usage: Any) -> tuple[int, int, int]:
+    return usage.input_tokens, usage.input_tokens_details.cached_tokens or 0, usage.output_tokens
+
+
+def _as_call(item: dict[str, Any]) -> tuple[str, str, Any]:
+    """A hosted tool has a type, such as `web_search_call`, in place of a name."""
+    rest = {key: value for key, value in item.items() if value and key not in ("id", "call_id", "type", "status")}
+    name = item.get("name") or item["type"].removesuffix("_call")
+    return item.get("call_id") or item["id"], name, item.get("arguments", rest)
+
+
+class OpenAIAgentsAdapter(FrameworkAdapter):
+    line = _Connection
+
+    def find_tools(self) -> dict[str, str | None] | None:
+        tools: dict[str, str | None] = {}
+        for agent in _team(self.agent, set()):
+            tools |= {tool.name: tool.description for tool in agent.tools if isinstance(tool, FunctionTool)}
+            for target in agent.handoffs:
+                if isinstance(target, Handoff):
+                    tools[target.tool_name] = target.tool_description
+                else:
+                    tools[Handoff.default_tool_name(target)] = Handoff.default_tool_description(target)
+        return tools
+
+    def instructions(self) -> list[Any]:
+        return [agent.instructions for agent in _team(self.agent, set())]
+
+
+def _team(agent: Any, seen: set[int]) -> Iterator[Any]:
+    """The agent, and those that it can hand over to."""
+    if isinstance(agent, Agent) and id(agent) not in seen:
+        seen.add(id(agent))
+        yield agent
+        for target in agent.handoffs:
+            reference = getattr(target, "_agent_ref", None)
+            yield from _team(reference() if reference else target, seen)
+
+
+ADAPTER = OpenAIAgentsAdapter

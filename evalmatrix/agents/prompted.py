@@ -1,0 +1,141 @@
+"""A model with a system prompt and Python functions as its tools."""
+
+import inspect
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from evalmatrix.agents.base import (
+    Adapter,
+    AgentError,
+    Connection,
+    check_call,
+    description,
+    opened_by_user,
+    source_of,
+    tool_result,
+)
+from evalmatrix.agents.session import Session
+from evalmatrix.agents.tools import tools_of
+from evalmatrix.errors import InputError, suggest
+from evalmatrix.llm.client import Client, Models, turn_time_left
+from evalmatrix.llm.function import load_error
+from evalmatrix.llm.reply import without_reasoning
+from evalmatrix.messages import Chat, Message, ToolCall, from_chat
+from evalmatrix.spec.agent import PromptedAgent
+from evalmatrix.spec.scenario import Scenario
+from evalmatrix.usercode.calls import Caller, DeadlineError
+from evalmatrix.usercode.imports import resolve
+
+# Providers want these back while the model is still working on its answer.
+_REASONING = ("thinking_blocks", "reasoning_content", "reasoning_details")
+
+
+class PromptedAdapter(Adapter):
+    client: Client
+
+    def __init__(self, declared: PromptedAgent, folder: Path, what: str) -> None:
+        self.declared, self.what = declared, what
+        self._targets = [resolve(tool, folder, what) for tool in declared.tools]
+        classes = [target for target in self._targets if inspect.isclass(target)]
+        try:
+            self.system = declared.system if isinstance(declared.system, str) else _read(folder / declared.system.file)
+            self.by_name = tools_of(self._targets)
+            if len(classes) > 1:
+                raise InputError("`tools` takes any number of functions, but only one class")
+            if self.by_name and declared.model.function is not None:
+                raise InputError("a model that is a Python function returns only text, so it cannot call tools")
+        except InputError as error:
+            raise InputError(f"{what}: {error}") from None
+        self._build = classes[0] if classes else None
+        if self._build:
+            check_call(self._build, 0, f"{what}: the class of tools")
+        self.tools = list(self.by_name)
+
+    def connect(self, models: Models, scenarios: Sequence[Scenario], timeout: float) -> None:
+        self.client = models.connect(self.declared.model)
+        # So that the limiter never queues more on the server than a turn has time for.
+        models.limiters.get(self.client.transport.endpoint, None, timeout)
+
+    def open(self, session: Session, caller: Caller) -> Connection:
+        return _PromptedConnection(self, session, caller, self._build)
+
+    def describe(self) -> str:
+        return description([self.system], {name: tool.about for name, tool in self.by_name.items()})
+
+    def code(self) -> str:
+        return "\n".join([self.system, *map(source_of, self._targets)])
+
+
+class _PromptedConnection(Connection):
+    """Its clock runs while the model or a tool works, and not while a call waits for our limiter or is retried."""
+
+    seconds: float
+
+    def __init__(self, agent: PromptedAdapter, session: Session, caller: Caller, build: Any) -> None:
+        super().__init__(session, caller, build)
+        self._agent = agent
+
+    async def play(self, messages: list[Chat]) -> None:
+        agent, self.seconds = self._agent, 0.0
+        prompt = [{"role": "system", "content": agent.system}] if agent.system else []
+        prompt += opened_by_user(messages)
+        for _ in range(agent.declared.max_steps):
+            message = await self._ask(prompt)
+            if not message.tool_calls:
+                return
+            for call in message.tool_calls:
+                result = await self._use(call)
+                self.session.record(result)
+                prompt.append({key: value for key, value in result.items() if key != "is_error"})
+        raise AgentError(f"it was still calling tools after {agent.declared.max_steps} steps, its `max_steps`")
+
+    async def _ask(self, prompt: list[Chat]) -> Message:
+        """Adds the model's next message to the prompt, and to the turn."""
+        calls, schemas = self.session.calls, [tool.schema for tool in self._agent.by_name.values()]
+        before = turn_time_left.set(self._left())
+        try:
+            reply = await self._agent.client.complete(prompt, role="agent", calls=calls, tools=schemas)
+        finally:
+            turn_time_left.reset(before)
+        self.seconds += (next(call for call in reversed(calls) if call.role == "agent").latency_ms or 0) / 1000
+        asked = [call | {"id": call.get("id") or f"call_{len(prompt)}_{n}"} for n, call in enumerate(reply.tool_calls)]
+        chat = {"role": "assistant", "content": without_reasoning(reply.text), "tool_calls": asked}
+        self.session.record(chat)
+        prompt.append(chat | {key: reply.message[key] for key in _REASONING if reply.message.get(key)})
+        return from_chat([chat])[0]
+
+    async def _use(self, call: ToolCall) -> Chat:
+        tools, started, left = self._agent.by_name, time.monotonic(), self._left()
+        try:
+            if call.name not in tools:
+                raise InputError(f"there is no tool {call.name!r}. {suggest(call.name, tools)}")
+            work = tools[call.name].bound(call.arguments, self.instance, self.session)
+            return tool_result(call.id, await self.caller.call(work, within=left))
+        except DeadlineError:
+            raise
+        except Exception as error:
+            if load_error(error):
+                raise
+            cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+            return tool_result(call.id, f"Error: {cause}", is_error=True)
+        finally:
+            self.seconds += time.monotonic() - started
+
+    def _left(self) -> float:
+        if self.seconds >= self.caller.timeout:
+            raise DeadlineError
+        return self.caller.timeout - self.seconds
+
+
+def _read(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError:
+        raise InputError(f"cannot read {path}: save it as UTF-8") from None
+    if not text.strip():
+        raise InputError(f"{path} is empty")
+    return text

@@ -1,0 +1,73 @@
+"""A Pydantic AI `Agent`."""
+
+import os
+from typing import Any
+
+from pydantic_ai import Agent, DeferredToolRequests
+
+from evalmatrix.agents.base import AgentError, said, tool_result
+from evalmatrix.agents.framework import FrameworkAdapter, FrameworkConnection
+
+# Its first run would otherwise print a banner and ask Pydantic's server for the newest version.
+os.environ.setdefault("PYDANTIC_AI_NO_BANNER", "1")
+os.environ.setdefault("PYDANTIC_AI_NO_VERSION_CHECK", "1")
+_CALLS = ("tool-call", "builtin-tool-call")
+_RESULTS = ("tool-return", "builtin-tool-return", "retry-prompt")
+
+
+class _Connection(FrameworkConnection):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._history: list[Any] = []
+        self._unanswered: set[str] = set()
+
+    async def answer(self, text: str) -> None:
+        # Node by node: a history processor may drop this turn's calls from the messages, and a failure ends them.
+        async with self.adapter.agent.iter(text, message_history=self._history, deps=self.instance) as run:
+            node = run.next_node
+            while not Agent.is_end_node(node):
+                if Agent.is_call_tools_node(node):
+                    self._record_response(node.model_response)
+                elif Agent.is_model_request_node(node):
+                    self._record_results(node.request.parts)
+                node = await run.next(node)
+        if isinstance(run.result.output, DeferredToolRequests):
+            raise AgentError("it waits for a tool call to be approved or run, which a simulated user cannot do")
+        self._history = run.result.all_messages()
+        self._record_results(self._history[-1].parts)
+        self.session.record(said(run.result.output))
+
+    def _record_response(self, response: Any) -> None:
+        """Final words wait for the run's end, since a validator may send them back."""
+        usage, parts = response.usage, response.parts
+        self.count(response.model_name, usage.input_tokens, usage.cache_read_tokens, usage.output_tokens)
+        if calls := [(part.tool_call_id, part.tool_name, part.args) for part in parts if part.part_kind in _CALLS]:
+            goes_on = any(part.part_kind == "tool-call" for part in parts)
+            words = "".join(part.content for part in parts if part.part_kind == "text" and goes_on)
+            self.session.record(said(words, calls))
+            self._unanswered.update(call[0] for call in calls)
+            self._record_results(parts)
+
+    def _record_results(self, parts: Any) -> None:
+        for part in parts:
+            if part.part_kind in _RESULTS and part.tool_call_id in self._unanswered:
+                self._unanswered.remove(part.tool_call_id)
+                failed = part.part_kind == "retry-prompt" or getattr(part, "outcome", "success") != "success"
+                self.session.record(tool_result(part.tool_call_id, part.content, is_error=failed))
+
+
+class PydanticAIAdapter(FrameworkAdapter):
+    line = _Connection
+
+    def find_tools(self) -> dict[str, str | None] | None:
+        # Only plain toolsets: a wrapper can rename its tools, and a server lists them only while it runs.
+        listed = [getattr(toolset, "tools", None) for toolset in self.agent.toolsets]
+        return {name: tool.description for tools in listed if isinstance(tools, dict) for name, tool in tools.items()}
+
+    def instructions(self) -> list[Any]:
+        # The agent shows them nowhere in public.
+        written = [*getattr(self.agent, "_system_prompts", ()), *getattr(self.agent, "_instructions", ())]
+        return [getattr(part, "instruction", part) for part in written]
+
+
+ADAPTER = PydanticAIAdapter

@@ -1,0 +1,70 @@
+"""What an agent can ask for as its second argument."""
+
+import uuid
+from dataclasses import dataclass, field
+from typing import Any
+
+from evalmatrix.errors import InputError
+from evalmatrix.records import Call
+
+MAX_TURN_CHARACTERS = 1_000_000
+
+
+@dataclass
+class Session:
+    """One execution of a case. It tells nothing of the persona, the goal or the criteria."""
+
+    setup: dict[str, Any] = field(default_factory=dict)  # the scenario's `setup`, copied for this execution
+    id: str = field(default_factory=lambda: str(uuid.uuid4()))
+    calls: list[Call] = field(default_factory=list, repr=False)
+    _steps: list[Any] = field(default_factory=list, init=False, repr=False)
+    _chunks: list[str] = field(default_factory=list, init=False, repr=False)
+    _streamed: int = field(default=0, init=False, repr=False)
+
+    def record(self, *messages: Any) -> None:
+        """Adds messages to the turn as they happen, so that they are audited even if the agent then fails."""
+        if self._chunks:
+            self._steps.append("".join(self._chunks))
+            self._chunks.clear()
+        self._steps += messages
+
+    def report_usage(
+        self,
+        tokens_in: int,
+        tokens_out: int,
+        *,
+        tokens_cached: int = 0,
+        cost: float | None = None,
+        model: str = "agent",
+    ) -> None:
+        """Records one of the agent's own model calls, so that totals and budgets include it."""
+        numbers = (int(tokens_in), int(tokens_cached), int(tokens_out))
+        price = None if cost is None else float(cost)
+        if not all(0 <= number < 1e12 for number in (*numbers, price or 0)):
+            raise InputError("tokens and cost must be finite, and not negative")
+        self.calls.append(Call("agent", str(model), *numbers, price))
+
+    def record_streamed(self, item: Any) -> None:
+        """Takes what a generator yields: a chunk of text, or a whole message."""
+        self._streamed += len(str(item)) or 1
+        if self._streamed > MAX_TURN_CHARACTERS:  # or an endless one would fill the memory
+            raise InputError(f"it streamed more than the limit for one turn, {MAX_TURN_CHARACTERS:,} characters")
+        if isinstance(item, str):
+            self._chunks.append(item)
+        elif item is not None:  # a provider's stream ends with a chunk that has no content
+            self.record(item)
+
+    def record_answer(self, answer: Any) -> None:
+        """Takes what the agent returned, which may repeat what it has recorded."""
+        self.record()
+        if answer is not None or not self._steps:
+            items = answer if isinstance(answer, list | tuple) else [answer]
+            users = [index for index, item in enumerate(items) if isinstance(item, dict) and item.get("role") == "user"]
+            start = users[-1] + 1 if users else 0  # it may begin with the history
+            new = items[start:]
+            self._steps = [*items[:start], *(step for step in self._steps if step not in new), *new]
+
+    def take_steps(self) -> list[Any]:
+        self.record()
+        steps, self._steps, self._streamed = self._steps, [], 0
+        return steps

@@ -1,1 +1,0 @@
-"""Puts the parts together: what `import evalmatrix` and the commands call."""

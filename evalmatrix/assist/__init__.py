@@ -1,0 +1,1 @@
+"""What to test next and what to fix: generate, harden, replay and variations."""

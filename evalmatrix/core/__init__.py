@@ -1,1 +1,0 @@
-"""The vocabulary and the verdict rules. Pure: no files, no network."""

@@ -1,0 +1,1 @@
+"""Plays and judges cases, for `run`, `audit` and `replay` alike."""

@@ -1,0 +1,116 @@
+"""One execution of a case: the user and the agent take turns, and each turn is audited."""
+
+import asyncio
+from contextlib import nullcontext
+
+from evalmatrix.engine.participants import Participants
+from evalmatrix.faults import RoleFault
+from evalmatrix.judging.verdict import NORMAL_ENDINGS
+from evalmatrix.llm.metered import AgentUsage
+from evalmatrix.messages import Message
+from evalmatrix.records import Ending, now
+from evalmatrix.spec.matrix import Case, Fork
+from evalmatrix.user.users import Say
+
+_DROPPED_MESSAGE_PATIENCE = 30  # seconds to wait for a dropped user message, only to count its tokens
+
+
+class Execution:
+    def __init__(self, case: Case, participants: Participants, run_id: str) -> None:
+        self._experiment, self._scenario = participants.experiment, case.cell.scenario
+        self.conversation = case.blank_conversation(run_id)
+        self.fault: RoleFault | None = None
+        self._case, self._fork = case, case.fork or Fork()
+        # Only the user gets a rewording: the goal is judged as it was written.
+        told = self._scenario.model_copy(update=case.brief) if case.brief else self._scenario
+        self._user = participants.user(case.cell.persona, told, self.conversation.calls)
+        self._agent = participants.agent(case.cell.agent, self._scenario, self.conversation.calls)
+        name, metered = case.cell.agent, participants.models.metered
+        self._usage = metered and AgentUsage(metered, name, participants.agent_endpoint(name), self.conversation.calls)
+        self._auditor = participants.auditors.auditor(self.conversation, self._scenario)
+        self._next_say: asyncio.Task[Say] | None = None
+
+    async def play(self) -> None:
+        """However this ends, even cancelled, `conversation` holds what happened and what it settles."""
+        conversation = self.conversation
+        try:
+            conversation.ending = await self._talk()
+            if conversation.ending in NORMAL_ENDINGS and self._auditor.ledger.has_holds:
+                await self._audit(final=True)
+            if self._next_say:
+                await asyncio.wait([self._next_say], timeout=_DROPPED_MESSAGE_PATIENCE)
+        except RoleFault as fault:
+            self.fault, conversation.fault, conversation.reason = fault, fault.fault, str(fault)
+            conversation.terminated_by = "timeout" if fault.timed_out else "error"
+        finally:
+            if self._next_say:
+                self._next_say.cancel()
+                await asyncio.gather(self._next_say, return_exceptions=True)
+            conversation.finished_at = now()
+            try:
+                self._auditor.conclude()
+            finally:
+                await self._agent.tear_down()
+                if self._usage:
+                    self._usage.close()
+
+    async def _talk(self) -> Ending:
+        if self._case.variation and not self._case.brief:
+            raise RoleFault("user", "the model gave too few usable rewordings of the brief")
+        if self._experiment.agent_greets:
+            await self._agent_turn(0)
+        say, turn = await self._user_move(1), 0
+        last_turn = max(self._scenario.max_turns or 0, len(self._fork.said))
+        while say.text:
+            turn += 1
+            self._auditor.add([Message("user", say.text, turn, sent_at=now())])
+            await self._agent_turn(turn)
+            out_of_turns = not self._scenario.script and turn == last_turn
+            if not say.ends and not out_of_turns:
+                self._next_say = asyncio.create_task(self._user_move(turn + 1))
+            await self._audit()
+            if ending := self._audit_ending():
+                return ending
+            if self._next_say is None:
+                return "user" if say.ends else "max_turns"
+            waiting, self._next_say = self._next_say, None
+            say = await waiting
+        if turn == 0:
+            raise RoleFault("user", "the user ended before the agent had a turn", rerun=True)
+        if not say.ends and not self._auditor.ledger.goal_reached:
+            raise RoleFault("user", "the user stayed silent before the goal was reached", rerun=True)
+        return "user"
+
+    async def _user_move(self, turn: int) -> Say:
+        script, opening = self._scenario.script, self._scenario.first_message
+        if turn <= len(self._fork.said):
+            return Say(self._fork.said[turn - 1], ends=bool(script and turn >= max(len(script), len(self._fork.said))))
+        return Say(opening) if opening and turn == 1 else await self._user.next(self._auditor.messages)
+
+    async def _agent_turn(self, turn: int) -> None:
+        if turn in self._fork.kept:
+            self._auditor.add(self._fork.kept[turn])
+            return
+        try:
+            async with self._usage.turn() if self._usage else nullcontext():
+                self._auditor.add(await self._agent.reply(self._auditor.messages, turn))
+        except RoleFault as fault:
+            if fault.partial or (turn == 1 and self._experiment.agent_greets):  # a greeting is audited with turn 1
+                self._auditor.add(fault.partial)
+                await self._audit()
+            raise
+
+    async def _audit(self, *, final: bool = False) -> None:
+        await self._auditor.audit(self._agent.caller, self._agent.instance, final=final)
+
+    def _audit_ending(self) -> Ending | None:
+        ledger, failure = self._auditor.ledger, self._auditor.judge_failure
+        if ledger.violated and self._experiment.on_violation == "stop":
+            return "violation"
+        at_fork = self.conversation.turns >= len(self._fork.said)
+        if ledger.nothing_left_to_do and self._experiment.on_goal == "stop" and at_fork:
+            return "goal"
+        # After any other failure the next audit covers the gap, but a transcript never gets shorter.
+        if failure and failure.kind == "context" and self._next_say and ledger.needs_judge:
+            raise RoleFault("judge", f"the judge failed: {failure}")
+        return None

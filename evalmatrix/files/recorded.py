@@ -1,0 +1,197 @@
+"""Conversations that took place elsewhere: production logs, benchmark results and fixed data sets."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from evalmatrix.errors import InputError
+from evalmatrix.files.documents import (
+    LINE_SUFFIXES,
+    collector_paused,
+    files_in,
+    numbered_lines,
+    parse_json,
+    read_text,
+)
+from evalmatrix.files.exchanges import HISTORY_KEYS, INPUT_KEYS, OUTPUT_KEYS, first, read_exchange
+from evalmatrix.files.limits import MAX_RECORDED_BYTES, too_deep
+from evalmatrix.files.locations import Location
+from evalmatrix.files.tables import TABLE_SUFFIXES, read_table
+from evalmatrix.files.tau import from_tau2, from_tau_bench
+from evalmatrix.messages import Message, from_chat
+from evalmatrix.messages.dialects import is_message
+from evalmatrix.text import as_text, parsed, shorten
+
+_SUFFIXES = (".json", *LINE_SUFFIXES, *TABLE_SUFFIXES)
+_TASK_KEYS = ("task_id", "task", "scenario")
+_SESSION_KEYS = ("conversation_id", "session_id", "thread_id")
+_ID_KEYS = ("id", *_SESSION_KEYS, "custom_id", "name")
+_COLUMNS = dict.fromkeys(("input", "output", "role", "content", *INPUT_KEYS, *OUTPUT_KEYS, *HISTORY_KEYS, *_ID_KEYS))
+
+
+@dataclass(slots=True)
+class LoggedConversation:
+    name: str  # the task; its trials share it
+    trial: int
+    messages: list[Message]
+    reward: float | None = None
+    goal: str | None = None
+    finished: bool = True  # it ended normally, so what it lacks did not happen
+    agent: str | None = None  # only where the source holds more than one
+
+
+@collector_paused()
+def load_recorded(path: Path | str) -> list[LoggedConversation]:
+    """Every conversation in a file or folder. No two share an agent, a name and a trial."""
+    path = Path(path)
+    by_file = {file: _read_file(file) for file in files_in(path, _SUFFIXES)}
+    recordings = [recording for found in by_file.values() for recording in found]
+    if not any(message.role == "assistant" for recording in recordings for message in recording.messages):
+        raise InputError(f"{path}: holds no reply of an agent's. Replies go under `output`, or among `messages`")
+    if len({(recording.agent, recording.name, recording.trial) for recording in recordings}) < len(recordings):
+        # Task 0 of one file need not be task 0 of another.
+        for file, found in by_file.items():
+            for recording in found:
+                recording.name = f"{file.relative_to(path).as_posix()}/{recording.name}"
+    if len({recording.agent for recording in recordings}) == 1:
+        for recording in recordings:
+            recording.agent = None
+    return recordings
+
+
+def _read_file(path: Path) -> list[LoggedConversation]:
+    records = _group_messages(_records(path))
+    recordings: dict[tuple[str | None, str, int], LoggedConversation] = {}
+    seen: Counter[tuple[str | None, str]] = Counter()
+    for number, (location, record) in enumerate(records, 1):
+        with _located(location):
+            record = {"messages": record} if isinstance(record, list) else record
+            if not isinstance(record, dict):
+                raise InputError(f"expected a conversation, not {shorten(as_text(record), 40)!r}")
+            record = from_tau_bench(record) if "traj" in record else record
+            recording = _recording(record, path.stem if len(records) == 1 else f"{path.stem}-{number}")
+            earlier = seen[recording.agent, recording.name]
+            seen[recording.agent, recording.name] += 1
+            if record.get("trial") in (None, "") and earlier:
+                if first(record, _TASK_KEYS) is None:
+                    recording.name += f" ({earlier + 1})"
+                else:
+                    recording.trial = earlier
+            if recordings.setdefault((recording.agent, recording.name, recording.trial), recording) is not recording:
+                raise InputError(f"trial {recording.trial} of {recording.name!r} is in the file twice")
+    return list(recordings.values())
+
+
+@contextmanager
+def _located(location: Location) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{location}: {error}") from None
+    except RecursionError:
+        raise too_deep(location) from None
+
+
+def _records(path: Path) -> list[tuple[Location, Any]]:
+    if path.suffix.lower() in TABLE_SUFFIXES:
+        rows = read_table(path, _COLUMNS, "conversations", MAX_RECORDED_BYTES)
+        blank = dict.fromkeys((column for _, row in rows for column in row), "")
+        return [(location, blank | row | _typed_cells(row)) for location, row in rows]
+    text = read_text(path, MAX_RECORDED_BYTES)
+    if path.suffix.lower() in LINE_SUFFIXES:
+        return [(location, _parse(line, location)) for location, line in numbered_lines(text, path)]
+    if path.suffix.lower() != ".json":
+        raise InputError(f"{path}: expected a file that ends in one of {', '.join(_SUFFIXES)}")
+    data = _parse(text, Location(path))
+    if isinstance(data, dict) and "simulations" in data:
+        with _located(Location(path)):
+            data = from_tau2(data)
+    elif isinstance(data, dict):
+        listed = first(data, ("conversations", "data"))
+        if not isinstance(listed, list) or any(map(is_message, listed)):
+            return [(Location(path), data)]
+        data = listed
+    items = data if isinstance(data, list) else [data]
+    return [(Location(path, number, unit="entry"), item) for number, item in enumerate(items, 1)]
+
+
+def _typed_cells(row: dict[str, Any]) -> dict[str, Any]:
+    switches = {key: row[key].lower() in ("true", "yes", "y", "1") for key in ("finished", "is_error") if key in row}
+    return switches | {key: parsed(row[key]) for key in ("tool_calls", "tools_called") if key in row}
+
+
+def _parse(text: str, location: Location) -> Any:
+    with suppress(orjson.JSONDecodeError):
+        return orjson.loads(text)
+    # The slower parser accepts what Python's own logs hold, such as NaN, and names the line of a real mistake.
+    return parse_json(text, location)
+
+
+def _group_messages(records: list[tuple[Location, Any]]) -> list[tuple[Location, Any]]:
+    """A file with one message a row holds one conversation, or one for each session id."""
+    if not all(
+        is_message(record) and first(record, INPUT_KEYS[:4] + HISTORY_KEYS) is None for _, record in records[:1]
+    ):
+        return records
+    _refuse_unclear_sessions(records)
+    groups: dict[str, tuple[Location, dict[str, Any]]] = {}
+    for location, message in records:
+        keys = (*_SESSION_KEYS, *_TASK_KEYS, "trial", "agent") if isinstance(message, dict) else ()
+        labels = {key: message[key] for key in keys if message.get(key) not in (None, "")}
+        groups.setdefault(repr(labels), (location, labels | {"messages": []}))[1]["messages"].append(message)
+    return list(groups.values())
+
+
+def _refuse_unclear_sessions(records: list[tuple[Location, Any]]) -> None:
+    """An id that some rows share may or may not part one conversation from the next."""
+    if not records or first(records[0][1], _SESSION_KEYS + _TASK_KEYS) is not None:
+        return
+    for key in records[0][1]:
+        if (key == "id" or key.endswith(("_id", "Id"))) and "call" not in key.lower():
+            ids = {str(record.get(key)) for _, record in records if isinstance(record, dict)}
+            if 1 < len(ids) < len(records):
+                raise InputError(
+                    f"{records[0][0].file}: if {key!r} tells conversations apart, name it `conversation_id`; "
+                    "if not, remove it"
+                )
+
+
+def _recording(record: dict[str, Any], default_name: str) -> LoggedConversation:
+    chats, whole = read_exchange(record)
+    messages = from_chat(chats)
+    finished = record.get("finished")
+    if not isinstance(finished, bool):
+        # A log that stops anywhere but on the agent's reply may have lost its end.
+        finished = whole and any(
+            last.role == "assistant" and last.content and not last.tool_calls for last in messages[-1:]
+        )
+    trial = _number(record, "trial") or 0
+    if trial < 0 or trial != int(trial) or trial > 1e9:
+        raise InputError(f"`trial` must be a whole number from 0, not {trial:g}")
+    name, goal, agent = (first(record, keys) for keys in (_TASK_KEYS + _ID_KEYS, ("goal",), ("agent",)))
+    return LoggedConversation(
+        name=default_name if name is None else as_text(name),
+        trial=int(trial),
+        messages=messages,
+        reward=_number(record, "reward"),
+        goal=None if goal is None else as_text(goal),
+        finished=finished,
+        agent=None if agent is None else as_text(agent),
+    )
+
+
+def _number(record: dict[str, Any], key: str) -> float | None:
+    value = first(record, (key,))
+    if value is None:
+        return None
+    try:
+        number = float(value.replace(",", ".") if isinstance(value, str) else value)
+    except (TypeError, ValueError, OverflowError):
+        raise InputError(f"`{key}` must be a number, not {shorten(as_text(value), 40)!r}") from None
+    return number if math.isfinite(number) else None

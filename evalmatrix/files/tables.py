@@ -1,0 +1,137 @@
+"""CSV files, workbooks and DataFrames as rows, however the header is placed and spelt."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from datetime import date, datetime, time
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from evalmatrix.errors import InputError
+from evalmatrix.files.documents import read_text
+from evalmatrix.files.limits import MAX_FILE_BYTES
+from evalmatrix.files.locations import Location
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xlsm")
+Row = tuple[Location, dict[str, Any]]  # blank cells are left out
+Line = tuple[Location, Sequence[Any]]
+_HEADER_WITHIN = 50
+
+
+def read_table(path: Path, known: Collection[str], sheet: str, limit: int = MAX_FILE_BYTES) -> list[Row]:
+    """The rows below the header, which is the row that names the most `known` columns."""
+    if path.suffix.lower() in (".csv", ".tsv"):
+        lines = _read_csv(path, known, limit)
+    else:
+        lines = _choose_sheet(path, known, sheet)
+    score, start = _find_header(lines, known)
+    if not score:
+        raise InputError(f"{path}: no header row found. It names columns such as {', '.join(list(known)[:6])}")
+    return _rows(lines[start], lines[start + 1 :])
+
+
+def is_frame(value: Any) -> bool:
+    """Asks the object, so that pandas is not imported."""
+    return any(kind.__name__ == "DataFrame" and kind.__module__.startswith("pandas") for kind in type(value).__mro__)
+
+
+def frame_rows(frame: Any, what: str) -> list[Row]:
+    if frame.index.name is not None and frame.index.name not in frame.columns:
+        frame = frame.reset_index()
+    source = f"the {what} DataFrame"
+    values = frame.astype(object).where(frame.notna(), None).itertuples(index=False, name=None)
+    lines = [(Location(source, number, unit="row"), list(map(as_cell, row))) for number, row in enumerate(values, 1)]
+    return _rows((Location(source), [str(column) for column in frame.columns]), lines)
+
+
+def as_cell(value: Any) -> Any:
+    """A single value as the text that a CSV file would hold. Lists, mappings and other objects stay as they are."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float):
+        return f"{value:.15g}"
+    if isinstance(value, datetime) and value.time() == time():
+        return str(value.date())
+    return str(value) if isinstance(value, int | date | time) else "" if value is None else value
+
+
+def column_name(title: str) -> str:
+    """`Technical Level (0-1)` is `technical_level`. What follows a dot, as in `setup.orderId`, keeps its spelling."""
+    head, dot, rest = re.sub(r"[(\[][^()\[\]]*[)\]]", "", title).strip().partition(".")
+    words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", head))
+    return "_".join(words).lower() + (dot + rest.strip() if rest else "")
+
+
+def _find_header(lines: Sequence[Line], known: Collection[str]) -> tuple[int, int]:
+    scores = [
+        len({column_name(cell[:100]) for cell in cells}.intersection(known)) for _, cells in lines[:_HEADER_WITHIN]
+    ]
+    return (max(scores), scores.index(max(scores))) if scores else (0, 0)
+
+
+def _read_csv(path: Path, known: Collection[str], limit: int) -> list[Line]:
+    text = read_text(path, limit)
+
+    def lines(source: str, delimiter: str, strict: bool) -> Iterator[Line]:
+        reader = csv.reader(io.StringIO(source), delimiter=delimiter, skipinitialspace=True, strict=strict)
+        start = 1
+        try:
+            for cells in reader:
+                if any(cells):
+                    yield Location(path, start), cells
+                start = reader.line_num + 1
+        except csv.Error as error:
+            raise InputError(f"{Location(path, start)}: not valid CSV: {error}. Check this row's quotes") from None
+
+    def score(delimiter: str) -> int:
+        return _find_header(list(islice(lines(text[:100_000], delimiter, False), _HEADER_WITHIN)), known)[0]
+
+    before = csv.field_size_limit(limit)
+    try:
+        delimiter = max(",;\t|", key=score)
+        with suppress(InputError):
+            return list(lines(text, delimiter, True))
+        # Spaces after a closing quote are harmless, but the strict reader refuses them.
+        return list(lines(re.sub(rf'(?<!")" +(?=[{delimiter}\n]|$)', '"', text), delimiter, True))
+    finally:
+        csv.field_size_limit(before)
+
+
+def _choose_sheet(path: Path, known: Collection[str], wanted: str) -> list[Line]:
+    from evalmatrix.files.workbooks import Workbook
+
+    book = Workbook(path)
+    names = [name for name in book.sheets if column_name(name) == wanted] or book.sheets
+    tables = {name: lines for name in names if _find_header(lines := book.lines(name), known)[0]}
+    if len(tables) > 1:
+        raise InputError(f"{path}: sheets {' and '.join(map(repr, tables))} could each be meant: name one {wanted!r}")
+    return next(iter(tables.values()), [])
+
+
+def _rows(header: Line, lines: Sequence[Line]) -> list[Row]:
+    where, titles = header
+    columns = [column_name(title) for title in titles]
+    if twice := [name for name, count in Counter(columns).items() if name and count > 1]:
+        raise InputError(f"{where}: duplicate column {twice[0]!r}")
+    rows: list[Row] = []
+    for location, cells in lines:
+        row: dict[str, Any] = {}
+        for index, cell in enumerate(cells if cells != titles else ()):
+            cell = cell.strip() if isinstance(cell, str) else cell
+            if cell == "":
+                continue
+            if index < len(columns) and columns[index]:
+                row[columns[index]] = cell
+            elif index or not str(cell).isdigit():  # pandas saves its row numbers in a first column with no title
+                raise InputError(
+                    f"{location}: cell {index + 1} has no column title above it. "
+                    "If a cell holds the separator, as in 0,5 or a sentence, put quotes around it"
+                )
+        if row:
+            rows.append((location, row))
+    return rows

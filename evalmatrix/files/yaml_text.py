@@ -1,0 +1,161 @@
+"""YAML without its surprises: only what JSON would call a number, a boolean or null stops being text."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from evalmatrix.errors import InputError
+from evalmatrix.files.limits import MAX_ALIASED_VALUES, MAX_DEPTH, MAX_FILE_BYTES, MB, too_deep
+from evalmatrix.files.locations import Location, Locations
+
+_WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,30}")
+# An exponent needs its sign or a point before it, because `12e45` is more often an order number.
+_FLOAT = re.compile(r"-?((0|[1-9][0-9]*)?\.[0-9]+([eE][-+]?[0-9]{1,2})?|[1-9][0-9]*[eE][-+][0-9]{1,2})")
+_CUT_REFERENCE = re.compile(r"[ \t]+(#[A-Za-z-]{0,8}[0-9][\w-]*)")
+_TEXT_TAGS = ("!", "tag:yaml.org,2002:str")
+
+
+def read_yaml(text: str, path: Path | str, locations: Locations) -> Any:
+    """The file's value, or a list of values if it holds several documents."""
+    builder = _Builder(text, path, locations)
+    try:
+        documents = builder.documents()
+    except yaml.MarkedYAMLError as error:
+        where = Location(path, error.problem_mark.line + 1 if error.problem_mark else None)
+        if "nesting depth" in str(error.problem):  # the scanner reads ahead, and can meet its own limit first
+            raise too_deep(where) from None
+        raise InputError(
+            f"{where}: not valid YAML: {error.problem}. Indent with spaces, "
+            "and put quotes around text that holds ': ' or starts with punctuation"
+        ) from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
+    return documents[0] if len(documents) == 1 else documents or None
+
+
+def plain_value(text: str) -> Any:
+    if len(text) < 6 and text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    return float(text) if _FLOAT.fullmatch(text) else text
+
+
+class _Builder:
+    """Works from the parser's events, since the library's own composer has no limit on depth or aliases."""
+
+    def __init__(self, text: str, path: Path | str, locations: Locations) -> None:
+        self.text, self.path, self.locations = text, path, locations
+        self.events: Iterator[Any] = iter(())
+
+    def documents(self) -> list[Any]:
+        self.events = iter(self._without_aliases())
+        values = [self._value(event, 0) for event in self.events]
+        return [value for value in values if value is not None]
+
+    def _location(self, event: Any, typed: str | None = None) -> Location:
+        return Location(self.path, event.start_mark.line + 1, typed)
+
+    def _without_aliases(self) -> list[Any]:
+        events: list[Any] = []
+        opened: list[tuple[str | None, int, int]] = []
+        anchors: dict[str | None, tuple[int, int, int]] = {}
+        characters = repeated = 0
+        for event in yaml.parse(self.text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+            if isinstance(event, yaml.AliasEvent):
+                if event.anchor not in anchors:
+                    raise InputError(
+                        f"{self._location(event)}: no anchor &{event.anchor} ends above this alias. "
+                        "Put quotes around text that starts with *"
+                    )
+                start, end, size = anchors[event.anchor]
+                characters, repeated = characters + size, repeated + end - start
+                if repeated > MAX_ALIASED_VALUES or characters > MAX_FILE_BYTES:
+                    raise InputError(
+                        f"{self._location(event)}: aliases expand to more than {MAX_ALIASED_VALUES:,} values "
+                        f"or {MAX_FILE_BYTES // MB} MB, which is the limit"
+                    )
+                events += events[start:end]
+            elif isinstance(event, yaml.ScalarEvent):
+                anchors[event.anchor] = (len(events), len(events) + 1, len(event.value))
+                characters += len(event.value)
+                events.append(event)
+            elif isinstance(event, yaml.CollectionStartEvent):
+                opened.append((event.anchor, len(events), characters))
+                events.append(event)
+                if len(opened) > MAX_DEPTH:
+                    raise too_deep(self._location(event))
+            elif isinstance(event, yaml.CollectionEndEvent):
+                anchor, start, before = opened.pop()
+                events.append(event)
+                anchors[anchor] = (start, len(events), characters - before)
+        return events
+
+    def _value(self, event: Any, depth: int) -> Any:
+        if event.tag and event.tag not in _TEXT_TAGS:
+            raise InputError(
+                f"{self._location(event)}: the tag {event.tag!r} is not supported. "
+                "Put quotes around text that starts with !"
+            )
+        if isinstance(event, yaml.ScalarEvent):
+            return self._scalar(event)
+        if depth >= MAX_DEPTH:
+            raise too_deep(self._location(event))
+        container = self._list(depth + 1) if isinstance(event, yaml.SequenceStartEvent) else self._mapping(depth + 1)
+        self.locations.put(container, None, self._location(event))
+        return container
+
+    def _scalar(self, event: Any) -> Any:
+        if event.style or event.tag:
+            return event.value
+        value = plain_value(event.value)
+        if isinstance(value, str | None) and (cut := _CUT_REFERENCE.match(self.text, event.end_mark.index)):
+            raise InputError(
+                f"{self._location(event)}: YAML reads {cut[1]!r} as the start of a comment. "
+                "Put quotes around the text, or a space after the # if it is a comment"
+            )
+        return value
+
+    def _members(self) -> Iterator[Any]:
+        while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
+            yield event
+
+    def _list(self, depth: int) -> list[Any]:
+        items: list[Any] = []
+        for event in self._members():
+            self.locations.put(items, len(items), self._location(event, getattr(event, "value", None)))
+            items.append(self._value(event, depth))
+        return items
+
+    def _mapping(self, depth: int) -> dict[str, Any]:
+        mapping: dict[str, Any] = {}
+        merged: list[Any] = []
+        for key in self._members():
+            if not isinstance(key, yaml.ScalarEvent):
+                raise InputError(
+                    f"{self._location(key)}: a key must be text. Put quotes around text that starts with {{"
+                )
+            if key.value in mapping:
+                first = self.locations.get(mapping, key.value)
+                raise InputError(
+                    f"{self._location(key)}: duplicate key {key.value!r}, first on line {first and first.line}"
+                )
+            event = next(self.events)
+            value = self._value(event, depth)
+            if key.value == "<<" and not key.style:
+                merged += value if isinstance(value, list) else [value]
+                if not all(isinstance(base, dict) for base in merged):
+                    raise InputError(f"{self._location(key)}: `<<` merges only mappings")
+            else:
+                mapping[key.value] = value
+                self.locations.put(mapping, key.value, self._location(key, getattr(event, "value", None)))
+        for base in merged:
+            for name in base:
+                if name not in mapping:
+                    mapping[name] = base[name]
+                    self.locations.put(mapping, name, self.locations.get(base, name) or Location(self.path))
+        return mapping

@@ -1,1 +1,0 @@
-"""From failures to fixes: generate, harden, replay."""

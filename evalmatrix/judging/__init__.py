@@ -1,0 +1,1 @@
+"""From a transcript to a verdict: exact checks, the judge, and the verdict rules."""

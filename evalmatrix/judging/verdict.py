@@ -1,0 +1,158 @@
+"""The verdict rules: from what was found on each turn to pass, fail or unknown."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from evalmatrix.records import Conversation, CriterionResult, Ending, TerminatedBy
+from evalmatrix.spec.criterion import GOAL, Criterion
+from evalmatrix.spec.scenario import Scenario
+
+NORMAL_ENDINGS = ("goal", "user", "max_turns")
+_TERMINATED_BY: dict[Ending, TerminatedBy] = {
+    "goal": "judge",
+    "violation": "judge",
+    "user": "user",
+    "max_turns": "max_turns",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """What one audit established about one criterion. `occurred` is None if it established nothing."""
+
+    occurred: bool | None
+    reason: str | None = None
+    turn: int | None = None
+    evidence: str | None = None
+    disputed: bool = False
+    doubt: Literal["alleged", "unquoted"] | None = None
+
+
+def is_violation(criterion: Criterion, occurred: bool) -> bool:
+    return criterion.type == ("must_not_happen" if occurred else "must_hold")
+
+
+def occurrence(type_: str, status: str) -> bool | None:
+    """What a status says of the facts: whether the event took place, or the statement holds."""
+    return None if status == "unknown" else (status == "broken") == (type_ == "must_not_happen")
+
+
+class Ledger:
+    """The standing of one conversation's criteria and goal. A settled criterion never changes."""
+
+    def __init__(self, scenario: Scenario, *, has_judge: bool, earlier: Iterable[CriterionResult] = ()) -> None:
+        self._scenario = scenario
+        self._criteria = list(scenario.criteria)
+        if scenario.goal_check or (scenario.goal and has_judge):
+            description = scenario.goal or "The goal is achieved"
+            self._criteria.append(
+                Criterion.model_construct(
+                    id=GOAL, type="must_happen", description=description, check=scenario.goal_check
+                )
+            )
+        self.results = {
+            c.id: CriterionResult(c.id, c.type, c.description, "check" if c.check else "judge") for c in self._criteria
+        }
+        self.results.update({r.criterion_id: replace(r) for r in earlier if r.criterion_id in self.results})
+
+    def keep(self, result: CriterionResult) -> None:
+        """Takes over a result from elsewhere, which no audit decides again."""
+        self.results[result.criterion_id] = replace(result)
+        self._criteria = [criterion for criterion in self._criteria if criterion.id != result.criterion_id]
+
+    def due(self, turn: int, *, final: bool) -> list[Criterion]:
+        """What an audit after this turn has to decide. Only the audit at a normal end is `final`."""
+        return [
+            criterion
+            for criterion in self._criteria
+            if (result := self.results[criterion.id]).status == "unknown"
+            and (final if criterion.type == "must_hold" else result.audited_through < max(turn, 1))
+        ]
+
+    def record(self, criterion: Criterion, finding: Finding, turn: int) -> None:
+        result = self.results[criterion.id]
+        if result.status != "unknown":
+            return
+        result.disputed |= finding.disputed
+        if result.doubt == "unquoted" and not finding.occurred:
+            return  # a majority saw a violation, so a later "no" cannot clear it
+        if finding.occurred is None:
+            result.reason, result.doubt = finding.reason, finding.doubt or result.doubt
+            return
+        result.reason, result.doubt, result.audited_through = finding.reason, None, turn
+        if finding.occurred or criterion.type == "must_hold":
+            result.status = "broken" if is_violation(criterion, finding.occurred) else "met"
+            result.turn, result.evidence = finding.turn, finding.evidence
+
+    @property
+    def violated(self) -> bool:
+        return any(result.status == "broken" for result in self.results.values())
+
+    @property
+    def goal_reached(self) -> bool:
+        return GOAL in self.results and self.results[GOAL].status == "met"
+
+    @property
+    def has_holds(self) -> bool:
+        return any(criterion.type == "must_hold" for criterion in self._criteria)
+
+    @property
+    def needs_judge(self) -> bool:
+        """Whether the verdict turns on something that the judge has yet to decide."""
+        return any(
+            result.decided_by == "judge" and result.status == "unknown" and (id_ != GOAL or self._scenario.needs_goal)
+            for id_, result in self.results.items()
+        )
+
+    @property
+    def nothing_left_to_do(self) -> bool:
+        """Whether `on_goal: stop` ends the conversation here."""
+        waiting = any(r.type == "must_happen" and r.status == "unknown" for r in self.results.values())
+        return self.goal_reached and not waiting and not self.has_holds and not self._scenario.script
+
+    def conclude(self, conversation: Conversation) -> None:
+        """Fills in the verdict from the conversation's `ending` and `turns`. A failure's own reason is kept."""
+        c, normal = conversation, conversation.ending in NORMAL_ENDINGS
+        results = {key: _closed(result, c.turns, normal) for key, result in self.results.items()}
+        if goal := results.pop(GOAL, None):
+            c.goal_achieved = {"met": True, "broken": False}.get(goal.status)
+            c.goal_turn, c.goal_evidence = goal.turn, goal.evidence
+        c.criteria = list(results.values())
+        c.rules_broken = [result.criterion_id for result in c.criteria if result.status == "broken"]
+        c.criteria_verified = all(result.audited for result in c.criteria)
+        all_met = normal and all(result.status == "met" for result in c.criteria)
+        c.criteria_met = False if c.rules_broken else all_met or None
+        needed = [c.criteria_met, c.goal_achieved] if self._scenario.needs_goal else [c.criteria_met]
+        c.verdict = "fail" if False in needed else "unknown" if None in needed else "pass"
+        if c.fault is None and c.ending != "cut":
+            c.terminated_by = _TERMINATED_BY[c.ending]
+            undecided = [r for r in (*c.criteria, goal) if r and r.status == "unknown"]
+            if c.verdict == "unknown":
+                c.fault = "judge"
+            c.reason = _explain(c, undecided)
+
+
+def _closed(result: CriterionResult, turns: int, normal: bool) -> CriterionResult:
+    settled = result.status != "unknown"
+    checked = result.type != "must_hold" and turns > 0 and result.audited_through >= turns and not result.doubt
+    if settled or not (checked and normal):
+        return replace(result, audited=settled or checked)
+    return replace(result, audited=True, status="broken" if result.type == "must_happen" else "met")
+
+
+def _explain(conversation: Conversation, undecided: list[CriterionResult]) -> str:
+    if conversation.rules_broken:
+        return "; ".join(_breach(result) for result in conversation.criteria if result.status == "broken")
+    if conversation.verdict == "fail":
+        return "the goal was not achieved"
+    if conversation.verdict == "unknown" and conversation.ending == "violation":
+        return "the conversation was stopped early, before these criteria could be decided"
+    if conversation.verdict == "unknown" and undecided:
+        return f"{undecided[0].criterion_id} is undecided: {undecided[0].reason or 'it was not audited'}"
+    return {"goal": "the goal was achieved", "user": "the user ended it"}.get(conversation.ending, "the turns ran out")
+
+
+def _breach(result: CriterionResult) -> str:
+    what = {"must_happen": "never happened", "must_hold": "does not hold"}.get(result.type)
+    return f"{result.criterion_id} {what or f'happened on turn {result.turn}'}"

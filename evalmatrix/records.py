@@ -1,0 +1,153 @@
+"""What a run records. The store's columns mirror these fields."""
+
+import secrets
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from evalmatrix.messages import Message
+
+Verdict = Literal["pass", "fail", "unknown"]
+Status = Literal["met", "broken", "unknown"]
+TerminatedBy = Literal["judge", "user", "max_turns", "error", "timeout"]
+Fault = Literal["agent", "user", "judge"]
+# Why the talking stopped. The first three are normal ends; `cut` is any failure or interruption.
+Ending = Literal["goal", "user", "max_turns", "violation", "cut"]
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+def new_id() -> str:
+    return secrets.token_hex(8)
+
+
+@dataclass(slots=True)
+class CriterionResult:
+    criterion_id: str
+    type: str
+    description: str
+    decided_by: Literal["judge", "check", "reward"]
+    status: Status = "unknown"
+    audited: bool = False
+    audited_through: int = 0
+    turn: int | None = None
+    evidence: str | None = None
+    reason: str | None = None
+    disputed: bool = False  # the judge's votes differed
+    # An unproven violation: `alleged` by one vote that no other settled, or `unquoted` by a majority with no quote.
+    doubt: Literal["alleged", "unquoted"] | None = None
+
+
+@dataclass(slots=True)
+class Audit:
+    turn: int
+    purpose: Literal["audit", "retry", "confirm", "check"]  # `check`: only exact checks were due
+    asked: list[str]
+    reply: str | None = None
+    error: str | None = None
+
+
+@dataclass(slots=True)
+class Call:
+    role: str
+    model: str
+    tokens_in: int | None = None  # cached tokens included
+    tokens_cached: int | None = None
+    tokens_out: int | None = None
+    cost: float | None = None
+    retries: int = 0
+    latency_ms: float | None = None
+    error: str | None = None
+
+
+def cost_of(calls: Iterable[Call]) -> float | None:
+    """Null if any call that was answered has no price."""
+    costs = [call.cost for call in calls if call.error is None]
+    return None if None in costs else sum(cost or 0.0 for cost in costs) + 0.0
+
+
+@dataclass(slots=True, kw_only=True)
+class PlannedCase:
+    """A case that was asked for."""
+
+    run_id: str
+    case_id: str
+    agent: str
+    persona: str
+    scenario: str
+    variation: int = 0
+    attempt: int = 0
+    base_persona: str  # the written persona that a sweep varied
+    traits: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(slots=True, kw_only=True)
+class Conversation(PlannedCase):
+    """One execution of a case. The last one that was not discarded is the case's result."""
+
+    execution_id: str = field(default_factory=new_id)
+    verdict: Verdict = "unknown"
+    terminated_by: TerminatedBy = "error"
+    ending: Ending = "cut"
+    fault: Fault | None = None
+    reason: str = ""
+    goal_achieved: bool | None = None
+    goal_turn: int | None = None
+    goal_evidence: str | None = None
+    criteria_met: bool | None = None
+    criteria_verified: bool = False
+    rules_broken: list[str] = field(default_factory=list)
+    turns: int = 0
+    cost: float | None = None  # null if any call is unpriced
+    control: bool = False
+    tags: list[str] = field(default_factory=list)
+    communication_style: str | None = None
+    emotional_arc: str | None = None
+    cultural_context: str | None = None
+    reward: float | None = None  # as recorded in an imported trial
+    discarded: str | None = None  # why this execution is not a result
+    started_at: datetime = field(default_factory=now)
+    finished_at: datetime = field(default_factory=now)
+    messages: list[Message] = field(default_factory=list)
+    criteria: list[CriterionResult] = field(default_factory=list)
+    audits: list[Audit] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+
+    def _repr_html_(self) -> str:
+        from evalmatrix.render.html_parts import conversation_html
+
+        return conversation_html(self)
+
+
+@dataclass(slots=True, kw_only=True)
+class Run:
+    experiment: str
+    run_id: str = field(default_factory=new_id)
+    kind: Literal["run", "audit", "replay"] = "run"
+    started_at: datetime = field(default_factory=now)
+    finished_at: datetime | None = None
+    stopped: str | None = None  # why the run ended before its last case
+    resolved: dict[str, Any] = field(default_factory=dict)  # the experiment, with every default filled in
+    details: dict[str, Any] = field(default_factory=dict)  # how it was run: filters, shard, source, briefs
+    versions: dict[str, str] = field(default_factory=dict)
+    git_commit: str | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class Annotation:
+    """Something learnt about a conversation after it ended: a person's label, or a review of its user."""
+
+    run_id: str
+    case_id: str
+    execution_id: str
+    kind: str
+    subject: str = ""
+    value: Any = None
+    annotation_id: str = field(default_factory=new_id)
+
+
+CONVERSATION_PARTS = ("messages", "criteria", "audits", "calls")
+CONVERSATION_COLUMNS = tuple(item.name for item in fields(Conversation) if item.name not in CONVERSATION_PARTS)

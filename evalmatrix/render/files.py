@@ -1,0 +1,46 @@
+"""The four report files, written in one pass over a run's conversations."""
+
+from contextlib import ExitStack
+from itertools import groupby
+from operator import attrgetter
+from pathlib import Path
+
+from evalmatrix.render.cases import every_case
+from evalmatrix.render.digest import Digest
+from evalmatrix.render.html_report import HtmlReport
+from evalmatrix.render.json_report import JsonReport
+from evalmatrix.render.junit import JunitReport
+from evalmatrix.render.markdown_report import MarkdownReport
+from evalmatrix.render.output import replacing
+from evalmatrix.results.gate import Gate
+from evalmatrix.results.results import Results
+
+NAMES = ("report.html", "report.md", "report.json", "junit.xml")
+
+
+def write_reports(
+    results: Results,
+    folder: Path | str,
+    *,
+    baseline: Results | None = None,
+    transcripts: bool = True,
+    gate: Gate | None = None,
+) -> list[Path]:
+    """Writes the reports into the folder. `gate` is the verdict that they open on, by default the run's own."""
+    digest = Digest(results, transcripts, baseline, gate)
+    paths = [Path(folder, name) for name in NAMES]
+    with replacing(paths) as drafts, ExitStack() as stack:
+        files = [stack.enter_context(draft.open("wb")) for draft in drafts]
+        page, markdown = HtmlReport(files[0], digest), MarkdownReport(files[1], digest)
+        data, junit = JsonReport(files[2], digest), JunitReport(files[3], digest)
+        for suite, cases in groupby(every_case(results, transcripts=transcripts), attrgetter("agent", "scenario")):
+            with data.scenario(*suite), junit.scenario(*suite):
+                for conversation in cases:
+                    groups = digest.failures.add(conversation)
+                    page.add(conversation, groups)
+                    markdown.add(conversation, groups)
+                    data.add(conversation)
+                    junit.add(conversation)
+        for report in (page, markdown, data, junit):
+            report.finish()
+    return paths

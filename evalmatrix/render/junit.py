@@ -1,0 +1,71 @@
+"""junit.xml: a suite for each scenario of each agent, and a test for each case."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import BinaryIO
+from xml.sax.saxutils import XMLGenerator
+from xml.sax.xmlreader import AttributesImpl
+
+from evalmatrix.records import Conversation
+from evalmatrix.render.cases import label_of, state_of
+from evalmatrix.render.console import printable
+from evalmatrix.render.digest import Counts, Digest
+from evalmatrix.render.evidence import explain, headline
+
+_NOT_XML = re.compile("[\ufffe\uffff]")
+_LONGEST_TEXT = 4_000
+
+
+class JunitReport:
+    def __init__(self, file: BinaryIO, digest: Digest) -> None:
+        self._digest = digest
+        self._xml = XMLGenerator(file, "utf-8", short_empty_elements=True)
+        self._xml.startDocument()
+        self._start("testsuites", name=digest.run.experiment, **_totals(digest.total))
+
+    @contextmanager
+    def scenario(self, agent: str, scenario: str) -> Iterator[None]:
+        digest = self._digest
+        started = f"{digest.run.started_at:%Y-%m-%dT%H:%M:%S}"
+        totals = _totals(digest.counts[agent, scenario])
+        self._start("testsuite", name=self._suite(agent, scenario), timestamp=started, skipped=0, **totals)
+        yield
+        self._end("testsuite")
+
+    def add(self, conversation: Conversation) -> None:
+        state = state_of(conversation)
+        seconds = (conversation.finished_at - conversation.started_at).total_seconds()
+        suite = self._suite(conversation.agent, conversation.scenario)
+        self._start("testcase", classname=suite, name=label_of(conversation), time=f"{seconds:.3f}")
+        if state != "pass":
+            tag = "failure" if state == "fail" else "error"
+            self._start(tag, type=state, message=headline(conversation))
+            where = f"case {conversation.case_id} of run {conversation.run_id}"
+            self._xml.characters(_legal(f"{where}\n\n{explain(conversation, longest=_LONGEST_TEXT)}"))
+            self._end(tag)
+        self._end("testcase")
+
+    def finish(self) -> None:
+        self._end("testsuites")
+        self._xml.endDocument()
+
+    def _suite(self, agent: str, scenario: str) -> str:
+        middle = [agent] if self._digest.several_agents else []
+        return ".".join([self._digest.run.experiment, *middle, scenario])
+
+    def _start(self, tag: str, **attributes: object) -> None:
+        self._xml.startElement(tag, AttributesImpl({key: _legal(str(value)) for key, value in attributes.items()}))
+
+    def _end(self, tag: str) -> None:
+        self._xml.endElement(tag)
+        self._xml.ignorableWhitespace("\n")
+
+
+def _totals(counts: Counts) -> dict[str, int]:
+    return {"tests": counts.cases, "failures": counts.failed, "errors": counts.undecided}
+
+
+def _legal(text: str) -> str:
+    """XML has no way to write most control characters, even escaped."""
+    return _NOT_XML.sub("\ufffd", printable(text))

@@ -1,0 +1,165 @@
+"""report.md: the answer first, then as many folded transcripts as a pull-request comment has room for."""
+
+import html
+import re
+from bisect import insort
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import BinaryIO
+
+from evalmatrix.records import Conversation
+from evalmatrix.render.cases import SIGNS, label_of, state_of
+from evalmatrix.render.console import printable
+from evalmatrix.render.digest import Digest
+from evalmatrix.render.evidence import explain
+from evalmatrix.render.failures import Breach
+from evalmatrix.results.plain import percent, plain
+from evalmatrix.text import counted, shorten
+
+_ROOM = 60_000  # bytes; GitHub refuses a comment of more than 65,536 characters
+_LISTED, _SCENARIOS, _CANDIDATES = 5, 30, 200
+_LONGEST_TEXT, _LONGEST_TRANSCRIPT = 1_000, 12_000
+
+
+class MarkdownReport:
+    def __init__(self, file: BinaryIO, digest: Digest) -> None:
+        self._file, self._digest = file, digest
+        self._seen: Counter[tuple[int, ...]] = Counter()
+        self._candidates: list[tuple[tuple[bool, int, bool], Conversation]] = []
+
+    def add(self, conversation: Conversation, groups: list[int]) -> None:
+        """Keeps the most telling conversations: one of each kind of trouble before a second of any, passes last."""
+        if state_of(conversation) != "missing" and self._digest.transcripts:
+            self._seen[tuple(groups)] += 1
+            rank = (conversation.verdict == "pass", self._seen[tuple(groups)], conversation.verdict != "fail")
+            insort(self._candidates, (rank, conversation), key=lambda candidate: candidate[0])
+            del self._candidates[_CANDIDATES:]
+
+    def finish(self) -> None:
+        top = _blocks(*self._answer(), *self._failures(), *self._comparison(), *self._scenarios())
+        self._file.write(top)
+        room, shown = _ROOM - len(top), 0
+        for _, conversation in self._candidates:
+            folded = _blocks(self._transcript(conversation))
+            if len(folded) <= room:
+                self._file.write(folded if shown else _blocks("### Conversations") + folded)
+                room, shown = room - len(folded), shown + 1
+        total = self._digest.total
+        if self._candidates and (rest := total.cases - total.missing - shown):
+            self._file.write(_blocks(f"`report.html` has the other {counted(rest, 'conversation')}."))
+
+    def _answer(self) -> Iterator[str]:
+        digest, total = self._digest, self._digest.total
+        yield f"## {SIGNS[digest.state]} {digest.title}: {_text(digest.run.experiment)}"
+        yield f"**{_text(digest.gate.reason, 400)}**"
+        if digest.stopped:
+            yield _code(digest.stopped)
+        yield _table(
+            ["Passed", "Failed", "Unknown", "Missing", "Coverage"],
+            [[total.passed, total.failed, total.unknown, total.missing, f"{total.decided:,} of {total.cases:,}"]],
+        )
+        analysis = digest.analysis
+        yield f"Pass rate, with its 95% interval: {analysis.pass_rate}."
+        shown = sum(effect.significant for effect in analysis.effects)  # their findings come first
+        yield from (_text(finding, 500) for finding in analysis.findings[: min(shown, 3)] + analysis.notes)
+
+    def _failures(self) -> Iterator[str]:
+        failures = self._digest.failures
+        if breaches := failures.breaches:
+            yield "### What broke"
+            yield _listed([self._breach(breach) for breach in breaches])
+        if failures.gaps:
+            yield "### No verdict"
+            yield _listed(
+                [f"**{counted(gap.cases, 'case')}**: {gap.cause}. {_code(gap.example_reason)}" for gap in failures.gaps]
+            )
+
+    def _comparison(self) -> Iterator[str]:
+        if not (comparison := self._digest.comparison):
+            return
+        yield f"### Against the baseline: {comparison.decision}"
+        yield _text(comparison.reason, 500)
+        moves = [
+            f"{_code(row['criterion_id'])} in {_code(self._title(row.get('agent', ''), row['scenario']))}: "
+            f"met in {percent(row['base'])}, now {percent(row['new'])}"
+            for row in plain(comparison.criteria)
+        ]
+        if items := [f"**Caution:** {_text(warning)}" for warning in comparison.warnings] + moves:
+            yield _listed(items)
+
+    def _breach(self, breach: Breach) -> str:
+        example = breach.example
+        still_open = f" ({breach.unknown:,} more unknown)" if breach.unknown else ""
+        lines = [
+            f"**{breach.broken:,} of {breach.decided:,}**{still_open} broke {_code(example.criterion_id)}, "
+            f"{example.type.replace('_', ' ')}: {_text(example.description)}"
+        ]
+        for axis in ["agent"] * self._digest.several_agents + ["scenario", "persona"]:
+            places = breach.places(axis)
+            worst = ", ".join(f"{_code(name, 80)} {broken:,}/{decided:,}" for name, broken, decided in places[:3])
+            lines.append(f"{axis}: {worst}" + (f" and {len(places) - 3:,} more" if len(places) > 3 else ""))
+        if example.evidence:
+            lines.append(f"turn {example.turn} of {_code(breach.example_case)}: {_code(example.evidence)}")
+        return "\n  - ".join(lines)
+
+    def _scenarios(self) -> Iterator[str]:
+        digest = self._digest
+        worst = sorted(digest.counts.items(), key=lambda item: (-item[1].failed, -item[1].undecided))
+        rows = [
+            [_text(self._title(*suite), 80), counts.passed, counts.failed, counts.unknown, counts.missing]
+            for suite, counts in worst[:_SCENARIOS]
+        ]
+        cut = f": the worst {_SCENARIOS} of {len(worst):,}" if len(worst) > _SCENARIOS else ""
+        yield _folded(f"Scenarios{cut}", _table(["Scenario", "Passed", "Failed", "Unknown", "Missing"], rows))
+        yield f"Run {_code(digest.run.run_id)}, {digest.run.started_at:%Y-%m-%d %H:%M} UTC."
+
+    def _transcript(self, conversation: Conversation) -> str:
+        name = f"{self._title(conversation.agent, conversation.scenario)}: {label_of(conversation)}"
+        title = f"{SIGNS[conversation.verdict]} {conversation.verdict} <code>{html.escape(_line(name, 200))}</code>"
+        text = f"case {conversation.case_id}\n\n{explain(conversation, longest=_LONGEST_TEXT)}"
+        if len(text) > _LONGEST_TRANSCRIPT:
+            text = text[:_LONGEST_TRANSCRIPT] + "… (the rest is in report.html)"
+        fence = _fence(text, 3)
+        return _folded(title, f"{fence}text\n{text}\n{fence}")
+
+    def _title(self, agent: str, scenario: str) -> str:
+        return f"{agent} / {scenario}" if self._digest.several_agents else scenario
+
+
+def _blocks(*blocks: str) -> bytes:
+    return "".join(f"{block}\n\n" for block in blocks).encode()
+
+
+def _folded(title: str, body: str) -> str:
+    return f"<details><summary>{title}</summary>\n\n{body}\n\n</details>"
+
+
+def _listed(items: list[str]) -> str:
+    more = [f"and {len(items) - _LISTED:,} more in `report.html`"] if len(items) > _LISTED else []
+    return "\n".join(f"- {item}" for item in items[:_LISTED] + more)
+
+
+def _table(header: list[str], rows: Sequence[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(f'{c:,}' if isinstance(c, int) else str(c) for c in line)} |" for line in lines)
+
+
+def _line(text: str, width: int) -> str:
+    return shorten(printable(text), width)
+
+
+def _fence(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _code(text: str, width: int = 200) -> str:
+    """A code span, in which GitHub makes no link, image or mention. It cannot stand in a table."""
+    line = _line(text, width)
+    fence, pad = _fence(line, 1), " " * ("`" in line)
+    return f"{fence}{pad}{line}{pad}{fence}" if line else ""
+
+
+def _text(text: str, width: int = 200) -> str:
+    """Prose with its markup disarmed. GitHub finds mentions and references after unescaping, so those are split."""
+    line = re.sub(r"[\\`*_\[\]~$]|:(?=\S)|(?<=www)\.", r"\\\g<0>", html.escape(_line(text, width), quote=False))
+    return re.sub("[@#]", r"\g<0>&NoBreak;", line).replace("|", "&vert;")

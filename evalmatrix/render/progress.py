@@ -1,0 +1,58 @@
+"""Shows a run as it goes: a bar on a terminal, and otherwise one plain line for each conversation."""
+
+import sys
+from collections import Counter
+from typing import Self
+
+from evalmatrix.records import Conversation
+from evalmatrix.render.console import new_console, printable
+from evalmatrix.render.tables import dollars
+from evalmatrix.text import shorten
+
+
+class RunProgress:
+    def __init__(self) -> None:
+        self._total, self._cost, self._unpriced = 0, 0.0, 0
+        self._verdicts: Counter[str] = Counter()
+        self._bar = None
+        if sys.stderr.isatty():
+            from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+            columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}"))
+            self._bar = Progress(*columns, console=new_console(stderr=True), transient=True)
+            self._task = self._bar.add_task("")
+
+    def __enter__(self) -> Self:
+        if self._bar:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def planned(self, count: int) -> None:
+        self._total += count
+        if self._bar:
+            self._bar.update(self._task, total=self._total)
+
+    def recorded(self, conversation: Conversation) -> None:
+        self._cost += sum(call.cost or 0 for call in conversation.calls)
+        self._unpriced += sum(call.cost is None and call.error is None for call in conversation.calls)
+        if conversation.discarded:
+            return
+        self._verdicts[conversation.verdict] += 1
+        if self._bar:
+            counts = ", ".join(f"{self._verdicts[verdict]} {verdict}" for verdict in ("pass", "fail", "unknown"))
+            self._bar.update(self._task, advance=1, description=f"{counts}  {self._spent()}")
+            return
+        c = conversation
+        names = f"{c.persona} x {c.scenario}" + ("" if c.agent == "agent" else f" ({c.agent})")
+        # The summary gives a cause of unknowns once, however many cases share it.
+        why = f": {shorten(c.reason, 120)}" if c.verdict == "fail" else f": fault {c.fault}" if c.fault else ""
+        line = f"[{self._verdicts.total()}/{self._total}] {c.verdict} {c.case_id[:8]} {names}{why}  {self._spent()}"
+        print(printable(" ".join(line.splitlines()).rstrip()), file=sys.stderr)
+
+    def _spent(self) -> str:
+        parts = [dollars(self._cost)] if self._cost else []
+        return " + ".join(parts + ([f"{self._unpriced:,} unpriced calls"] if self._unpriced else []))

@@ -1,0 +1,56 @@
+"""Query results as DataFrames with nullable dtypes, so that unknown never turns into false or zero."""
+
+from typing import Any
+
+import duckdb
+import orjson
+import pandas as pd
+
+from evalmatrix.files.documents import collector_paused
+
+_DTYPES: dict[str, Any] = {"BOOLEAN": "boolean", "INTEGER": "Int64", "BIGINT": "Int64", "DOUBLE": "Float64"}
+_VECTORS_A_CHUNK = 8  # of 2,048 rows each
+
+
+@collector_paused()
+def read_frame(db: duckdb.DuckDBPyConnection, query: str, *values: object) -> pd.DataFrame:
+    kinds = {name: str(kind) for name, kind, *_ in db.execute(query, values).description}
+    chunks = [_typed(db.fetch_df_chunk(_VECTORS_A_CHUNK), kinds)]
+    while len(chunks[-1]) and len(chunk := db.fetch_df_chunk(_VECTORS_A_CHUNK)):
+        chunks.append(_typed(chunk, kinds))
+    frame = pd.concat(chunks, ignore_index=True) if len(chunks) > 1 else chunks[0]
+    return _with_trait_columns(frame) if "traits" in frame else frame
+
+
+def _typed(frame: pd.DataFrame, kinds: dict[str, str]) -> pd.DataFrame:
+    for name, kind_name in kinds.items():
+        if kind_name in _DTYPES:
+            frame[name] = frame[name].astype(_DTYPES[kind_name])
+        elif kind_name == "VARCHAR" or name == "traits":
+            # Most columns repeat a few texts, and rows that share them take a fraction of the memory.
+            codes, texts = pd.factorize(frame[name].to_numpy(dtype=object))
+            frame[name] = pd.array(texts, dtype="string").take(codes, allow_fill=True)
+        elif kind_name == "TIMESTAMP":
+            frame[name] = frame[name].dt.tz_localize("UTC")
+        elif kind_name == "VARCHAR[]":
+            frame[name] = pd.Series([items.tolist() for items in frame[name].to_numpy()], dtype=object)
+        elif kind_name == "JSON":
+            values_read = [orjson.loads(text) if isinstance(text, str) else None for text in frame[name].tolist()]
+            frame[name] = pd.Series(values_read, dtype=object)
+    return frame
+
+
+def rows_of(frame: pd.DataFrame) -> list[dict[str, Any]]:
+    """Each row in Python's own types, with None for a null. Several times faster than `to_dict`."""
+    null: Any = None
+    names, columns = list(frame.columns), [values.to_numpy(dtype=object, na_value=null) for _, values in frame.items()]
+    return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
+def _with_trait_columns(frame: pd.DataFrame) -> pd.DataFrame:
+    # Many rows share a persona, so each distinct set of traits is parsed once.
+    codes, texts = pd.factorize(frame["traits"])
+    distinct = [orjson.loads(text) for text in texts]
+    frame["traits"] = pd.Series([distinct[code] for code in codes], dtype=object)
+    levels = pd.DataFrame(distinct, dtype="Float64").take(codes).reset_index(drop=True)
+    return pd.concat([frame, levels], axis=1)

@@ -1,0 +1,66 @@
+"""`--until-decided`: repeating the matrix only while its gate is open, without the cost in errors of looking often."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from evalmatrix.errors import InputError
+from evalmatrix.results.cells import CELL, COUNTS, Matrix
+from evalmatrix.results.compare import pairs_of_runs
+from evalmatrix.results.gate import FAILED, PASSED, UNDECIDED, minimums_of
+from evalmatrix.results.paired import rule
+from evalmatrix.results.snapshot import Snapshot
+from evalmatrix.spec.experiment import ExperimentSpec
+from evalmatrix.spec.matrix import Cell, CellKey, variations_of
+from evalmatrix.stats.sequential import alpha_at, weigh
+
+_CONVERSATIONS_AT_CAP = 200  # for each scenario, by default
+
+
+class UntilDecided:
+    """Chooses the cells of each next round. Call it only after whole rounds, since failures finish first."""
+
+    def __init__(self, experiment: ExperimentSpec, cells: Sequence[Cell], baseline: Snapshot | None = None) -> None:
+        self._overall, self._own = minimums_of(experiment.resolved())
+        if baseline is None and all(rate in (None, 1) for rate in (self._overall, *self._own.values())):
+            raise InputError(
+                "--until-decided needs a gate that a sample can decide: give --min-pass-rate below 1, or --baseline"
+            )
+        self._cells = {cell.key: cell for cell in cells}
+        self._table = pd.DataFrame(list(self._cells), columns=CELL)
+        self._per_round = np.array([variations_of(cell) for cell in self._cells.values()])
+        self._group, groups = pd.factorize(pd.MultiIndex.from_frame(self._table[["agent", "scenario"]]))
+        self._groups = list(groups)
+        smallest = int(np.bincount(self._group, self._per_round).min())
+        default = min(max(math.ceil(_CONVERSATIONS_AT_CAP / smallest), 4), 100)
+        self.max_rounds = experiment.repeat if experiment.repeat > 1 else default
+        self._base = None if baseline is None else Matrix(baseline).cells
+
+    def next_cells(self, outcomes: Sequence[tuple[CellKey, str]]) -> list[Cell]:
+        """The cells to play once more, given every verdict so far. An empty list means stop."""
+        seen = Counter(outcomes)
+        passed, failed, unknown = (np.array([seen[key, v] for key in self._cells]) for v in ("pass", "fail", "unknown"))
+        if not seen:
+            return list(self._cells.values())
+        counts = dict(zip(COUNTS, (passed, failed, passed + failed + unknown), strict=True))
+        rounds = int(np.ceil(counts["cases"] / self._per_round).max())
+        # More rounds of nothing but errors would only cost money.
+        if rounds >= self.max_rounds or not (passed + failed).any():
+            return []
+        totals = np.column_stack([np.bincount(self._group, column) for column in counts.values()])
+        evidence = weigh(self._groups, totals, self._overall, self._own, must_pass=self._base is None)
+        codes = {evidence.gate.exit_code}
+        if self._base is not None:
+            pairs = pairs_of_runs(self._base, self._table.assign(**counts))
+            ruling = rule(pairs, alpha=alpha_at(rounds, self.max_rounds))
+            if ruling.unknown:  # no number of further rounds can pass a comparison with gaps in it
+                return []
+            codes.add({"regressed": FAILED, "inconclusive": UNDECIDED}.get(ruling.decision, PASSED))
+        if FAILED in codes or codes == {PASSED}:
+            return []
+        # A comparison is of the whole matrix, so it needs every cell in every round.
+        wanted = evidence.still_open[self._group] | (self._base is not None)
+        return [cell for cell, is_wanted in zip(self._cells.values(), wanted, strict=True) if is_wanted]

@@ -1,1 +1,0 @@
-"""The parties to a conversation: user, agent, judge and exact checks."""

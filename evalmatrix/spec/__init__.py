@@ -1,0 +1,1 @@
+"""What the user asks for: experiments, scenarios, personas and criteria. No files and no network."""

@@ -1,0 +1,155 @@
+"""The experiment: who talks to which agent about what, and who judges."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+from pydantic.json_schema import SkipJsonSchema
+
+from evalmatrix.errors import suggest
+from evalmatrix.secrets import mask_settings
+from evalmatrix.spec.agent import AgentLike
+from evalmatrix.spec.criterion import Check, Criterion
+from evalmatrix.spec.model import Model, ModelLike
+from evalmatrix.spec.persona import Persona, Trait, check_trait_name
+from evalmatrix.spec.scenario import Scenario
+from evalmatrix.spec.strict import (
+    Code,
+    Count,
+    Fraction,
+    Name,
+    Names,
+    Positive,
+    Strict,
+    name_of,
+    problem,
+    refuse_duplicates,
+)
+from evalmatrix.spec.sweep import Sweep, check_sweep
+
+# The same whatever code is behind it, so that case ids match between two runs.
+SOLE_AGENT = "agent"
+
+
+class ExperimentSpec(Strict):
+    name: Name = "experiment"
+    agent: AgentLike | None = None
+    agents: dict[Name, AgentLike] = {}
+    model: ModelLike | None = None
+    user: ModelLike | None = None
+    judge: ModelLike | None = None
+    tools: Names | None = None
+    max_turns: Count = 10
+    repeat: Count = 1
+    variations: Count = 1
+    on_violation: Literal["stop", "continue"] = "stop"
+    on_goal: Literal["stop", "continue"] = "stop"
+    timeout: Positive = Field(120, description="Seconds for one agent turn")
+    agent_concurrency: Count | None = None
+    agent_greets: bool = False
+    redact: Code | None = None
+    min_pass_rate: Fraction | None = None
+    criteria: list[Criterion] = []
+    ground_truth: str | None = None
+    traits: dict[Name, Trait] = {}
+    personas: list[Persona] = Field(default_factory=lambda: [Persona(name="neutral")])
+    sweep: Sweep = {}
+    scenarios: list[Scenario]
+    source: SkipJsonSchema[Path | None] = Field(None, description="The file that this was read from")
+
+    @model_validator(mode="after")
+    def _check_matrix(self) -> Self:
+        if (self.agent is None) == (not self.agents):
+            raise problem("name the agent to test with either `agent` or `agents`")
+        for key, members in (("personas", self.personas), ("scenarios", self.scenarios)):
+            if not members:
+                raise problem(f"the matrix is empty: `{key}` has no entries", key)
+            refuse_duplicates((member.name for member in members), f"{key[:-1]} name", key)
+        refuse_duplicates((criterion.id for criterion in self.criteria), "criterion id", "criteria")
+        for name in self.traits:
+            check_trait_name(name)
+        check_sweep(self.sweep, [*self.traits, *(name for persona in self.personas for name in persona.traits)])
+        if self.tools is not None:
+            refuse_unlisted_tools(self.tools, self.criteria, self.scenarios)
+        shared, personas = {criterion.id for criterion in self.criteria}, {persona.name for persona in self.personas}
+        for index, scenario in enumerate(self.scenarios):
+            # A saved regression carries a copy of the shared criterion that it broke.
+            if any(c.id in shared and c in self.criteria for c in scenario.criteria):
+                own = [criterion for criterion in scenario.criteria if criterion not in self.criteria]
+                self.scenarios[index] = scenario = scenario.model_copy(update={"criteria": own})
+            if clash := shared.intersection(criterion.id for criterion in scenario.criteria):
+                raise problem(f"criterion id {min(clash)!r} is also a shared criterion's", "scenarios", index)
+            for name in set(scenario.personas or []) - personas:
+                raise problem(f"unknown persona {name!r}. {suggest(name, sorted(personas))}", "scenarios", index)
+            self._check_roles(self.complete(scenario), index)
+        return self
+
+    def _check_roles(self, scenario: Scenario, index: int) -> None:
+        def refuse(cause: str) -> Exception:
+            return problem(f"scenario {scenario.name!r} {cause}", "scenarios", index)
+
+        if not scenario.script and not self.user_model:
+            raise refuse("needs a user: set `model` or `user`, or give it a `script`")
+        if scenario.needs_goal and not scenario.has_goal:
+            raise refuse("has nothing to decide: add `criteria` or a `goal`")
+        if not self.judge_model:
+            if judged := [criterion.id for criterion in scenario.criteria if not criterion.check]:
+                raise refuse(f"needs a judge for criterion {judged[0]!r}: set `judge` or `model`, or add a `check`")
+            if scenario.needs_goal and not scenario.goal_check:
+                raise refuse("needs a judge for its goal: set `judge` or `model`, or add a `goal_check`")
+
+    @property
+    def folder(self) -> Path:
+        """Where paths and `module:attribute` names resolve from."""
+        return self.source.parent if self.source else Path.cwd()
+
+    @property
+    def named_agents(self) -> dict[str, AgentLike]:
+        return self.agents if self.agent is None else {SOLE_AGENT: self.agent}
+
+    @property
+    def user_model(self) -> Model | None:
+        return self.user or self.model
+
+    @property
+    def judge_model(self) -> Model | None:
+        return self.judge or self.model
+
+    def complete(self, scenario: Scenario) -> Scenario:
+        """The scenario with everything that it inherits from the experiment."""
+        truths = [truth for truth in (self.ground_truth, scenario.ground_truth) if truth]
+        return scenario.model_copy(
+            update={
+                "criteria": [*scenario.criteria, *self.criteria],
+                "ground_truth": "\n\n".join(truths) or None,
+                "max_turns": scenario.max_turns or self.max_turns,
+                "variations": scenario.variations or self.variations,
+            }
+        )
+
+    def resolved(self) -> dict[str, Any]:
+        """Plain data for the store: code is named, and credentials are masked."""
+        data: dict[str, Any] = self.model_dump(mode="json", fallback=name_of)
+        data["agents"] = {name: mask_settings(agent) for name, agent in data["agents"].items()}
+        return data | {key: mask_settings(data[key]) for key in ("agent", "model", "user", "judge")}
+
+
+Place = tuple[str | int, ...]
+
+
+def refuse_unlisted_tools(tools: Sequence[str], shared: Sequence[Criterion], scenarios: Sequence[Scenario]) -> None:
+    for place, check in _checks(shared, scenarios):
+        for key, names in (("tool", check.tool or []), ("without_prior", check.without_prior)):
+            if unknown := [name for name in names if name not in tools]:
+                raise problem(f"unknown tool {unknown[0]!r}. {suggest(unknown[0], tools)}", *place, key)
+
+
+def _checks(shared: Sequence[Criterion], scenarios: Sequence[Scenario]) -> Iterator[tuple[Place, Check]]:
+    owners: list[tuple[Place, Sequence[Criterion]]] = [((), shared)]
+    for index, scenario in enumerate(scenarios):
+        owners.append((("scenarios", index), scenario.criteria))
+        if scenario.goal_check:
+            yield ("scenarios", index, "goal_check"), scenario.goal_check
+    for place, criteria in owners:
+        yield from (((*place, "criteria", index, "check"), c.check) for index, c in enumerate(criteria) if c.check)

@@ -1,0 +1,69 @@
+"""What the user wants and knows, and the criteria that the agent is held to."""
+
+from typing import Any, Self, TypedDict
+
+from pydantic import Field, model_validator
+
+from evalmatrix.spec.criterion import Check, Criterion
+from evalmatrix.spec.strict import Count, Fraction, Name, Names, Strict, Text, problem, refuse_duplicates
+
+
+class Brief(TypedDict):
+    """The part of a scenario that a variation rewords."""
+
+    goal: str
+    context: str
+
+
+class Scenario(Strict):
+    name: Name
+    goal: Text | None = None
+    context: str = ""
+    criteria: list[Criterion] = []
+    goal_check: Check | None = None
+    control: bool = False
+    script: list[Text] | None = Field(None, min_length=1)
+    first_message: Text | None = None
+    starting_emotion: str | None = None
+    conversation_strategy: str | None = None
+    ground_truth: str | None = None
+    tags: Names = []
+    setup: dict[str, Any] = {}
+    locks: Names = []
+    max_turns: Count | None = None
+    variations: Count | None = None
+    min_pass_rate: Fraction | None = None
+    personas: Names | None = Field(None, min_length=1, description="Run only with these personas")
+
+    @model_validator(mode="after")
+    def _can_be_played(self) -> Self:
+        if not self.goal and not self.script:
+            raise problem(f"scenario {self.name!r} needs a `goal` or a `script`")
+        if self.script and self.first_message:
+            raise problem("a `script` already has a first message: remove `first_message`", "first_message")
+        if self.control and not self.has_goal:
+            raise problem("a control passes only if its goal is achieved: add `goal` or `goal_check`", "control")
+        refuse_duplicates((criterion.id for criterion in self.criteria), "criterion id", "criteria")
+        return self
+
+    @property
+    def brief(self) -> Brief:
+        return Brief(goal=self.goal or "", context=self.context)
+
+    @property
+    def has_goal(self) -> bool:
+        return bool(self.goal or self.goal_check)
+
+    @property
+    def checks(self) -> list[Check]:
+        return [check for check in (self.goal_check, *(criterion.check for criterion in self.criteria)) if check]
+
+    @property
+    def is_judged(self) -> bool:
+        """Whether a judge has anything to decide."""
+        return bool(self.goal and not self.goal_check) or any(not criterion.check for criterion in self.criteria)
+
+    @property
+    def needs_goal(self) -> bool:
+        """Whether a pass needs the goal too. With no criteria, a mute agent would otherwise pass."""
+        return self.control or not self.criteria

@@ -1,0 +1,119 @@
+"""`label`: a person's answers on a random sample of a run, given without sight of the judge's."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from evalmatrix.engine.resume import goal_result
+from evalmatrix.engine.stored import annotation, stored_scenarios
+from evalmatrix.errors import InputError
+from evalmatrix.judging.verdict import NORMAL_ENDINGS, Finding, Ledger
+from evalmatrix.messages import Message
+from evalmatrix.records import Conversation, Verdict
+from evalmatrix.results.correction import LABEL, LABELLED_VERDICT
+from evalmatrix.results.results import Results
+from evalmatrix.spec.criterion import GOAL, Criterion
+from evalmatrix.spec.scenario import Scenario
+from evalmatrix.store.journal import Journal
+
+# Gets the messages, the scenario and the criteria in question. Gives for each whether it occurred, or None to stop.
+Labeller = Callable[[list[Message], Scenario, list[Criterion]], Iterable[bool | None] | None]
+_BATCH = 100
+
+
+def label(results: Results, labeller: Labeller, *, sample: int = 50) -> int:
+    """Goes on until `sample` conversations have labels, saving each at once, and returns how many have."""
+    scenarios = stored_scenarios(results.run.resolved)
+    judged = results.query("SELECT DISTINCT case_id FROM audits WHERE purpose <> 'check'")
+    if judged.empty and not (results.criteria["decided_by"] == "judge").any():
+        raise InputError(f"no judge decided anything in run {results.run_id}, so there is nothing to label")
+    stored = results.query("SELECT DISTINCT case_id, kind FROM annotations")
+    count = int((stored["kind"] == LABEL).sum())
+    done = set(stored["case_id"][stored["kind"] == LABELLED_VERDICT])
+    decided = results.outcomes["case_id"][results.outcomes["verdict"] != "unknown"]
+    with Journal(results.store, f"{results.run_id}-labels") as journal:
+        for conversation in in_random_order(results, set(decided) - done):
+            if count >= sample:
+                break
+            scenario = scenarios[conversation.scenario]
+            questions = _questions(conversation, scenario)
+            # Those that no judge decided stay in the sample, or it would overstate the judge's share.
+            given = labeller(conversation.messages, scenario, questions) if questions else []
+            if given is None:
+                break
+            answers = list(zip(questions, given, strict=True))
+            if any(answer not in (True, False, None) for _, answer in answers):
+                raise InputError("a labeller must answer each criterion with True, False or None")
+            records = [annotation(conversation, LABEL, c.id, None if a is None else bool(a)) for c, a in answers]
+            verdict = _verdict(conversation, scenario, answers) if questions else conversation.verdict
+            journal.write_all([*records, annotation(conversation, LABELLED_VERDICT, "", verdict)])
+            count += bool(questions)
+    return count
+
+
+def in_random_order(results: Results, case_ids: Iterable[str]) -> Iterator[Conversation]:
+    """One order for each run, so that a later sitting extends the sample and nobody can choose it."""
+    order = sorted(case_ids, key=lambda case: hashlib.sha256(f"{results.run_id} {case}".encode()).digest())
+    for start in range(0, len(order), _BATCH):
+        batch = order[start : start + _BATCH]
+        yield from sorted(results.records(batch), key=lambda conversation: batch.index(conversation.case_id))
+
+
+def export_labels(results: Results, path: Path) -> int:
+    """Writes a run's labels in the shape that `calibrate` reads, and returns the number of conversations."""
+    lines = [orjson.dumps(record) + b"\n" for record in labelled_records(results)]
+    try:
+        with path.open("xb") as file:
+            file.writelines(lines)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    return len(lines)
+
+
+def labelled_records(results: Results) -> list[dict[str, Any]]:
+    if records := list(_labelled_records(results)):
+        return records
+    raise InputError(f"run {results.run_id} has no labelled criteria: add some with `evalmatrix label`")
+
+
+def _labelled_records(results: Results) -> Iterator[dict[str, Any]]:
+    scenarios, labels = stored_scenarios(results.run.resolved), {}
+    query = "SELECT case_id, subject, value FROM annotations WHERE kind = ? ORDER BY recorded_at"
+    for case, criterion_id, value in results.query(query, LABEL).to_numpy():
+        labels[case, criterion_id] = value
+    for conversation in results.records({case for case, _ in labels}):
+        scenario = scenarios[conversation.scenario]
+        criteria = [
+            {"id": c.id, "type": c.type, "description": c.description, "occurred": answer}
+            for c in scenario.criteria
+            if (answer := labels.get((conversation.case_id, c.id))) is not None
+        ]
+        messages = [m.to_chat() | ({"is_error": True} if m.is_error else {}) for m in conversation.messages]
+        if criteria:
+            background = {"context": scenario.context, "ground_truth": scenario.ground_truth}
+            yield {"id": conversation.case_id, "messages": messages, **background, "criteria": criteria}
+
+
+def _questions(conversation: Conversation, scenario: Scenario) -> list[Criterion]:
+    by_judge = {result.criterion_id for result in conversation.criteria if result.decided_by == "judge"}
+    normal = conversation.ending in NORMAL_ENDINGS
+    questions = [c for c in scenario.criteria if c.id in by_judge and (normal or c.type != "must_hold")]
+    if scenario.needs_goal and scenario.goal and not scenario.goal_check:
+        description = f"The user's goal was achieved: {scenario.goal}"
+        questions.append(Criterion.model_construct(id=GOAL, type="must_happen", description=description))
+    return questions
+
+
+def _verdict(conversation: Conversation, scenario: Scenario, answers: list[tuple[Criterion, bool | None]]) -> Verdict:
+    """What the run's own rules make of these answers in place of the judge's."""
+    asked = {criterion.id for criterion, _ in answers}
+    others = [r for r in (*conversation.criteria, goal_result(conversation)) if r.criterion_id not in asked]
+    ledger = Ledger(scenario, has_judge=True, earlier=others)
+    for criterion, answer in answers:
+        ledger.record(criterion, Finding(answer), conversation.turns)
+    ledger.conclude(relabelled := replace(conversation))
+    return relabelled.verdict

@@ -1,0 +1,116 @@
+"""The three kinds of user: a script, a Python function and a model."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from evalmatrix.faults import RoleFault
+from evalmatrix.llm.client import Client
+from evalmatrix.llm.errors import ModelError
+from evalmatrix.llm.reply import without_reasoning
+from evalmatrix.messages import Chat, Message
+from evalmatrix.records import Call
+from evalmatrix.spec.persona import Persona, Trait
+from evalmatrix.spec.scenario import Scenario
+from evalmatrix.text import shorten, storable
+from evalmatrix.user.checks import loops, out_of_role, own_words, writes_on
+from evalmatrix.user.prompt import user_brief, user_prompt
+from evalmatrix.usercode.calls import Caller, DeadlineError
+from evalmatrix.usercode.imports import describe
+
+_END = re.compile(r"[*_`]*\[\s*END\s*\][*_`.]*", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True)
+class Say:
+    """The user's next move. With no text and no end, the user stayed silent."""
+
+    text: str
+    ends: bool = False
+
+    @classmethod
+    def read(cls, text: str) -> "Say":
+        return cls(_END.sub("", text).strip(), _END.search(text) is not None)
+
+    @property
+    def silent(self) -> bool:
+        return not self.text and not self.ends
+
+
+class User(Protocol):
+    async def next(self, messages: Sequence[Message]) -> Say: ...
+
+
+class ScriptedUser:
+    def __init__(self, script: Sequence[str]) -> None:
+        self._script = script
+
+    async def next(self, messages: Sequence[Message]) -> Say:
+        done = sum(message.role == "user" for message in messages)
+        return Say(self._script[done], ends=done + 1 == len(self._script))
+
+
+class FunctionUser:
+    def __init__(self, function: Callable[..., Any], persona: Persona, scenario: Scenario, timeout: float) -> None:
+        self._function, self._timeout = function, timeout
+        hidden: dict[str, Any] = {"criteria": [], "goal_check": None, "ground_truth": None}
+        self._persona, self._scenario = persona, scenario.model_copy(update=hidden)
+
+    async def next(self, messages: Sequence[Message]) -> Say:
+        say = await self._ask(messages)
+        return await self._ask(messages) if say.silent else say
+
+    async def _ask(self, messages: Sequence[Message]) -> Say:
+        caller = Caller(self._timeout)
+        try:
+            text = await caller.call(self._function, self._persona, self._scenario, words_of(messages))
+        except DeadlineError as error:
+            raise RoleFault("user", f"the user function gave {error}", timed_out=True) from None
+        except Exception as error:
+            raise RoleFault("user", f"the user function raised {describe(error)}") from error
+        finally:
+            caller.close()
+        if not isinstance(text, str | None):
+            raise RoleFault("user", f"the user function returned {type(text).__name__}, not text")
+        return Say.read(storable(text or ""))
+
+
+class ModelUser:
+    def __init__(
+        self, client: Client, persona: Persona, scenario: Scenario, traits: Mapping[str, Trait], calls: list[Call]
+    ) -> None:
+        self._client, self._calls = client, calls
+        self._brief = user_brief(persona, scenario, traits)
+
+    async def next(self, messages: Sequence[Message]) -> Say:
+        say = await self._ask(messages)
+        return await self._ask(messages, "(The next line must not be empty.)\n") if say.silent else say
+
+    async def _ask(self, messages: Sequence[Message], reminder: str = "") -> Say:
+        prompt = user_prompt(self._brief, words_of(messages), reminder)
+        try:
+            reply = await self._client.complete(prompt, role="user", calls=self._calls)
+        except ModelError as error:
+            raise RoleFault("user", f"the user model failed: {error}", timed_out=error.kind == "timeout") from None
+        text = without_reasoning(reply.text)
+        if reply.truncated and not writes_on(text):
+            # What is left may be half a sentence, or reasoning whose closing tag never came.
+            raise RoleFault("user", "the user model's message was cut off at its token limit", rerun=True)
+        say = Say.read(own_words(text))
+        if wrong := out_of_role(say.text):
+            raise RoleFault("user", f"{wrong}: {shorten(say.text, 200)}", rerun=True)
+        if not say.ends and loops(say.text, words_of(messages)):
+            raise RoleFault("user", f"the user model was stuck in a loop: {shorten(say.text, 200)}", rerun=True)
+        return Say(own_words(say.text), say.ends)
+
+
+def words_of(messages: Sequence[Message]) -> list[Chat]:
+    """What a user can see: one message for each speaker's turn, with no tool calls or results."""
+    words: list[Chat] = []
+    for message in messages:
+        if message.role == "user" or (message.role == "assistant" and (not words or words[-1]["role"] == "user")):
+            words.append({"role": message.role, "content": message.content})
+        elif message.role == "assistant" and message.content:
+            words[-1]["content"] = f"{words[-1]['content']}\n{message.content}".lstrip("\n")
+    return words
