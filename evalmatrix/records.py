@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from evalmatrix.messages import Message
 
@@ -122,6 +122,65 @@ class Conversation(PlannedCase):
         return conversation_html(self)
 
 
+class Brief(TypedDict):
+    """The part of a scenario that a variation rewords."""
+
+    goal: str
+    context: str
+
+
+class ShardMatrix(TypedDict):
+    """The whole matrix, which each shard keeps so that a merge can name the cases of an absent one."""
+
+    repeat: int
+    personas: dict[str, tuple[str, dict[str, float]]]  # the base persona, and the traits
+    cells: list[tuple[str, str, str, int]]  # agent, persona, scenario, and the number of variations
+
+
+class ShardState(TypedDict):
+    run_id: str
+    finished_at: str | None
+    stopped: str | None
+
+
+class ReplayOrigin(TypedDict):
+    run_id: str
+    case_id: str
+    turn: int
+    changes: list[str]  # to the experiment since then
+
+
+@dataclass(slots=True, kw_only=True)
+class RunDetails:
+    """How a run was carried out. It is stored as one JSON object."""
+
+    filters: list[str] = field(default_factory=list)
+    cells: list[list[str]] | None = None  # agent, persona and scenario, if only these were asked for
+    overrides: dict[str, Any] = field(default_factory=dict)  # options that replaced keys of the experiment's file
+    caps: dict[str, float] = field(default_factory=dict)  # on `tokens` and `cost`
+    stopped_by: Literal["budget", "interrupt", "error"] | None = None
+    until_decided: int | None = None  # the most rounds
+    code: dict[str, str | None] = field(default_factory=dict)  # a digest of each agent's source
+    briefs: dict[str, list[Brief]] = field(default_factory=dict)  # by scenario, then by variation
+    # Of a shard:
+    shard: str | None = None
+    division: str | None = None  # a digest of which shard has which case
+    matrix: ShardMatrix | None = None
+    variations: list[tuple[str, int]] = field(default_factory=list)  # those that it plays, with their scenarios
+    # Of a run that was merged from shards:
+    shards: dict[str, ShardState] = field(default_factory=dict)
+    last_started: str | None = None
+    # Of an audit:
+    source: str | None = None  # a path or a run id
+    digest: str | None = None  # of the conversations at that path
+    # Of a replay:
+    replay: ReplayOrigin | None = None
+
+    def __getitem__(self, name: str) -> Any:
+        """The same keys as `details` has in the `runs` table."""
+        return getattr(self, name)
+
+
 @dataclass(slots=True, kw_only=True)
 class Run:
     experiment: str
@@ -131,7 +190,7 @@ class Run:
     finished_at: datetime | None = None
     stopped: str | None = None  # why the run ended before its last case
     resolved: dict[str, Any] = field(default_factory=dict)  # the experiment, with every default filled in
-    details: dict[str, Any] = field(default_factory=dict)  # how it was run: filters, shard, source, briefs
+    details: RunDetails = field(default_factory=RunDetails)
     versions: dict[str, str] = field(default_factory=dict)
     git_commit: str | None = None
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from evalmatrix import Experiment
 from evalmatrix.messages import Message
-from evalmatrix.records import CriterionResult, Run
+from evalmatrix.records import CriterionResult, Run, RunDetails
 from evalmatrix.results.results import Results
 from evalmatrix.spec.matrix import cases_of, cells_of
 from evalmatrix.store.journal import Journal
@@ -28,7 +28,7 @@ def experiment(scenarios=("a", "b"), **settings):
 def stored(chance, scenarios=("a", "b"), *, seed=0, store=STORE, details=None, **settings):
     """`chance(case)` is the case's chance of passing, or "unknown" or "missing"."""
     plan = experiment(scenarios, **settings)
-    run = Run(experiment=plan.name, resolved=plan.resolved(), details=details or {})
+    run = Run(experiment=plan.name, resolved=plan.resolved(), details=RunDetails(**details or {}))
     cases, draw = list(cases_of(cells_of(plan), range(plan.repeat))), random.Random(seed).random
     played = (played_case(case, run.run_id, chance(case), draw) for case in cases)
     with Journal(store, run.run_id) as journal:

@@ -96,7 +96,7 @@ def test_json_states(mixed, case, expected):
 def test_json_has_the_brief_that_a_variation_was_given():
     briefs = {"late": [{"goal": "A refund", "context": ""}, {"goal": "Money back", "context": "Order A1"}]}
     scenarios = [{"name": "late", "goal": "A refund", "variations": 2}]
-    files = written(stored_run(lambda case: "pass", scenarios=scenarios, run={"details": {"briefs": briefs}}))
+    files = written(stored_run(lambda case: "pass", scenarios=scenarios, run={"details": RunDetails(briefs=briefs)}))
     told = {(item["variation"], item["scenario"]) for item in conversations(files).values()}
     assert told == {(0, "A refund"), (1, "Money back\n\nOrder A1")}
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from difflib import SequenceMatcher
 
-from evalmatrix.spec.scenario import Brief
+from evalmatrix.records import Brief
 
 _TOKEN = re.compile(r"\w+|\W")
 _PLACEHOLDER = re.compile(r"\[?(HIDDEN-\d+)\]?")

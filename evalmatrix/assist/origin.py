@@ -12,7 +12,7 @@ from evalmatrix.spec.experiment import ExperimentSpec
 
 def note_overrides(run: Run, overrides: dict[str, Any]) -> None:
     """Records the options that the file was read with, for `replay` and `harden` to read it the same way."""
-    run.details["overrides"] = mask_settings({key: value for key, value in overrides.items() if value is not None})
+    run.details.overrides = mask_settings({key: value for key, value in overrides.items() if value is not None})
 
 
 def source_of(run: Run) -> Path | None:
@@ -32,5 +32,5 @@ def experiment_of(run: Run, given: ExperimentSpec | Path | str | None, overrides
         cause = f"{source} is not here" if source else "it was not made from an experiment file"
         raise InputError(f"name the experiment of run {run.run_id} with --experiment, or `experiment=`: {cause}")
     replaced = ("user", "judge") if "model" in overrides else ()
-    earlier = {key: value for key, value in run.details.get("overrides", {}).items() if key not in replaced}
+    earlier = {key: value for key, value in run.details.overrides.items() if key not in replaced}
     return load_experiment(path, earlier | overrides)

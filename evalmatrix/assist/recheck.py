@@ -35,7 +35,7 @@ def recheck_of(results: Snapshot, source: Path | None) -> Recheck | None:
     repeat = max(run.resolved.get("repeat", 1), math.ceil(_FAILURES_WANTED * attempts / len(failed)))
     if source is None:
         return Recheck(filters, repeat, None, None, None)
-    overrides = run.details.get("overrides", {})
+    overrides = run.details.overrides
 
     def command(filters: list[str], overrides: dict[str, Any], *more: str) -> str:
         store = [] if results.store == DEFAULT_STORE.absolute() else ["--store", _near(results.store)]
@@ -43,7 +43,7 @@ def recheck_of(results: Snapshot, source: Path | None) -> Recheck | None:
         return shlex.join(["evalmatrix", "run", _near(source), *_flags(overrides), *chosen, *store, *more])
 
     before = command(filters, overrides | {"repeat": repeat})
-    whole = command(run.details.get("filters") or [], overrides, "--baseline", run.run_id)
+    whole = command(run.details.filters or [], overrides, "--baseline", run.run_id)
     return Recheck(filters, repeat, before, f"{before} --baseline latest", whole)
 
 

@@ -112,10 +112,10 @@ class _Replay(Launch):
     def _new_run(self) -> Run:
         run, source, stored = super()._new_run(), self._source, self._stored
         before, now = (_setting(each.resolved, stored.scenario) for each in (source, run))
-        origin = {"run_id": source.run_id, "case_id": stored.case_id, "turn": len(self._fork.said)}
-        run.details["replay"] = origin | {"changes": list(changes(before, now))}
-        run.details["briefs"] = {k: v for k, v in source.details.get("briefs", {}).items() if k == stored.scenario}
-        run.details["overrides"] = source.details.get("overrides", {})
+        turn, changed = len(self._fork.said), list(changes(before, now))
+        run.details.replay = {"run_id": source.run_id, "case_id": stored.case_id, "turn": turn, "changes": changed}
+        run.details.briefs = {k: v for k, v in source.details.briefs.items() if k == stored.scenario}
+        run.details.overrides = source.details.overrides
         return replace(run, kind="replay")
 
     def _cases(self, cells: Sequence[Cell], attempts: Sequence[int]) -> list[Case]:

@@ -6,7 +6,7 @@ from typing import Any
 from evalmatrix.assist.asking import TEXT, Asker, Form, text_in
 from evalmatrix.assist.facts import check_kept, facts_of, names_of
 from evalmatrix.assist.similarity import overlap, share_kept
-from evalmatrix.spec.scenario import Brief
+from evalmatrix.records import Brief
 
 _FORM = Form("variation", "reword.txt", "rewordings", {"goal": TEXT, "context": TEXT})
 _ALIKE = 0.9

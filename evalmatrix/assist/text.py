@@ -80,9 +80,10 @@ def print_hardening(console: Console, result: Hardening) -> None:
 
 def print_replay(console: Console, stored: Conversation, results: Snapshot) -> None:
     """One replayed conversation, the worst, and how it relates to the recorded one."""
-    turn, outcomes = results.run.details["replay"]["turn"], results.outcomes
+    assert results.run.details.replay is not None
+    turn, outcomes = results.run.details.replay["turn"], results.outcomes
     _say(console, f"Replay of case {stored.case_id} ({stored.verdict}) from turn {turn}", "bold")
-    for change in results.run.details["replay"]["changes"]:
+    for change in results.run.details.replay["changes"]:
         _say(console, f"since then: {change}")
     replays = list(islice(results.records(), _MOST_REPLAYS_READ))
     if early := [differs for c in replays if (differs := first_difference(stored, c, turn)) is not None]:

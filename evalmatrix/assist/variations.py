@@ -16,9 +16,8 @@ from evalmatrix.engine.participants import Participants
 from evalmatrix.engine.scheduler import run_jobs
 from evalmatrix.errors import InputError
 from evalmatrix.llm.client import Client
-from evalmatrix.records import Call, Conversation, Run, cost_of
+from evalmatrix.records import Brief, Call, Conversation, Run, cost_of
 from evalmatrix.spec.matrix import Case, Cell, variations_of
-from evalmatrix.spec.scenario import Brief
 from evalmatrix.store.journal import Journal
 from evalmatrix.store.reader import exists, querying
 
@@ -44,12 +43,12 @@ class Variations:
         if not self._scenarios:
             return
         known: dict[tuple[str, str], list[Brief]] = {}
-        for source in (run.details.get("briefs"), baseline and baseline.details.get("briefs"), *_stored(store)):
+        for source in (run.details.briefs, baseline and baseline.details.briefs, *_stored(store)):
             for briefs in (source or {}).values():
                 # A later source may only add to what an earlier one has settled.
                 if briefs[: len(taken := known.setdefault(_key(briefs[0]), []))] == taken:
                     taken[:] = briefs
-        self._briefs = run.details.setdefault("briefs", {})
+        self._briefs = run.details.briefs
         for name, scenario in self._scenarios.items():
             written = self._masked[name].brief
             self._briefs[name] = known.get(_key(written), [written])[: scenario.variations]

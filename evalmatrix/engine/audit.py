@@ -64,7 +64,7 @@ class Auditing:
         given = judge_options(**{key: value for key, value in options.items() if key != "resume"})
         earlier = _last_audit(self.store) if options.get("resume") else None
         if earlier and source == "latest":  # which by now is the audit itself
-            source = earlier.details["source"]
+            source = earlier.details.source or source
         check_readable(self.store)
         self._source = found = _open(source, listed := _criteria(criteria), given, self.store)
         if isinstance(criteria, Path | str) and any(c.check and c.check.python for c in listed or []):
@@ -117,8 +117,8 @@ def _last_audit(store: Path) -> Run:
 
 
 def _continued(earlier: Run, fresh: Run) -> Run:
-    key = "digest" if "digest" in fresh.details else "source"
-    changed = ["the conversations are not the same"] if earlier.details.get(key) != fresh.details[key] else []
+    key = "digest" if fresh.details.digest else "source"
+    changed = ["the conversations are not the same"] if earlier.details[key] != fresh.details[key] else []
     for change in changed or changes(earlier.resolved, fresh.resolved):
         raise InputError(f"cannot resume audit {earlier.run_id}: {change}. Repeat its options, or start a new one")
     return replace(earlier, resolved=fresh.resolved, finished_at=None, stopped=None)

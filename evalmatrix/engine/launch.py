@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from evalmatrix.assist.variations import Variations
 from evalmatrix.engine.limits import Limits
@@ -13,7 +13,7 @@ from evalmatrix.engine.resume import run_to_resume
 from evalmatrix.engine.rounds import Rounds, StopRule, Watcher
 from evalmatrix.engine.shards import own_cases
 from evalmatrix.errors import InputError
-from evalmatrix.records import Run
+from evalmatrix.records import Run, RunDetails
 from evalmatrix.spec.experiment import ExperimentSpec
 from evalmatrix.spec.matrix import Case, Cell, cases_of, cells_of
 from evalmatrix.spec.scenario import Scenario
@@ -40,7 +40,7 @@ class Launch:
         check_readable(self.store)
         if options.resume:
             self.run = run_to_resume(self.store, self.run, options)
-            self.cells = _selected(experiment, self.run.details["filters"], self.run.details["cells"])
+            self.cells = _selected(experiment, self.run.details.filters, self.run.details.cells)
         self.baseline = self._load_baseline()  # now, while `latest` is not yet this run
         variations = Variations(self.participants, self.cells)
         variations.recall(self.run, self.baseline.run if self.baseline else None, self.store)
@@ -89,13 +89,13 @@ class Launch:
         return Parcel.pack(self.participants, scenarios)
 
     def _new_run(self) -> Run:
-        details: dict[str, Any] = {
-            "filters": self.options.filters,
-            "cells": self.options.cells and [list(cell) for cell in self.options.cells],
-            "shard": self.options.shard,
-            "caps": self.options.caps,
-            "code": {name: code_digest(agent.code()) for name, agent in self.participants.agents.items()},
-        }
+        details = RunDetails(
+            filters=self.options.filters,
+            cells=None if self.options.cells is None else [list(cell) for cell in self.options.cells],
+            shard=self.options.shard,
+            caps=self.options.caps,
+            code={name: code_digest(agent.code()) for name, agent in self.participants.agents.items()},
+        )
         return Run(
             experiment=self.experiment.name,
             resolved=self.participants.resolved(),
@@ -117,12 +117,12 @@ class Launch:
         return baseline
 
     def _stop_rule(self) -> StopRule | None:
-        if not (self.options.until_decided or self.run.details.get("until_decided")):
+        if not (self.options.until_decided or self.run.details.until_decided):
             return None
         from evalmatrix.results.until_decided import UntilDecided
 
         rule = UntilDecided(self.experiment, self.cells, self.baseline)
-        self.run.details["until_decided"] = rule.max_rounds
+        self.run.details.until_decided = rule.max_rounds
         return rule.next_cells
 
 

@@ -25,7 +25,7 @@ class Limits:
     """Puts the participants's calls under a meter, if the run needs one. Raises if a cap could not be kept."""
 
     def __init__(self, participants: Participants, run: Run, *, has_workers: bool) -> None:
-        caps, shards = run.details.get("caps", {}), shard_numbers(run.details.get("shard"))[1]
+        caps, shards = run.details.caps, shard_numbers(run.details.shard)[1]
         if "cost" in caps:
             _require_prices(participants)
         self.cap = Spend(caps.get("tokens", math.inf), caps.get("cost", math.inf)) * (1 / shards)

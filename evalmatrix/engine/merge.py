@@ -68,8 +68,7 @@ def _runs_in(store: Path) -> list[Run]:
 def _sets_of_shards(runs: Sequence[Run]) -> list[dict[str, Run]]:
     """Each set has the latest run of each shard."""
     sets: list[dict[str, Run]] = []
-    for run in (run for run in runs if run.details.get("shard")):
-        shard = run.details["shard"]
+    for shard, run in ((run.details.shard, run) for run in runs if run.details.shard):
         namesakes = [(s, list(_differences(_any(s), run))) for s in sets if _any(s).experiment == run.experiment]
         own = next((shards for shards, differences in namesakes if not differences), None)
         if own is None:
@@ -90,17 +89,17 @@ def _sets_of_shards(runs: Sequence[Run]) -> list[dict[str, Run]]:
 
 def _differences(first: Run, other: Run) -> Iterator[str]:
     yield from changes(first.resolved, other.resolved)
-    if first.details["code"] != other.details["code"]:
+    if first.details.code != other.details.code:
         yield "the agent's code differs"
     if first.git_commit and other.git_commit and first.git_commit != other.git_commit:
         yield "the git commit differs"
-    if first.details["division"] != other.details["division"]:
+    if first.details.division != other.details.division:
         yield "the cases were divided differently"
 
 
 def _continues(run: Run, shards: dict[str, Run]) -> bool:
     """Whether this is an earlier merge of the same shards, or one that lacks them."""
-    merged = run.details.get("shards", {})
+    merged = run.details.shards
     return (
         bool(merged)
         and all(merged[name]["run_id"] == shard.run_id for name, shard in shards.items() if name in merged)
@@ -109,15 +108,14 @@ def _continues(run: Run, shards: dict[str, Run]) -> bool:
 
 
 def _whole(shards: dict[str, Run], earlier: Run | None) -> Run:
-    states: dict[str, dict[str, Any]] = dict(earlier.details["shards"]) if earlier else {}
+    states = dict(earlier.details.shards) if earlier else {}
     for name, shard in shards.items():
-        ended = shard.finished_at and shard.finished_at.isoformat()
+        ended = shard.finished_at.isoformat() if shard.finished_at else None
         states[name] = {"run_id": shard.run_id, "finished_at": ended, "stopped": shard.stopped}
     states = dict(sorted(states.items(), key=lambda item: shard_numbers(item[0])))
     parts, first = [*shards.values(), *filter(None, [earlier])], earlier or _any(shards)
-    starts = [part.details.get("last_started") or part.started_at.isoformat() for part in parts]
-    own = {key: value for key, value in first.details.items() if key not in ("shard", "caps", "variations")}
-    own |= {"briefs": briefs} if (briefs := _briefs(parts, earlier)) else {}
+    starts = [part.details.last_started or part.started_at.isoformat() for part in parts]
+    own = replace(first.details, shard=None, caps={}, variations=[], briefs=_briefs(parts, earlier))
     causes = [f"shard {name} is absent" for name in _absent(list(states))]
     causes += [
         f"shard {name}: {state['stopped'] or 'it did not finish'}"
@@ -131,7 +129,7 @@ def _whole(shards: dict[str, Run], earlier: Run | None) -> Run:
         started_at=min(part.started_at for part in parts),
         finished_at=max((part.finished_at for part in parts if part.finished_at), default=None),
         stopped="; ".join(causes[:5]) or None,
-        details=own | {"shards": states, "last_started": max(starts)},
+        details=replace(own, shards=states, last_started=max(starts)),
     )
 
 
@@ -139,18 +137,18 @@ def _briefs(parts: Sequence[Run], earlier: Run | None) -> dict[str, list[Any]]:
     """Each shard words variations for itself, so each is taken from the shard that played it."""
     briefs: dict[str, list[Any]] = {}
     for part in (*filter(None, [earlier]), *parts):
-        for scenario, worded in part.details.get("briefs", {}).items():
+        for scenario, worded in part.details.briefs.items():
             known = briefs.setdefault(scenario, [])
             known += worded[len(known) :]
     for part in parts:
-        for scenario, variation in part.details.get("variations", []):
-            for brief in part.details.get("briefs", {}).get(scenario, [])[variation : variation + 1]:
+        for scenario, variation in part.details.variations:
+            for brief in part.details.briefs.get(scenario, [])[variation : variation + 1]:
                 briefs[scenario][variation] = brief
     return briefs
 
 
 def _described(run: Run) -> Merged:
-    shards = list(run.details.get("shards", []))
+    shards = list(run.details.shards)
     return Merged(run.run_id, run.experiment, shards, _absent(shards) if shards else [])
 
 

@@ -38,7 +38,7 @@ def run_to_resume(store: Path, fresh: Run, options: RunOptions) -> Run:
     candidates = [run for run in runs if run.kind == "run" and run.experiment == fresh.experiment]
     if not candidates:
         raise InputError(f"{store} has no run of the experiment {fresh.experiment!r} to resume")
-    same_shard = [run for run in candidates if options.shard and run.details.get("shard") == options.shard]
+    same_shard = [run for run in candidates if options.shard and run.details.shard == options.shard]
     run = min(same_shard or candidates, key=lambda run: age[run.run_id])
     if changed := [*changes(run.resolved, fresh.resolved), *_other_changes(run, fresh)]:
         more = f"\n  and {len(changed) - 10} more" if len(changed) > 10 else ""
@@ -48,19 +48,19 @@ def run_to_resume(store: Path, fresh: Run, options: RunOptions) -> Run:
             "Undo the change and repeat the run's options, or start a new run."
         )
     # A cap outlives a crash. To resume a run that its cap stopped, and name none, is to lift it.
-    kept = {} if (run.stopped or "").startswith(BUDGET_STOP) else run.details.get("caps", {})
-    details = run.details | {"caps": kept | fresh.details["caps"]}
+    kept = {} if (run.stopped or "").startswith(BUDGET_STOP) else run.details.caps
+    details = replace(run.details, caps=kept | fresh.details.caps)
     return replace(run, resolved=fresh.resolved, details=details, finished_at=None, stopped=None)
 
 
 def _other_changes(run: Run, fresh: Run) -> Iterator[str]:
-    for agent, digest in fresh.details["code"].items():
-        if digest and run.details.get("code", {}).get(agent) not in (None, digest):
-            yield "the agent's code was edited" + ("" if len(fresh.details["code"]) == 1 else f" ({agent})")
+    for agent, digest in fresh.details.code.items():
+        if digest and run.details.code.get(agent) not in (None, digest):
+            yield "the agent's code was edited" + ("" if len(fresh.details.code) == 1 else f" ({agent})")
     # Left out, these are taken from the run.
     for name in ("filters", "cells", "shard", "until_decided"):
-        if fresh.details.get(name) and fresh.details[name] != run.details.get(name):
-            yield f"{name} was {run.details.get(name) or 'not set'}, is now {fresh.details[name]}"
+        if fresh.details[name] and fresh.details[name] != run.details[name]:
+            yield f"{name} was {run.details[name] or 'not set'}, is now {fresh.details[name]}"
 
 
 def read_progress(store: Path, run_id: str, *, retry_agent_errors: bool) -> Progress:

@@ -52,9 +52,7 @@ class Rounds:
     def cases_left(self) -> list[Case]:
         """The most that `execute` would play."""
         self._read_progress()
-        cases = self.cases_of(
-            self.cells, range(self.run.details.get("until_decided") or self.participants.experiment.repeat)
-        )
+        cases = self.cases_of(self.cells, range(self.run.details.until_decided or self.participants.experiment.repeat))
         return [case for case in cases if case.id not in self._progress.done]
 
     async def execute(self) -> None:
@@ -72,7 +70,7 @@ class Rounds:
                     await self._play_until_decided(runner)
 
     async def _play_until_decided(self, runner: CaseRunner) -> None:
-        for attempt in range(1, self.run.details.get("until_decided") or 0):
+        for attempt in range(1, self.run.details.until_decided or 0):
             # Looking only after whole rounds, because failures finish first.
             if not (self.next_cells and (cells := self.next_cells(self._outcomes))):
                 break

@@ -4,10 +4,9 @@ import hashlib
 import heapq
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from evalmatrix.errors import InputError
-from evalmatrix.records import PlannedCase, Run
+from evalmatrix.records import PlannedCase, Run, ShardMatrix
 from evalmatrix.spec.matrix import Case, Cell, case_id, cases_of, variations_of
 
 
@@ -22,10 +21,10 @@ class Division:
 
     def __init__(self, cells: Sequence[Cell], repeat: int, shard: str) -> None:
         index, count = shard_numbers(shard)
-        self._cells, self._repeat = sorted(cells, key=_key), repeat
+        self._cells, self._repeat = sorted(cells, key=lambda cell: cell.key), repeat
         loads = [(0, number) for number in range(1, count + 1)]
         self.own: set[str] = set()
-        self._own_variations: set[tuple[str, int]] = set()
+        self.own_variations: set[tuple[str, int]] = set()
         digest = hashlib.sha256()
         for group in sorted(self._groups(), key=len, reverse=True):
             load, number = loads[0]
@@ -34,18 +33,15 @@ class Division:
             digest.update(f"{number}{ids}".encode())
             if number == index:
                 self.own.update(ids)
-                self._own_variations.update((c.cell.scenario.name, c.variation) for c in group if c.variation)
-        self._digest = digest.hexdigest()[:16]
+                self.own_variations.update((c.cell.scenario.name, c.variation) for c in group if c.variation)
+        self.digest = digest.hexdigest()[:16]
 
-    def details(self) -> dict[str, Any]:
-        """What a merge needs: whether two shards divided alike, and which cases an absent one had."""
-        personas = {cell.persona.name: cell for cell in self._cells}
-        matrix = {
-            "repeat": self._repeat,
-            "personas": {name: [cell.base_persona, cell.persona.levels] for name, cell in personas.items()},
-            "cells": [[*_key(cell), variations_of(cell)] for cell in self._cells],
-        }
-        return {"division": self._digest, "matrix": matrix, "variations": sorted(self._own_variations)}
+    def matrix(self) -> ShardMatrix:
+        return ShardMatrix(
+            repeat=self._repeat,
+            personas={cell.persona.name: (cell.base_persona, cell.persona.levels) for cell in self._cells},
+            cells=[(*cell.key, variations_of(cell)) for cell in self._cells],
+        )
 
     def _groups(self) -> list[list[Case]]:
         """Shards cannot wait for each other, so a lock's cases stay together. So do those that share a rewording."""
@@ -71,19 +67,20 @@ class Division:
 
 def own_cases(run: Run, cells: Sequence[Cell], repeat: int) -> set[str] | None:
     """The ids of a shard's cases, or None for a whole run. Notes the division in the run's details."""
-    if not (shard := run.details.get("shard")):
+    if not (shard := run.details.shard):
         return None
     division = Division(cells, repeat, shard)
-    details = division.details()
-    if run.details.get("division", details["division"]) != details["division"]:
+    if run.details.division not in (None, division.digest):
         raise InputError(f"cannot resume shard {shard}: its `locks` have changed how the cases are divided")
-    run.details |= details
+    run.details.division, run.details.matrix = division.digest, division.matrix()
+    run.details.variations = sorted(division.own_variations)
     return division.own
 
 
 def whole_plan(shard: Run, run_id: str) -> Iterator[PlannedCase]:
     """The cases of all shards, as any one of them knows them."""
-    matrix = shard.details["matrix"]
+    matrix = shard.details.matrix
+    assert matrix is not None
     for agent, persona, scenario, variations in matrix["cells"]:
         base_persona, traits = matrix["personas"][persona]
         for attempt in range(matrix["repeat"]):
@@ -99,7 +96,3 @@ def whole_plan(shard: Run, run_id: str) -> Iterator[PlannedCase]:
                     base_persona=base_persona,
                     traits=traits,
                 )
-
-
-def _key(cell: Cell) -> tuple[str, str, str]:
-    return cell.agent, cell.persona.name, cell.scenario.name

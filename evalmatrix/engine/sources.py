@@ -15,7 +15,7 @@ from evalmatrix.engine.resume import goal_result
 from evalmatrix.engine.stored import folder_of, stored_scenarios, with_stored_judge
 from evalmatrix.errors import InputError, suggest
 from evalmatrix.files.recorded import LoggedConversation, load_recorded
-from evalmatrix.records import Conversation, CriterionResult, PlannedCase
+from evalmatrix.records import Conversation, CriterionResult, PlannedCase, RunDetails
 from evalmatrix.spec.criterion import Criterion
 from evalmatrix.spec.scenario import Scenario
 from evalmatrix.spec.strict import name_of
@@ -34,7 +34,7 @@ class Source:
     name: str
     options: JudgeOptions  # with what a stored run adds to them
     resolved: dict[str, Any]
-    details: dict[str, Any]
+    details: RunDetails
     planned: list[PlannedCase]
     subjects: Iterable[Subject]
     to_decide: list[Scenario]  # with only the criteria and goals that do not carry over
@@ -65,7 +65,7 @@ def from_file(path: Path, criteria: list[Criterion] | None, options: JudgeOption
             "tools": _tools(shared),
             "repeat": max(recording.trial for recording in recordings) + 1,
         },
-        details={"source": str(path), "digest": _digest(recordings)},
+        details=RunDetails(source=str(path), digest=_digest(recordings)),
         planned=[PlannedCase(**recorded_identity(r.name, r.trial, r.agent)) for r in recordings],
         subjects=(_recorded(r, scenarios[r.name, r.goal if options.judge else None], by_reward) for r in recordings),
         to_decide=[scenario.model_copy(update={"criteria": criteria or []}) for scenario in one_for_each_need],
@@ -130,7 +130,7 @@ def from_run(results: "Results", criteria: list[Criterion] | None, options: Judg
         name=run.experiment,
         options=with_stored_judge(options, run.resolved) if any(s.is_judged for s in to_decide) else options,
         resolved=resolved,
-        details={key: run.details[key] for key in _INHERITED if key in run.details} | {"source": run.run_id},
+        details=RunDetails(**{key: run.details[key] for key in _INHERITED}, source=run.run_id),
         planned=[PlannedCase(**{str(key): value for key, value in case.items()}) for case in cases],
         subjects=map(subject, results.records()),
         to_decide=to_decide,

@@ -84,6 +84,6 @@ class Digest:
         """What the simulated user was told. It goes with the transcripts, since a user repeats it."""
         if not self.transcripts:
             return LEFT_OUT
-        wordings = self.run.details.get("briefs", {}).get(scenario, [])
+        wordings = self.run.details.briefs.get(scenario, [])
         told = wordings[variation] if variation < len(wordings) else self._scenarios.get(scenario, {})
         return "\n\n".join(text for text in (told.get("goal"), told.get("context")) if text)

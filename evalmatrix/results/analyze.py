@@ -167,6 +167,6 @@ def _notes(matrix: Matrix, rate: Rate) -> list[str]:
         notes.append(
             "Cells have unequal numbers of verdicts. Each cell weighs the same, so a rate is not a plain count."
         )
-    if matrix.run.details.get("until_decided"):
+    if matrix.run.details.until_decided:
         notes.append("This run stopped when its gate was decided. The gate allows for that; these intervals do not.")
     return notes

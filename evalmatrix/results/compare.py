@@ -141,7 +141,7 @@ def pairs_of_runs(base: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
 
 
 def _alpha(matrix: Matrix) -> float:
-    cap = matrix.run.details.get("until_decided")
+    cap = matrix.run.details.until_decided
     return alpha_at(int(matrix.cases["attempt"].max()) + 1, cap) if cap else ALPHA
 
 

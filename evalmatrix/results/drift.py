@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from evalmatrix.records import RunDetails
 from evalmatrix.results.plain import some
 
 
@@ -30,9 +31,9 @@ def differences(old: dict[str, Any], now: dict[str, Any]) -> list[str]:
     return warnings
 
 
-def other_wordings(old: dict[str, Any], now: dict[str, Any]) -> list[str]:
+def other_wordings(old: RunDetails, now: RunDetails) -> list[str]:
     """From two runs' details: the scenarios in which one variation stood for two different briefs."""
-    before, after = old.get("briefs", {}), now.get("briefs", {})
+    before, after = old.briefs, now.briefs
     shared = sorted(before.keys() & after.keys())
     changed = [name for name in shared if any(a != b for a, b in zip(before[name][1:], after[name][1:], strict=False))]
     return [f"worded differently in the two runs' variations: {some(changed)}"] if changed else []

@@ -54,7 +54,7 @@ def decide(results: Snapshot, min_pass_rate: float | None = None, *, must_pass: 
     """
     counts = tally(results, ["agent", "scenario"])
     overall, own = minimums_of(results.run.resolved, min_pass_rate)
-    if results.run.details.get("until_decided") and (own or overall is not None) and len(counts):
+    if results.run.details.until_decided and (own or overall is not None) and len(counts):
         from evalmatrix.stats.sequential import weigh
 
         return weigh(
@@ -63,7 +63,7 @@ def decide(results: Snapshot, min_pass_rate: float | None = None, *, must_pass: 
 
     total = counts.sum()
     cases, still_open = int(total["cases"]), int(total["unknown"] + total["missing"])
-    if not cases and results.run.details.get("shard") and not results.run.stopped:
+    if not cases and results.run.details.shard and not results.run.stopped:
         return Gate(PASSED, "this shard has no cases: the others have them all")
     if not cases:
         return Gate(UNDECIDED, "the run has no cases")

@@ -8,10 +8,10 @@ from typing import Any
 
 from evalmatrix.errors import InputError, suggest
 from evalmatrix.messages import Message
-from evalmatrix.records import Conversation, PlannedCase
+from evalmatrix.records import Brief, Conversation, PlannedCase
 from evalmatrix.spec.experiment import ExperimentSpec
 from evalmatrix.spec.persona import CATEGORICAL_FIELDS, Persona
-from evalmatrix.spec.scenario import Brief, Scenario
+from evalmatrix.spec.scenario import Scenario
 from evalmatrix.spec.sweep import sweep_personas
 
 CellKey = tuple[str, str, str]  # agent, persona and scenario

@@ -1,18 +1,12 @@
 """What the user wants and knows, and the criteria that the agent is held to."""
 
-from typing import Any, Self, TypedDict
+from typing import Any, Self
 
 from pydantic import Field, model_validator
 
+from evalmatrix.records import Brief
 from evalmatrix.spec.criterion import Check, Criterion
 from evalmatrix.spec.strict import Count, Fraction, Name, Names, Strict, Text, problem, refuse_duplicates
-
-
-class Brief(TypedDict):
-    """The part of a scenario that a variation rewords."""
-
-    goal: str
-    context: str
 
 
 class Scenario(Strict):

@@ -8,7 +8,7 @@ import duckdb
 import orjson
 
 from evalmatrix.messages import Message, ToolCall
-from evalmatrix.records import Audit, Call, Conversation, CriterionResult, Run
+from evalmatrix.records import Audit, Call, Conversation, CriterionResult, Run, RunDetails
 from evalmatrix.store.schema import TABLES
 
 _PART_TYPES = {"messages": Message, "criteria": CriterionResult, "audits": Audit, "calls": Call}
@@ -17,7 +17,7 @@ _PART_TYPES = {"messages": Message, "criteria": CriterionResult, "audits": Audit
 def read_runs(db: duckdb.DuckDBPyConnection, run_id: str | None = None) -> list[Run]:
     """One run, or all of them from the oldest."""
     query = "SELECT * EXCLUDE (cases) FROM runs WHERE run_id = coalesce(?, run_id) ORDER BY started_at"
-    return [Run(**row) for row in _rows(db, query, run_id)]
+    return [Run(**row | {"details": RunDetails(**row["details"])}) for row in _rows(db, query, run_id)]
 
 
 def read_executions(db: duckdb.DuckDBPyConnection, run_id: str, execution_ids: Sequence[str]) -> list[Conversation]:
