@@ -8,6 +8,7 @@ from markdown_it import MarkdownIt
 from report_runs import MARKUP, QUOTE, SAID, case_of, markup_run, mixed_run, stored_run
 
 from evalmatrix.errors import InputError
+from evalmatrix.records import RunDetails
 from evalmatrix.render.files import write_reports
 from evalmatrix.results.gate import Gate
 

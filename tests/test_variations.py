@@ -155,7 +155,7 @@ def test_what_redact_hides_reaches_the_user_but_not_the_rewording_or_the_store(e
     for _ in range(2):
         results = em.run(experiment(redact=lambda text: text.replace("ann@example.com", "<email>")))
     (rewording,) = server.asked("other")
-    assert "ann@" not in rewording.text + json.dumps(results.run.details)
+    assert "ann@" not in rewording.text + repr(results.run.details)
     assert all("You are ann@example.com." in request.text for request in server.asked("user"))
     assert len(goals_played(server)) == 3
 

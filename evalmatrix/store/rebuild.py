@@ -17,7 +17,7 @@ _PART_TYPES = {"messages": Message, "criteria": CriterionResult, "audits": Audit
 def read_runs(db: duckdb.DuckDBPyConnection, run_id: str | None = None) -> list[Run]:
     """One run, or all of them from the oldest."""
     query = "SELECT * EXCLUDE (cases) FROM runs WHERE run_id = coalesce(?, run_id) ORDER BY started_at"
-    return [Run(**row | {"details": RunDetails(**row["details"])}) for row in _rows(db, query, run_id)]
+    return [Run(details=RunDetails(**row.pop("details")), **row) for row in _rows(db, query, run_id)]
 
 
 def read_executions(db: duckdb.DuckDBPyConnection, run_id: str, execution_ids: Sequence[str]) -> list[Conversation]:
