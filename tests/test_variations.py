@@ -1,6 +1,5 @@
 """`--variations`: rewordings keep the facts, are stored, and are never made up for."""
 
-import json
 from pathlib import Path
 
 import pytest

@@ -70,7 +70,7 @@ def read_usage(usage: Any) -> tuple[int | None, int | None, int | None]:
     tokens_in = _count(usage.get("prompt_tokens", usage.get("input_tokens")))
     tokens_out = _count(usage.get("completion_tokens", usage.get("output_tokens")))
     details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
-    cached = _count(details.cached_tokens) if isinstance(details, dict) else 0
+    cached = _count(details.get("cached_tokens")) if isinstance(details, dict) else 0
     return (tokens_in, min(cached, tokens_in), tokens_out) if tokens_in or tokens_out else (None, None, None)
 
 
