@@ -1,0 +1,66 @@
+"""What differs between two resolved experiments. Resume, merge, compare and replay all ask here."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from evalmatrix.text import as_text, shorten
+
+Path = tuple[str, ...]
+
+_ANY = "*"  # in a pattern, a name that the user chose
+_NAMED = ("agents", "personas", "scenarios", "criteria")
+_USERS_DATA = ("setup", "args", "result", "params", "traits", "body", "headers", "sweep", "redacted")
+_MODELS = (("model",), ("user",), ("judge",), ("agent", "model"), ("agents", _ANY, "model"))
+_MODEL_SETTINGS = (
+    *("base_url", "api_key_env", "timeout", "retries", "price"),
+    *("concurrency", "requests_per_minute", "tokens_per_minute"),
+)
+# Settings that change how fast or where a run goes, or how it is gated, but no verdict.
+_IGNORED: set[Path] = {
+    *((key,) for key in ("source", "timeout", "agent_concurrency", "min_pass_rate")),
+    *(("scenarios", _ANY, key) for key in ("min_pass_rate", "locks")),
+    *((*model, key) for model in _MODELS for key in _MODEL_SETTINGS),
+}
+
+
+@dataclass(frozen=True)
+class Change:
+    path: Path  # personas, scenarios and criteria appear by name or id
+    before: Any
+    after: Any
+
+    def __str__(self) -> str:
+        place = ".".join(self.path)
+        if self.before is None or self.after is None:
+            return f"{place} was {'added' if self.before is None else 'removed'}"
+        return f"{place} was {shorten(as_text(self.before), 60)}, is now {shorten(as_text(self.after), 60)}"
+
+
+def changes(before: dict[str, Any], after: dict[str, Any]) -> list[Change]:
+    """The differences that could change a verdict."""
+    return list(_compare(before, after, (), ()))
+
+
+def _compare(before: Any, after: Any, path: Path, pattern: Path) -> Iterator[Change]:
+    """`pattern` is the path with the user's own names left out, so that a scenario called `timeout` is not ignored."""
+    if before == after or pattern in _IGNORED:
+        return
+    is_data = any(key in _USERS_DATA for key in pattern)
+    is_named = bool(pattern) and pattern[-1] in _NAMED and not is_data
+    if is_named:
+        before, after = _by_name(before), _by_name(after)
+    if not (isinstance(before, dict) and isinstance(after, dict)):
+        yield Change(path, before, after)
+        return
+    for key in before | after:
+        old, new = before.get(key), after.get(key)
+        # A key that only one version of evalmatrix knows is no change, as long as it is unset.
+        if is_data or old or new:
+            yield from _compare(old, new, (*path, key), (*pattern, _ANY if is_data or is_named else key))
+
+
+def _by_name(items: Any) -> Any:
+    if isinstance(items, list) and all(isinstance(item, dict) for item in items):
+        return {str(item.get("name") or item.get("id")): item for item in items}
+    return items
