@@ -1,72 +1,75 @@
-"""A run's caps and quotas, of which a shard gets its share."""
+"""Holds a run to its caps and to its endpoints' quotas. A shard gets its share of each."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
+from typing import Any
 
-from evalmatrix.engine.participants import Participants
 from evalmatrix.engine.shards import shard_numbers
 from evalmatrix.errors import InputError
+from evalmatrix.llm.admission import RunAdmission
 from evalmatrix.llm.budget import NO_CAP, Budget, Spend
-from evalmatrix.llm.meter import Meter
-from evalmatrix.llm.metered import Metered
+from evalmatrix.llm.client import Models
+from evalmatrix.llm.limiter import quotas_of
 from evalmatrix.llm.prices import price_of
-from evalmatrix.llm.quota import quotas_of
-from evalmatrix.records import Annotation, Conversation, Run
+from evalmatrix.records import Conversation, Run
 from evalmatrix.store.journal import Journal
-from evalmatrix.store.reader import querying
-
-_SPENT = "spent"
+from evalmatrix.store.spending import note_spending, spent_so_far
 
 
-class Limits:
-    """Puts the participants's calls under a meter, if the run needs one. Raises if a cap could not be kept."""
+class RunLimits:
+    """A run's budget and quotas. Build it once every model is connected. Raises if a cap could not be kept."""
 
-    def __init__(self, participants: Participants, run: Run, *, has_workers: bool) -> None:
+    def __init__(
+        self, models: Models, run: Run, agent_caps: Mapping[str, int | None] | None = None, *, has_workers: bool = False
+    ) -> None:
+        """`agent_caps` are the most turns at once that each agent's endpoint takes."""
         caps, shards = run.details.caps, shard_numbers(run.details.shard)[1]
         if "cost" in caps:
-            _require_prices(participants)
+            _require_prices(models)
         self.cap = Spend(caps.get("tokens", math.inf), caps.get("cost", math.inf)) * (1 / shards)
         self._run_id, self._budget = run.run_id, None if self.cap == NO_CAP else Budget(self.cap)
-        models = participants.models.by_endpoint()
-        slots = [(endpoint, model.concurrency) for endpoint, model in models]
-        slots += [(participants.agent_endpoint(name), participants.agent_cap(name)) for name in participants.agents]
+        slots = [(endpoint, model.concurrency) for endpoint, model in models.by_endpoint()]
+        slots += (agent_caps or {}).items()
         # In a single process the limiters see to concurrency.
-        quotas = quotas_of(models, slots if has_workers or shards > 1 else (), shards)
-        self.meter = None
+        quotas = quotas_of(models.by_endpoint(), slots if has_workers or shards > 1 else (), shards)
+        self.admission: RunAdmission | None = None
         if self._budget or quotas:
-            self.meter = Meter(self._budget, quotas, participants.models.limiters.changed.set)
-            participants.models.measure_with(Metered(self.meter, caps_cost="cost" in caps))
+            self.admission = RunAdmission(self._budget, quotas, models.limiters.changed.set)
+            models.use_admission(self.admission, caps_cost="cost" in caps)
 
     @contextmanager
-    def kept(self, store: Path, journal: Journal, *, resumed: bool) -> Iterator[None]:
+    def recording(self, store: Path, journal: Journal, *, resumed: bool) -> Iterator[None]:
+        """Writes what is spent to the journal meanwhile. A resumed run starts from what it had spent."""
         if not (budget := self._budget):
             yield
             return
         if resumed:
-            budget.carry_over(_spent_so_far(store, self._run_id))
-        budget.on_commit = partial(_note_spending, journal, self._run_id)
+            budget.carry_over(Spend(*spent_so_far(store, self._run_id)))
+        budget.on_commit = lambda total: note_spending(journal, self._run_id, total.tokens, total.cost)
         try:
             yield
         finally:
             budget.on_commit(budget.spent)
 
     def has_room_beside(self, running: int) -> bool:
-        return not self.meter or self.meter.has_room_beside(running)
+        """Whether to start another conversation while this many are running."""
+        return not self.admission or self.admission.has_room_beside(running)
 
-    def starting(self) -> None:
+    def check_room(self) -> None:
+        """Raises BudgetSpentError if a conversation that started now would be cut off."""
         if self._budget:
             self._budget.check_room()
 
     def recorded(self, conversation: Conversation) -> None:
+        """Learns what a conversation takes."""
         if self._budget:
             self._budget.finished(conversation.calls)
 
 
-def _require_prices(participants: Participants) -> None:
-    for client in participants.models.clients:
+def _require_prices(models: Models) -> None:
+    for client in models.clients:
         if price_of(client.model) is None:
             raise InputError(
                 f"--max-cost cannot hold, because the model {client.model.name} has no known price. State it in "
@@ -74,16 +77,10 @@ def _require_prices(participants: Participants) -> None:
             )
 
 
-def _note_spending(journal: Journal, run_id: str, total: Spend) -> None:
-    """A crash loses unfinished conversations with their calls, but not what they cost."""
-    value = {"tokens": total.tokens, "cost": total.cost}
-    journal.write(Annotation(run_id=run_id, case_id="", execution_id="", kind=_SPENT, value=value))
+class Limits(RunLimits):  # TEMPORARY
+    kept, starting = RunLimits.recording, RunLimits.check_room
 
-
-def _spent_so_far(store: Path, run_id: str) -> Spend:
-    recorded = "SELECT sum(tokens_in + tokens_out), sum(cost) FROM calls WHERE run_id = $1"
-    noted = """SELECT (value->>'tokens')::DOUBLE, (value->>'cost')::DOUBLE FROM annotations
-               WHERE run_id = $1 AND kind = $2 ORDER BY recorded_at DESC LIMIT 1"""
-    with querying(store) as db:
-        rows = db.execute(f"({recorded}) UNION ALL ({noted})", [run_id, _SPENT]).fetchall()
-    return Spend(*(max(value or 0 for value in column) for column in zip(*rows, strict=True)))
+    def __init__(self, participants: Any, run: Run, *, has_workers: bool) -> None:
+        caps = {participants.agent_endpoint(name): participants.agent_cap(name) for name in participants.agents}
+        super().__init__(participants.models, run, caps, has_workers=has_workers)
+        self.meter = self.admission

@@ -12,7 +12,7 @@ from typing import Self
 from evalmatrix.llm.errors import FatalError
 from evalmatrix.records import Call
 
-BUDGET_STOP = "the budget of"
+BUDGET_STOP = "the budget of"  # TEMPORARY
 _CHARGES_TO_LEARN = 4  # a first turn: the user, the agent, the judge and the user again
 _CHARGES_IN_A_LONG_CONVERSATION = 100
 _MARGIN = 1.5
@@ -24,67 +24,89 @@ class BudgetSpentError(FatalError):
 
 @dataclass(frozen=True, slots=True)
 class Spend:
+    """An amount of tokens and dollars: spent, reserved or allowed."""
+
     tokens: float = 0
     cost: float = 0
+    tokens_out: float = 0  # how many of the tokens were in replies
+
+    @classmethod
+    def of(cls, calls: Iterable[Call]) -> "Spend":
+        """The total of what these calls are known to have used."""
+        tokens_in, tokens_out, cost = 0, 0, 0.0
+        for call in calls:
+            tokens_in += call.tokens_in or 0
+            tokens_out += call.tokens_out or 0
+            cost += call.cost or 0
+        return cls(tokens_in + tokens_out, cost, tokens_out)
 
     def __add__(self, other: Self) -> "Spend":
-        return Spend(self.tokens + other.tokens, self.cost + other.cost)
+        return Spend(self.tokens + other.tokens, self.cost + other.cost, self.tokens_out + other.tokens_out)
 
     def __mul__(self, factor: float) -> "Spend":
-        return Spend(self.tokens * factor, self.cost * factor)
+        return Spend(self.tokens * factor, self.cost * factor, self.tokens_out * factor)
 
     def __or__(self, other: Self) -> "Spend":
-        """The larger of each."""
-        return Spend(max(self.tokens, other.tokens), max(self.cost, other.cost))
+        """The larger of each figure."""
+        return Spend(max(self.tokens, other.tokens), max(self.cost, other.cost), max(self.tokens_out, other.tokens_out))
 
     def __bool__(self) -> bool:
         return bool(self.tokens or self.cost)
+
+    def exceeds(self, other: "Spend") -> bool:
+        return self.tokens > other.tokens or self.cost > other.cost
 
 
 NO_CAP = Spend(math.inf, math.inf)
 
 
 class Budget:
+    """What a run has spent and reserved, against its cap."""
+
     def __init__(self, cap: Spend) -> None:
         self.cap = cap
         self.spent = Spend()
-        self.on_commit: Callable[[Spend], None] = lambda total: None  # hears the most that may be spent by now
-        self._held: dict[int, Spend] = {}
+        # Called with spent plus reserved whenever that grows, so that it can be stored before a crash loses it.
+        self.on_commit: Callable[[Spend], None] = lambda total: None
+        self._reserved: dict[int, Spend] = {}
         self._settled = asyncio.Event()
-        self._recent_holds: deque[Spend] = deque(maxlen=16)
+        self._recent_reservations: deque[Spend] = deque(maxlen=16)
         self._charges, self._dearest_charge = 0, Spend()
         self._finished, self._dearest_conversation, self._all_finished = 0, Spend(), Spend()
         self._earlier = Spend()
 
     def carry_over(self, spent: Spend) -> None:
+        """Starts from what the run spent before it was resumed."""
         self.spent = self._earlier = spent
 
-    async def reserve(self, hold: int, amount: Spend) -> None:
-        """Waits while calls in flight might leave room. Raises once none can."""
-        while not self._fits(total := sum(self._held.values(), self.spent + amount)):
-            if not self._held:
+    async def reserve(self, reservation: int, amount: Spend) -> None:
+        """Sets the amount aside. Waits while calls in flight might leave room for it, and raises once none can."""
+        while (total := sum(self._reserved.values(), self.spent + amount)).exceeds(self.cap):
+            if not self._reserved:
                 raise self._exhausted(total)
             self._settled.clear()
             await self._settled.wait()
         if amount:
-            self._held[hold] = amount
-            self._recent_holds.append(amount)
+            self._reserved[reservation] = amount
+            self._recent_reservations.append(amount)
             self.on_commit(total)
 
-    def settle(self, hold: int, used: Spend) -> None:
-        held = self._held.pop(hold, Spend())
+    def settle(self, reservation: int, used: Spend) -> None:
+        """Replaces a reservation with what was used."""
+        reserved = self._reserved.pop(reservation, Spend())
         self.spent += used
         self._charges, self._dearest_charge = self._charges + 1, self._dearest_charge | used
         self._settled.set()
-        if held | used != held:
-            self.on_commit(sum(self._held.values(), self.spent))
+        if used.exceeds(reserved):
+            self.on_commit(sum(self._reserved.values(), self.spent))
 
     def finished(self, calls: Iterable[Call]) -> None:
-        """Learns what a whole conversation takes."""
-        total, guess = Spend(), self._dearest_charge
-        for call in (call for call in calls if call.error is None):
-            tokens = guess.tokens if call.tokens_in is None else call.tokens_in + (call.tokens_out or 0)
-            total += Spend(tokens, guess.cost if call.cost is None else call.cost)
+        """Learns what a whole conversation takes. A figure that a call lacks counts as the highest seen."""
+        answered = [call for call in calls if call.error is None]
+        total = Spend.of(answered) + Spend(
+            self._dearest_charge.tokens * sum(call.tokens_in is None for call in answered),
+            self._dearest_charge.cost * sum(call.cost is None for call in answered),
+        )
         self._finished, self._all_finished = self._finished + 1, self._all_finished + total
         self._dearest_conversation |= total
 
@@ -96,25 +118,22 @@ class Budget:
         cautious = self._dearest_charge * (_CHARGES_IN_A_LONG_CONVERSATION / (1 + self._finished))
         each = cautious | self._dearest_conversation * _MARGIN
         expected = self._earlier + self._all_finished + each * running
-        return self._fits((expected | self.spent) + each + self._dearest_hold)
+        return not ((expected | self.spent) + each + self._dearest_reservation).exceeds(self.cap)
 
     def check_room(self) -> None:
         """Raises if even an average conversation, alone, would be cut off."""
         average = self._all_finished * (1 / max(self._finished, 1))
-        if not self._fits(total := self.spent + average + self._dearest_hold):
+        if (total := self.spent + average + self._dearest_reservation).exceeds(self.cap):
             raise self._exhausted(total)
 
     @property
-    def _dearest_hold(self) -> Spend:
+    def _dearest_reservation(self) -> Spend:
         """The room that a conversation's last call needs."""
-        return reduce(operator.or_, self._recent_holds, Spend())
-
-    def _fits(self, total: Spend) -> bool:
-        return total.tokens <= self.cap.tokens and total.cost <= self.cap.cost
+        return reduce(operator.or_, self._recent_reservations, Spend())
 
     def _exhausted(self, wanted: Spend) -> BudgetSpentError:
         if wanted.tokens > self.cap.tokens:
             figures = f"{self.cap.tokens:,.0f} tokens has too little left ({self.spent.tokens:,.0f} spent)"
         else:
             figures = f"${self.cap.cost:,.6g} has too little left (${self.spent.cost:,.6g} spent)"
-        return BudgetSpentError(f"{BUDGET_STOP} {figures}")
+        return BudgetSpentError(f"the budget of {figures}")

@@ -4,25 +4,24 @@ import asyncio
 import logging
 import math
 import random
-import time
 from collections import Counter
 from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type
 
+from evalmatrix.llm.admission import Admission, AgentUsage, Outcome, PlannedCall, RunAdmission
 from evalmatrix.llm.errors import FatalError, ForbiddenError, ModelError
 from evalmatrix.llm.function import FunctionTransport
-from evalmatrix.llm.keys import load_environment
-from evalmatrix.llm.limiter import Limiters
-from evalmatrix.llm.meter import Meter
-from evalmatrix.llm.metered import Metered, Send
-from evalmatrix.llm.quota import quotas_of
+from evalmatrix.llm.keys import MissingKeyError, load_environment
+from evalmatrix.llm.limiter import Limiters, clock, quotas_of
+from evalmatrix.llm.prices import price_of
 from evalmatrix.llm.reply import Reply, Transport
 from evalmatrix.records import Call
 from evalmatrix.secrets import remember_settings
-from evalmatrix.spec.model import LOCAL, Model
+from evalmatrix.spec.model import LOCAL, Model, Price
 from evalmatrix.usercode.calls import DeadlineError
 from evalmatrix.usercode.imports import resolve
 
@@ -37,30 +36,54 @@ turn_time_left = ContextVar("turn_time_left", default=math.inf)
 class Models:
     """The models of one run. Connect to each before the run starts, so that a missing key costs nothing."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, need_keys: bool = True) -> None:
+        """A dry run does without `need_keys`: what is lacking is listed in `missing_keys`, and nothing is called."""
         load_environment(folder)
         self.folder = folder
         self.limiters = Limiters()
         self.clients: list[Client] = []
-        self.metered: Metered | None = None
+        self.admission: Admission | None = None  # none without a cap or a quota
+        self.caps_cost = False
+        self.missing_keys: list[str] = []
+        self._need_keys = need_keys
 
     def connect(self, model: Model) -> "Client":
         client = next((client for client in self.clients if client.model == model), None)
         if client is None:
             remember_settings(model.params)
-            self.clients.append(client := Client(model, self._transport(model), self.limiters))
+            try:
+                transport = self._transport(model)
+            except MissingKeyError as error:
+                if self._need_keys:
+                    raise
+                self.missing_keys.append(str(error))
+                transport = FunctionTransport(model, partial(_refuse, str(error)))
+            self.clients.append(client := Client(model, transport, self.limiters))
             if quotas := quotas_of(self.by_endpoint()):
-                self.measure_with(Metered(Meter(None, quotas, self.limiters.changed.set), caps_cost=False))
+                self.use_admission(RunAdmission(None, quotas, self.limiters.changed.set), caps_cost=False)
         return client
 
     def by_endpoint(self) -> list[tuple[str, Model]]:
         return [(client.transport.endpoint, client.model) for client in self.clients]
 
-    def measure_with(self, metered: Metered) -> None:
-        """Replaces the meter of stated quotas. Call it once every model is connected."""
-        self.metered = metered
+    def use_admission(self, admission: Admission, *, caps_cost: bool) -> None:
+        """Has every call ask `admission` first. Call it once every model is connected."""
+        self.admission, self.caps_cost = admission, caps_cost
         for client in self.clients:
-            client.measure_with(metered)
+            client.admission, client.capped_price = admission, price_of(client.model) if caps_cost else None
+
+    def agent_usage(self, agent: str, endpoint: str, calls: list[Call]) -> AgentUsage | None:
+        """What holds one execution of an agent to the run's caps and quotas, if there are any."""
+        if self.admission is None:
+            return None
+        return AgentUsage(self.admission, agent, endpoint, calls, caps_cost=self.caps_cost)
+
+    @property
+    def metered(self) -> Any:  # TEMPORARY
+        return self.admission and self
+
+    def measure_with(self, metered: Any) -> None:  # TEMPORARY
+        self.use_admission(metered.admission, caps_cost=metered.caps_cost)
 
     async def __aenter__(self) -> Self:
         return self
@@ -88,16 +111,16 @@ class Models:
 
 
 class Client:
+    """Calls one model."""
+
     def __init__(self, model: Model, transport: Transport, limiters: Limiters) -> None:
         self.model, self.transport = model, transport
         self._limiter = limiters.get(transport.endpoint, model.concurrency, model.timeout)
-        self._send: Send = self._once
+        self.admission: Admission | None = None
+        self.capped_price: Price | None = None  # what calls are reserved at, under a cap on cost
         self._takes_schemas: bool | None = None  # until the endpoint has shown which
         self._last_answer: float | None = None
         self._rejections = 0
-
-    def measure_with(self, metered: Metered) -> None:
-        self._send = metered.sending(self._once, self.model, self.transport.endpoint)
 
     async def complete(
         self,
@@ -148,7 +171,7 @@ class Client:
         return reply
 
     async def _retried(self, request: dict[str, Any], call: Call) -> Reply:
-        started = time.monotonic()
+        started = clock()
         try:  # most calls succeed, and setting up tenacity costs a fifth of one
             return await self._send(request, call)
         except ModelError as error:
@@ -165,7 +188,7 @@ class Client:
             failures[error.kind] += 1
             if error.kind == "overloaded":
                 # A busy endpoint is worth waiting for while it answers anybody.
-                silent_for = time.monotonic() - max(started, self._last_answer or 0)
+                silent_for = clock() - max(started, self._last_answer or 0)
                 return silent_for + (error.retry_after or 0) > self.model.timeout or failures["overloaded"] > 100
             if error.kind == "timeout":
                 return failures["timeout"] > min(1, self.model.retries)
@@ -182,13 +205,31 @@ class Client:
         reply: Reply = await retrying(attempt)
         return reply
 
+    async def _send(self, request: dict[str, Any], call: Call) -> Reply:
+        """One try, once the run's budget and the endpoint's quota allow it."""
+        if self.admission is None:
+            return await self._once(request, call)
+        kind = f"{call.role} {self.model.name}"
+        planned = PlannedCall.of(request, kind, self.transport.endpoint, self.capped_price)
+        reservation = await self.admission.admit(planned)
+        outcome: Outcome = "unknown"
+        try:
+            reply = await self._once(request, call)
+            outcome = planned.spent(reply, self._cost(reply))
+            return reply
+        except ModelError as error:
+            outcome = "unknown" if error.kind == "timeout" else "unbilled"
+            raise
+        finally:
+            self.admission.settle(reservation, outcome)
+
     async def _once(self, request: dict[str, Any], call: Call) -> Reply:
         ticket = await self._limiter.acquire()
         try:
             async with asyncio.timeout(min(self.model.timeout, turn_time_left.get())):
                 reply = await self.transport.send(request)
             self._limiter.succeeded(ticket, call.role)
-            self._last_answer, self._rejections = time.monotonic(), 0
+            self._last_answer, self._rejections = clock(), 0
             return reply
         except TimeoutError:
             self._limiter.timed_out()
@@ -201,7 +242,7 @@ class Client:
                 self._limiter.refused(min(error.retry_after or 0.25, self.model.timeout))
             raise
         finally:
-            call.latency_ms = (time.monotonic() - ticket.started) * 1000
+            call.latency_ms = (clock() - ticket.started) * 1000
             self._limiter.release()
 
     def _is_fatal(self, error: ModelError) -> bool:
@@ -225,6 +266,10 @@ class Client:
         if self.model.price is None or reply.tokens_in is None:
             return reply.cost
         return self.model.price.of(reply.tokens_in, reply.tokens_cached or 0, reply.tokens_out or 0)
+
+
+def _refuse(reason: str, messages: object) -> str:
+    raise MissingKeyError(reason)
 
 
 def _error_of(state: RetryCallState) -> ModelError:

@@ -1,27 +1,40 @@
-"""Concurrency that finds an endpoint's limit by itself."""
+"""How hard an endpoint is pressed: a concurrency limit that adapts, and the quotas that the experiment states."""
 
 import asyncio
 import math
-import time
-from collections import deque
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+
+from evalmatrix.spec.model import Model
 
 START = 8
 _RAMP = 5  # slots added for each success, until the first sign of a limit
 _SLOWDOWN = 4  # latency this many times the unloaded one means that calls are queueing
 _NOISE = 2.0  # seconds; shorter calls never count as slow
+_MINUTE = 60.5  # a little long, so that calls that are delayed on their way cannot crowd a window
+_CATCH_UP = 0.02  # seconds of oversleeping that later calls may make up
+
+
+def clock() -> float:
+    """Seconds on the event loop's clock, which is the one that sleeps and deadlines follow."""
+    return asyncio.get_running_loop().time()
 
 
 @dataclass(frozen=True, slots=True)
 class Ticket:
+    """A slot that a call holds, with the limiter's state when the call started."""
+
     started: float
     finished_before: int
-    unloaded: bool
+    unloaded: bool  # so few calls were in flight that its latency is the endpoint's own
 
 
 class Limiter:
-    """Starts narrow, widens while calls wait and succeed, and narrows on refusals and on queueing."""
+    """The calls that an endpoint has at once.
+
+    It starts narrow, widens while calls wait and succeed, and narrows on refusals and on queueing.
+    """
 
     def __init__(self, cap: int | None, timeout: float, changed: Callable[[], None], calm_rounds: int = 0) -> None:
         """After a refusal the limit rests for `calm_rounds` rounds of calls before it is probed again."""
@@ -55,7 +68,7 @@ class Limiter:
                 raise
         else:
             self._in_flight += 1
-        return Ticket(time.monotonic(), self._finished, self._in_flight <= START)
+        return Ticket(clock(), self._finished, self._in_flight <= START)
 
     def release(self) -> None:
         self._in_flight -= 1
@@ -64,7 +77,7 @@ class Limiter:
     def succeeded(self, ticket: Ticket, kind: str) -> None:
         """Call before `release`. Calls of one `kind` take about as long as each other."""
         self._finished += 1
-        latency = max(time.monotonic() - ticket.started, 1e-6)
+        latency = max(clock() - ticket.started, 1e-6)
         usual = self._unloaded_latency.setdefault(kind, latency)
         if ticket.unloaded:
             self._unloaded_latency[kind] += (latency - usual) / 4
@@ -124,3 +137,71 @@ class Limiters:
     @property
     def crowded(self) -> bool:
         return any(limiter.crowded for limiter in self._by_name.values())
+
+
+class Quota:
+    """An endpoint's stated limits. Calls are spread evenly, since providers enforce a minute's quota by the second."""
+
+    def __init__(self, requests_per_minute: float, tokens_per_minute: float, at_once: float) -> None:
+        """Infinity stands for no limit."""
+        self._requests, self._tokens = requests_per_minute, tokens_per_minute
+        self._slots = asyncio.Semaphore(max(int(at_once), 1)) if math.isfinite(at_once) else None
+        self._queue = asyncio.Lock()
+        self._next_request = self._next_tokens = -math.inf
+        self._largest = 0.0
+        self._corrected = asyncio.Event()
+        self.waiting = 0
+
+    async def take(self, tokens: float) -> None:
+        """Waits for the turn of a call of about this size. Follow it with `give_back`."""
+        self.waiting += 1
+        try:
+            async with self._queue:
+                while (wait := max(self._next_request, self._next_tokens) - clock()) > 0:
+                    await self._sleep(wait)
+                if self._slots:
+                    await self._slots.acquire()
+                self._largest, earliest = max(self._largest, tokens), clock() - _CATCH_UP
+                self._next_request = max(self._next_request, earliest) + _MINUTE / self._requests
+                self._next_tokens = max(self._next_tokens, earliest) + self._seconds_for(tokens)
+        finally:
+            self.waiting -= 1
+
+    def give_back(self, expected: float, used: float) -> None:
+        """Ends a call, and corrects the pace by the tokens that it really used."""
+        self._next_tokens += self._seconds_for(used - expected)
+        self._corrected.set()
+        if self._slots:
+            self._slots.release()
+
+    def _seconds_for(self, tokens: float) -> float:
+        # A window holds a minute's pace and then one call more.
+        return _MINUTE * tokens / max(self._tokens - self._largest, self._tokens / 2)
+
+    async def _sleep(self, seconds: float) -> None:
+        self._corrected.clear()
+        alarm = asyncio.get_running_loop().call_later(seconds, self._corrected.set)
+        try:
+            await self._corrected.wait()
+        finally:
+            alarm.cancel()
+
+
+def quotas_of(
+    models: Iterable[tuple[str, Model]], slots: Iterable[tuple[str, int | None]] = (), shards: int = 1
+) -> dict[str, Quota]:
+    """Each endpoint's quota: the strictest limits stated for it, divided among the shards.
+
+    `slots` are caps on calls at once, for runs whose calls come from more than one process.
+    """
+    stated: defaultdict[str, list[tuple[float | None, ...]]] = defaultdict(list)
+    for endpoint, model in models:
+        stated[endpoint].append((model.requests_per_minute, model.tokens_per_minute, None))
+    for endpoint, cap in slots:
+        stated[endpoint].append((None, None, cap))
+    quotas = {}
+    for endpoint, rows in stated.items():
+        limits = [min(value or math.inf for value in column) / shards for column in zip(*rows, strict=True)]
+        if any(map(math.isfinite, limits)):
+            quotas[endpoint] = Quota(*limits)
+    return quotas

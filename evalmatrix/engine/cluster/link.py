@@ -11,7 +11,7 @@ from evalmatrix.engine.case_runner import Sink
 from evalmatrix.engine.cluster.channel import HEARTBEAT, Channel
 from evalmatrix.engine.cluster.hand import serve
 from evalmatrix.llm.errors import FatalError
-from evalmatrix.llm.meter import Ask, Meter, Usage
+from evalmatrix.llm.meter import Ask, Meter
 from evalmatrix.records import Conversation, new_id
 from evalmatrix.spec.matrix import Case
 from evalmatrix.usercode.imports import describe
@@ -69,7 +69,7 @@ class Link:
         finally:
             self.ready = False
             for hold in list(self._holds):
-                self._settle(hold, None)
+                self._settle(hold, "unknown")
             for outcome in self.cases.values():
                 if not outcome.done():
                     outcome.set_result(False)
@@ -121,7 +121,7 @@ class Link:
         self._channel.send("admitted", number)
         return hold
 
-    def _settle(self, number: int, usage: Usage | None) -> None:
+    def _settle(self, number: int, usage: Any) -> None:
         admission = self._holds.pop(number)
         if not admission.cancel() and self._meter and (hold := admission.result()) is not None:
             self._meter.settle(hold, usage)
