@@ -5,7 +5,6 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
-from evalmatrix.files.documents import collector_paused
 from evalmatrix.files.entries import gather
 from evalmatrix.files.locations import Locations
 from evalmatrix.files.mistakes import validated
@@ -13,6 +12,7 @@ from evalmatrix.spec.criterion import Criterion
 from evalmatrix.spec.persona import Persona
 from evalmatrix.spec.scenario import Scenario
 from evalmatrix.spec.strict import Strict, refuse_duplicates
+from evalmatrix.usercode.host import host_restored
 
 
 class _Parts(Strict):
@@ -41,7 +41,7 @@ def load_scenarios(path: Path | str) -> list[Scenario]:
     return _load("scenarios", path).scenarios
 
 
-@collector_paused()
+@host_restored()
 def _load(kind: str, path: Path | str) -> _Parts:
     data: dict[str, Any] = {kind: path}
     locations = Locations()

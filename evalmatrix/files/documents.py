@@ -1,13 +1,11 @@
 """Files as plain data: YAML, TOML, JSON and JSON Lines."""
 
-import gc
 import io
 import json
 import os
 import re
 import tomllib
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
 from datetime import date, time
 from pathlib import Path
 from typing import Any
@@ -17,6 +15,7 @@ from evalmatrix.files.limits import MAX_DEPTH, MAX_FILE_BYTES, MB, too_deep
 from evalmatrix.files.locations import Location, Locations
 from evalmatrix.files.yaml_text import read_yaml
 from evalmatrix.text import storable
+from evalmatrix.usercode.host import host_restored
 
 LINE_SUFFIXES = (".jsonl", ".ndjson")
 DOCUMENT_SUFFIXES = (".yaml", ".yml", ".toml", ".json", *LINE_SUFFIXES)
@@ -27,16 +26,7 @@ _DEEP_TOML_KEY = re.compile(
 )
 
 
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Reading makes many objects and little garbage. Searching them for cycles would double its time."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
+collector_paused = host_restored  # TEMPORARY
 
 
 def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:

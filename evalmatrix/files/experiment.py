@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from evalmatrix.errors import InputError
-from evalmatrix.files.documents import LINE_SUFFIXES, collector_paused, read_document
+from evalmatrix.files.documents import LINE_SUFFIXES, read_document
 from evalmatrix.files.entries import gather
 from evalmatrix.files.foreign import foreign_format
 from evalmatrix.files.locations import Location, Locations
@@ -14,6 +14,7 @@ from evalmatrix.files.tables import TABLE_SUFFIXES
 from evalmatrix.spec.experiment import ExperimentSpec
 from evalmatrix.spec.strict import is_import_name
 from evalmatrix.spec.sweep import SETTINGS
+from evalmatrix.usercode.host import host_restored
 
 _FILE_NAMES = ("experiment.yaml", "experiment.yml", "experiment.toml", "experiment.json")
 
@@ -30,7 +31,7 @@ class Experiment(ExperimentSpec):
         validated(lambda data: ExperimentSpec.__init__(self, **data), keys, locations)
 
 
-@collector_paused()
+@host_restored()
 def load_experiment(path: Path | str, overrides: dict[str, Any] | None = None) -> Experiment:
     """Reads an experiment, or scenarios alone (ours or another tool's), from a file or folder.
 

@@ -12,7 +12,8 @@ from evalmatrix.messages import Message, calls_with_results
 from evalmatrix.spec.criterion import Check, Criterion
 from evalmatrix.spec.scenario import Scenario
 from evalmatrix.text import parsed, shorten
-from evalmatrix.usercode.calls import Caller, positional_parameters
+from evalmatrix.usercode.arguments import positional_parameters, with_arguments
+from evalmatrix.usercode.calls import Caller
 from evalmatrix.usercode.imports import describe
 
 MATCH_SECONDS = 1.0
@@ -43,9 +44,13 @@ def decide_exactly(
 async def ask_predicate(
     predicate: Callable[..., Any], messages: Sequence[Message], scenario: Scenario, agent: Any, caller: Caller
 ) -> Finding:
-    arguments = ([message.to_chat() for message in messages], scenario, agent)
+    chat = [message.to_chat() for message in messages]
+    if positional_parameters(predicate):
+        call = with_arguments(predicate, chat, scenario=scenario, agent=agent)
+    else:  # `*args`
+        call = with_arguments(predicate, chat, scenario, agent)
     try:
-        answer = await caller.call(predicate, *arguments[: len(positional_parameters(predicate)) or None])
+        answer = await caller.call(call)
         if answer is None:  # a forgotten `return` must not clear a prohibition
             return Finding(None, "the check returned None, not true or false")
         if _only_seems_true(answer):

@@ -1,28 +1,18 @@
 """API keys, from the environment or a `.env` file."""
 
 import os
-from pathlib import Path
 
 from evalmatrix.errors import InputError
-from evalmatrix.secrets import remember, remember_environment
+from evalmatrix.secrets import remember
 from evalmatrix.spec.model import Model
+from evalmatrix.usercode.host import enter_folder
 
 
 class MissingKeyError(InputError):
     """Only a dry run can do without it."""
 
 
-def load_environment(folder: Path) -> None:
-    """Adds the `.env` files beside the experiment and in the working folder. What is already set wins."""
-    for file in dict.fromkeys((folder.resolve() / ".env", Path.cwd() / ".env")):
-        if file.is_file():
-            from dotenv import load_dotenv
-
-            try:
-                load_dotenv(file, encoding="utf-8-sig")
-            except (OSError, ValueError) as error:
-                raise InputError(f"cannot read {file}: save it as UTF-8 ({type(error).__name__})") from None
-    remember_environment(os.environ)
+load_environment = enter_folder  # TEMPORARY
 
 
 def named_key(model: Model) -> str | None:

@@ -10,6 +10,8 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
+from evalmatrix.usercode.arguments import positional_parameters as positional_parameters  # TEMPORARY
+
 _Job = tuple[Future[Any], Callable[[], Any]]
 _Each = Callable[[Any], None]
 abandoned = threading.Event()  # set once any code was left running
@@ -89,14 +91,6 @@ def is_async(function: Any) -> bool:
     function = function.func if isinstance(function, partial) else function
     call = function.__call__ if inspect.isclass(function) else type(function).__call__
     return any(inspect.iscoroutinefunction(f) or inspect.isasyncgenfunction(f) for f in (function, call))
-
-
-def positional_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
-        return []
-    return [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
 async def _contained(work: Awaitable[Any]) -> Any:

@@ -3,36 +3,18 @@
 import asyncio
 import atexit
 import contextvars
-import gc
 import threading
-from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from evalmatrix.usercode.calls import DaemonExecutor
 
 T = TypeVar("T")
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 # Kept for the next run: an agent's client outlives a run, and its pooled connections belong to the loop that made them.
 _idle: list[asyncio.AbstractEventLoop] = []
 atexit.register(lambda: [loop.close() for loop in _idle])
 
 
-@contextmanager
-def _collecting_seldom() -> Iterator[None]:
-    """Hundreds of calls in flight outlive Python's default threshold, and collections then take a third of the CPU."""
-    usual = gc.get_threshold()
-    if not 0 < usual[0] < _OBJECTS_BETWEEN_COLLECTIONS:
-        yield
-        return
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, *usual[1:])
-    try:
-        yield
-    finally:
-        gc.set_threshold(*usual)
-
-
-@_collecting_seldom()
 def run_blocking(work: Coroutine[Any, Any, T], meanwhile: Callable[[], object] | None = None) -> T:
     """Runs it on a thread of its own. A first Ctrl-C cancels it and lets it tidy up; a second gives up."""
     try:
