@@ -1,15 +1,19 @@
 # Every target does its own set-up in .venv. It needs only Python 3.11 or later, and pip.
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q -n auto --dist worksteal
 
-.PHONY: demo test lint docs bench lock
+.PHONY: demo quick test lint docs bench lock
 
 demo: .venv/.installed
 	@echo "The example agent has a weakness for the matrix to find, so the demo passes at --min-pass-rate 0.7."
 	$(BIN)/evalmatrix run experiments/refund --min-pass-rate 0.7
 
+quick: .venv/.installed-dev
+	$(PYTEST) -m "not slow"
+
 test: .venv/.installed-dev
-	$(BIN)/pytest -q -n auto
+	$(PYTEST)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check

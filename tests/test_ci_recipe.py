@@ -4,9 +4,9 @@ import os
 import re
 import shutil
 import subprocess
-import sysconfig
 from pathlib import Path
 
+import pytest
 import yaml
 
 DOC = Path(__file__).parents[1] / "docs" / "ci.md"
@@ -15,11 +15,12 @@ JOBS = yaml.safe_load(re.findall(r'```yaml title=".*?"\n(.*?)```', DOC.read_text
 
 def step(job, name, **environment):
     (script,) = [step["run"] for step in JOBS[job]["steps"] if step.get("name", "").startswith(name)]
-    environment["PATH"] = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]
     return subprocess.run(["bash", "-e", "-c", script], env=os.environ | environment, capture_output=True, text=True)
 
 
-def test_a_regression_in_the_merged_shards_fails_the_gate(cli):
+@pytest.mark.slow
+def test_a_regression_in_the_merged_shards_fails_the_gate(cli, warm_path, monkeypatch):
+    monkeypatch.setenv("PATH", warm_path)
     cli("init", ".")
     assert cli("run", ".", "--repeat", 3, "--agent", "shop:CarefulRefundAgent").returncode == 0
     assert step("gate", "Keep a passing run").returncode == 0

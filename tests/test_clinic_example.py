@@ -33,6 +33,7 @@ def desk(*options):
             server.terminate()
 
 
+@pytest.mark.slow
 def test_the_sweep_finds_the_weakness_and_the_fix_passes_the_gate(cli):
     with desk():
         lines = cli("run", ".", *SWEEP).stdout.splitlines()

@@ -16,28 +16,25 @@ ROOT = Path(__file__).parents[1]
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))) if any(page_runner.examples(page))]
 
 
-def run_page(page, **variables):
-    environment = os.environ | {
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-        "MPLBACKEND": "agg",
-        "PYTHONUNBUFFERED": "1",
-        # Python would miss an edit made in the same second as the file's last import.
-        "PYTHONDONTWRITEBYTECODE": "1",
-        **variables,
-    }
-    return subprocess.run(
-        [sys.executable, page_runner.__file__, page],
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        timeout=900,
-    )
+@pytest.fixture
+def run_page(warm_path):
+    def run(page, **variables):
+        return subprocess.run(
+            ["warm-python", page_runner.__file__, page],
+            env=os.environ | {"PATH": warm_path, "MPLBACKEND": "agg", "PYTHONDONTWRITEBYTECODE": "1", **variables},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=900,
+        )
+
+    return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_examples_run(page, server):
+def test_the_examples_run(page, server, run_page):
     write_starter(Path())
     server.other = author
     done = run_page(page, OPENAI_BASE_URL=server.url, OPENAI_API_KEY="key-for-the-stand-in")
@@ -45,6 +42,7 @@ def test_the_examples_run(page, server):
         pytest.fail(done.stdout[-6000:], pytrace=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "runs"),
     [
@@ -53,6 +51,10 @@ def test_the_examples_run(page, server):
         ("```sh\ntrue  # exits 1\n```", False),
         ("```sh\nbash -c \\\n  'exit 2'  # exits 1\n```", False),
         ("```sh\nbash -c \\\n  'exit 2'  # exits 2\n```", True),
+        ("```sh\nevalmatrix runs\n```", False),
+        ("```sh\nevalmatrix runs  # exits 2\n```", True),
+        ("```sh\nmkdir a\ncd a\nevalmatrix init . | grep -q run\ntest -f shop.py\n```", True),
+        ("```python\nimport os\nos._exit(1)\n```", False),
         ("- item\n\n  ```python\n  assert False\n  ```", False),
         ("```text\nfalse\n```", True),
         ('```sh title="a/b.txt"\nfalse\n```\n```sh\ncd a\n```\n```python\nopen("b.txt").close()\n```', True),
@@ -60,7 +62,7 @@ def test_the_examples_run(page, server):
         ("```python\nimport asyncio\n```\n```python\nassert await asyncio.sleep(0, True)\n```", True),
     ],
 )
-def test_a_broken_example_fails_its_page(text, runs):
+def test_a_broken_example_fails_its_page(text, runs, run_page):
     Path("page.md").write_text(text + "\n")
     done = run_page("page.md")
     assert (done.returncode == 0) == runs, done.stdout

@@ -19,6 +19,7 @@ def shape(notebook):
     return printed, [sorted(output.data) for output in outputs(notebook) if "data" in output]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
 def test_a_notebook_runs_and_gives_its_committed_outputs(path, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))

@@ -11,6 +11,7 @@ URL, NAME = os.environ.get("EVALMATRIX_TEST_URL"), os.environ.get("EVALMATRIX_TE
 LIVE = Path(__file__).parents[1] / "experiments" / "refund" / "live.yaml"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not URL, reason="EVALMATRIX_TEST_URL is not set")
 @pytest.mark.parametrize("route", ["base_url", "litellm"])
 def test_a_real_model_plays_the_user_and_judges(route, monkeypatch):
