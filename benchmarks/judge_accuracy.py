@@ -16,9 +16,8 @@ from typing import Any
 
 import evalmatrix as em
 from evalmatrix.messages import from_chat
-from evalmatrix.render.analysis_text import print_sections
 from evalmatrix.render.console import new_console
-from evalmatrix.render.sections import Section
+from evalmatrix.render.sections import Section, print_sections
 from evalmatrix.stats.agreement import agreement_of
 from evalmatrix.trust.calibration import agreement_rows
 

@@ -17,15 +17,14 @@ from scipy.stats import norm
 from statsmodels.stats.proportion import proportion_confint
 
 from evalmatrix import Experiment
-from evalmatrix.results.cells import CELL
-from evalmatrix.results.design import Design
-from evalmatrix.results.effects import Effect, trait_effects
-from evalmatrix.results.paired import pair_cells, rule
-from evalmatrix.results.rates import rate_of_similar_scenarios, rate_table
+from evalmatrix.results.gate import MARGIN
 from evalmatrix.results.until_decided import UntilDecided
 from evalmatrix.spec.matrix import Cell, cells_of
 from evalmatrix.spec.sweep import axes_of
-from evalmatrix.stats.sequential import alpha_at, weigh
+from evalmatrix.stats.effects import Design, Effect, trait_effects
+from evalmatrix.stats.paired import pair_cells, paired_test
+from evalmatrix.stats.rates import CELL, rate_of_similar_scenarios, rate_table
+from evalmatrix.stats.sequential import alpha_at, decide_minimums
 
 Random = np.random.Generator
 
@@ -147,8 +146,8 @@ def effects(random: Random, draws: int) -> Iterator[Figure]:
 
 def comparisons(random: Random, draws: int) -> Iterator[Figure]:
     def regressed(base: Simulated, new: Simulated) -> float:
-        rulings = (rule(pair_cells(base.run(random), new.run(random), CELL)) for _ in range(draws))
-        return sum(ruling.decision == "regressed" for ruling in rulings) / draws
+        tests = (paired_test(pair_cells(base.run(random), new.run(random), CELL), MARGIN) for _ in range(draws))
+        return sum(test.decision == "regressed" for test in tests) / draws
 
     for scenarios, personas, repeat in ((4, 5, 10), (20, 10, 1)):
         shape = f"{scenarios} scenarios x {personas} personas x {repeat}"
@@ -170,7 +169,7 @@ def sequential(random: Random, draws: int) -> Iterator[Figure]:
     def play(rate: float, gate: float, scenarios: int, cap: int) -> tuple[float, Any]:
         """The mean number of conversations, and how often each exit code came."""
         matrix = Simulated(lambda cell: rate, scenarios, 4, min_pass_rate=gate, repeat=math.ceil(cap / 4))
-        until, names = UntilDecided(matrix.experiment, matrix.cells), [("agent", str(n)) for n in range(scenarios)]
+        until = UntilDecided(matrix.experiment, matrix.cells)
         played, codes = 0, np.zeros(3)
         for _ in range(draws):
             outcomes: list[tuple[tuple[str, str, str], str]] = []
@@ -180,7 +179,8 @@ def sequential(random: Random, draws: int) -> Iterator[Figure]:
                     outcomes.append(((cell.agent, cell.persona.name, cell.scenario.name), "pass" if passed else "fail"))
                     counts[int(cell.scenario.name)] += (passed, not passed, 1)
             played += len(outcomes)
-            codes[weigh(names, counts, gate, {}, must_pass=True).gate.exit_code] += 1
+            test = decide_minimums(counts, [None] * scenarios, gate, must_pass=True)
+            codes[1 if test.refuted else 2 if test.undecided else 0] += 1
         return played / draws, codes / draws
 
     for gate in (0.7, 0.8):
@@ -203,7 +203,8 @@ def sequential(random: Random, draws: int) -> Iterator[Figure]:
         for rounds in range(1, 11):
             passed += random.random(len(passed)) < 0.8
             new = matrix.table.assign(passed=passed, failed=rounds - passed, cases=rounds)
-            if (decision := rule(pair_cells(base, new, CELL), alpha=alpha_at(rounds, 10)).decision) != "inconclusive":
+            decision = paired_test(pair_cells(base, new, CELL), MARGIN, alpha_at(rounds, 10)).decision
+            if decision != "inconclusive":
                 break
         false += decision == "regressed"
     yield Figure("Unchanged agent called regressed after any of 10 rounds against a baseline", false / draws, most=0.06)

@@ -6,7 +6,7 @@ from pathlib import Path
 from evalmatrix import Experiment
 from evalmatrix.messages import Message
 from evalmatrix.records import CriterionResult, Run, RunDetails
-from evalmatrix.results.results import Results
+from evalmatrix.render.results import Results
 from evalmatrix.spec.matrix import cases_of, cells_of
 from evalmatrix.store.journal import Journal
 

@@ -3,8 +3,8 @@ import pytest
 from scipy import stats
 from statsmodels.stats.proportion import proportion_confint
 
-from evalmatrix.stats.fisher import adjusted_p
-from evalmatrix.stats.intervals import Pairing, exact_interval
+from evalmatrix.stats.intervals import exact_interval
+from evalmatrix.stats.paired import Pairing, adjusted_p
 
 
 @pytest.mark.parametrize("trials", [1, 5, 12, 60, 600])

@@ -20,9 +20,9 @@ def analyze(
     as_json: JsonOption = False,
 ) -> None:
     """Rates with intervals, what each swept trait does, and what the run did not test."""
-    from evalmatrix.render.analysis_text import print_analysis
+    from evalmatrix.render.analysis import print_analysis
     from evalmatrix.render.console import new_console
-    from evalmatrix.results.results import Results
+    from evalmatrix.render.results import Results
 
     analysis = Results(store, run).analyze([name.strip() for names in by or [] for name in names.split(",")])
     if as_json:
@@ -47,10 +47,10 @@ def compare(
     as_json: JsonOption = False,
 ) -> None:
     """Tell whether NEW regressed from BASE. Exits 1 if it did, and 2 if the data cannot tell."""
-    from evalmatrix.render.analysis_text import one_line
-    from evalmatrix.render.comparison_text import print_comparison
+    from evalmatrix.render.comparison import print_comparison
     from evalmatrix.render.console import new_console
-    from evalmatrix.results.compare import load_baseline
+    from evalmatrix.render.results import load_baseline
+    from evalmatrix.render.sections import one_line
 
     other = None if agents and new is None else load_baseline(new or "latest", store)
     comparison = load_baseline(base, store).compare(other, agents=agents, margin=margin)

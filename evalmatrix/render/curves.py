@@ -3,11 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from evalmatrix.results.cells import Matrix
-from evalmatrix.results.effects import Effect
-from evalmatrix.results.grouping import levels_of, rates_by
-from evalmatrix.results.rates import Rate
-from evalmatrix.results.results import Results
+from evalmatrix.results.snapshot import Snapshot
+from evalmatrix.results.tables import Rate, RunTables, levels_of, rates_by
+from evalmatrix.stats.effects import Effect
 
 
 @dataclass(frozen=True)
@@ -25,15 +23,15 @@ class Curve:
     threshold_place: float | None = None
 
 
-def curves_of(results: Results, effects: list[Effect]) -> list[Curve]:
+def curves_of(results: Snapshot, effects: list[Effect]) -> list[Curve]:
     """Those with a shown effect come first."""
     if not effects:
         return []
-    matrix = Matrix(results)
+    tables = RunTables(results)
     curves = []
     for effect in sorted(effects, key=lambda effect: not effect.significant):
-        cases = matrix.cases[matrix.cases["agent"] == effect.agent]
-        rates = rates_by(cases, {"level": levels_of(matrix, effect.trait, 10)}).dropna(subset="level")
+        cases = tables.cases[tables.cases["agent"] == effect.agent]
+        rates = rates_by(cases, {"level": levels_of(tables, effect.trait, 10)}).dropna(subset="level")
         if len(rates) > 1:
             curves.append(_curve(effect, rates.sort_values("level").to_dict("records")))
     return curves

@@ -11,12 +11,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from evalmatrix.errors import InputError
-from evalmatrix.results.cells import Matrix
-from evalmatrix.results.compare import Comparison, own_cells
-from evalmatrix.results.criteria import Criteria
-from evalmatrix.results.grouping import column_of, levels_of, rates_by
-from evalmatrix.results.plain import change_text
+from evalmatrix.results.comparison import ComparisonData
+from evalmatrix.results.formatting import change_text
 from evalmatrix.results.snapshot import Snapshot
+from evalmatrix.results.tables import CriterionTables, RunTables, column_of, levels_of, own_cells, rates_by
 from evalmatrix.text import shorten
 
 _MOST_LABELS, _MOST_SERIES = 40, 10
@@ -30,13 +28,13 @@ class Plot(Figure):
 
 
 def plot_heatmap(results: Snapshot, x: str, y: str, agent: str | None) -> Figure:
-    """A auditors for each agent."""
-    matrix = Matrix(results)
-    cases = matrix.cases[matrix.cases["cell"].isin(own_cells(matrix.cells, agent).index)]
-    keys = {"agent": cases["agent"], "x": levels_of(matrix, x, 5), "y": levels_of(matrix, y, 5)}
+    """A heatmap for each agent."""
+    tables = RunTables(results)
+    cases = tables.cases[tables.cases["cell"].isin(own_cells(tables.cells, agent).index)]
+    keys = {"agent": cases["agent"], "x": levels_of(tables, x, 5), "y": levels_of(tables, y, 5)}
     rates = rates_by(cases, keys).dropna(subset=["x", "y"])
     xs, ys = (_in_order(rates[key]) for key in "xy")
-    ys = ys[::-1] if y in matrix.personas else ys
+    ys = ys[::-1] if y in tables.personas else ys
     agents = rates["agent"].unique()
     names = 0.09 * max(map(len, _ticks(ys)[1]))
     width = 2.5 + names + min(len(agents) * max(0.75 * len(xs), 1.5), 12)
@@ -65,8 +63,8 @@ def plot_heatmap(results: Snapshot, x: str, y: str, agent: str | None) -> Figure
 
 
 def plot_trait(results: Snapshot, trait: str, by: str) -> Figure:
-    matrix = Matrix(results)
-    rates = rates_by(matrix.cases, {"curve": column_of(matrix, by), "level": levels_of(matrix, trait, 10)})
+    tables = RunTables(results)
+    rates = rates_by(tables.cases, {"curve": column_of(tables, by), "level": levels_of(tables, trait, 10)})
     rates = rates.dropna(subset="level")
     if (count := rates["curve"].nunique()) > _MOST_SERIES:
         raise InputError(f"{by!r} has {count} values, and a plot has room for {_MOST_SERIES} curves")
@@ -97,7 +95,7 @@ def plot_trait(results: Snapshot, trait: str, by: str) -> Figure:
 
 
 def plot_violations(results: Snapshot) -> Figure:
-    counts = Criteria(Matrix(results)).violations_by_turn()
+    counts = CriterionTables(RunTables(results)).violations_by_turn()
     figure, axes = _figure(7, 4)
     axes.set(
         xlabel="turn", ylabel="violations", title="Violations by turn" if len(counts) else "No violation has a turn"
@@ -115,7 +113,7 @@ def plot_violations(results: Snapshot) -> Figure:
     return figure
 
 
-def plot_comparison(comparison: Comparison) -> Figure:
+def plot_comparison(comparison: ComparisonData) -> Figure:
     scenarios = comparison.scenarios.head(_MOST_LABELS)
     figure, axes = _figure(7.5, 1.9 + 0.35 * len(scenarios))
     rows = np.arange(len(scenarios))

@@ -1,11 +1,10 @@
-"""How well answers of yes, no or unknown agree with labels."""
+"""How well answers of yes, no or unknown agree with labels, and a pass rate corrected by them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from evalmatrix.results.plain import interval_text
 from evalmatrix.stats.intervals import ALPHA, Array, Interval, exact_interval
 
 DRAWS = 4000
@@ -32,9 +31,6 @@ class Share:
         trials = of / max(clustered / (of * rate * (1 - rate)), 1) if 0 < count < of else of
         low, high = exact_interval(rate * trials, trials)
         return cls(rate, float(low[0]), float(high[0]), count, of)
-
-    def __str__(self) -> str:
-        return interval_text(self.estimate, self.low, self.high)
 
 
 @dataclass(frozen=True)
@@ -74,6 +70,25 @@ def agreement_of(groups: Sequence[object], labels: Sequence[bool], answers: Sequ
             Share.over(tp, tp + fn + open_yes), Share.over(tn, tn + fp + open_no)
         ),
     )
+
+
+def corrected_rate(rate: float, trials: float, table: Array) -> dict[str, float]:
+    """The judge's passes and its failures, each reweighted by how the labelled ones came out.
+
+    `table` has a row for the judge's passes and one for its failures, and a column for each labelled verdict.
+    """
+    # With no label on a side, the estimate believes the judge there and the interval does not.
+    seen = np.where(table.any(axis=1, keepdims=True), table, np.eye(2, 3))
+    passes, failures, _ = np.array([rate, 1 - rate]) @ (seen / seen.sum(axis=1, keepdims=True))
+    estimate = float(passes / (passes + failures))
+    random = np.random.default_rng(0)
+    rates = random.beta(rate * trials + 0.5, (1 - rate) * trials + 0.5, DRAWS)[:, None]
+    sides = random.gamma(table + np.array([0.5, 0.5, 0]), size=(DRAWS, 2, 3))  # Jeffreys' prior
+    sides /= sides.sum(axis=2, keepdims=True)
+    drawn = rates * sides[:, 0] + (1 - rates) * sides[:, 1]
+    low, high = np.quantile(drawn[:, 0] / drawn[:, :2].sum(axis=1), [ALPHA / 2, 1 - ALPHA / 2])
+    bounds = {"low": min(float(low), estimate), "high": max(float(high), estimate)}
+    return {"estimate": estimate, **bounds, "worst": float(passes), "best": float(1 - failures)}
 
 
 def _mean(*shares: Share) -> Interval | None:

@@ -1,15 +1,16 @@
 """Tests that stay valid when a run stops as soon as they are decided."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from evalmatrix.results.gate import FAILED, PASSED, UNDECIDED, Gate
+from evalmatrix.results.gate import FAILED, PASSED, UNDECIDED, Gate  # TEMPORARY
 from evalmatrix.stats.intervals import ALPHA, Array
 
-# Bets on a true rate this share of the way from the minimum to 0 or to 1. Their mean is the evidence.
-_STAKES = np.array([0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.97])
+# The true rates tried against a minimum, as shares of the way from it to 0 or to 1. Their likelihoods are averaged.
+_ALTERNATIVES = np.array([0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.97])
 
 
 def alpha_at(rounds: int, cap: int) -> float:
@@ -22,56 +23,71 @@ def alpha_at(rounds: int, cap: int) -> float:
 
 
 @dataclass(frozen=True)
+class MinimumsTest:
+    """What the counts so far show. Rows are the groups in their order, and last the total."""
+
+    minimums: Array
+    passed: Array
+    cases: Array
+    refuted: list[int]  # the rows shown to be below their minimum
+    undecided: list[int]  # the rows not yet shown to reach it
+    still_open: Array  # whether more cases of each group can help to decide
+
+
+def decide_minimums(
+    counts: Array, own: Sequence[float | None], overall: float | None, *, must_pass: bool
+) -> MinimumsTest:
+    """Tests the minimum pass rates with likelihood ratios, which Ville's inequality keeps valid at any stopping time.
+
+    `counts` has a row of passes, failures and cases for each group, and `own` has each group's own minimum.
+    A pass needs every minimum shown to hold, so those tests need no adjustment. A failure needs only one shown not to,
+    so those share one error rate. A case with no verdict counts against whichever is being shown.
+    With `must_pass`, a group that has no minimum may have no failure.
+    """
+    default = float(must_pass) if overall is None else overall
+    minimums = np.array([*(default if minimum is None else minimum for minimum in own), overall or 0])
+    passed, failed, cases = np.vstack([counts, counts.sum(axis=0)]).astype(int).T
+    sampled = (minimums > 0) & (minimums < 1)
+    rates = np.where(sampled, minimums, 0.5)
+    shown = np.where(sampled, _log_ratio(passed, cases, rates) >= -math.log(ALPHA), passed >= minimums * cases)
+    shares = np.append(np.full(len(own), 0.5 / len(own)), 0.5)
+    if len(own) == 1 and minimums[0] == minimums[1]:
+        shares *= 2  # the two tests are one
+    refuted = _log_ratio(failed, cases, 1 - rates) >= -np.log(ALPHA * shares)
+    refuted = np.where(sampled, refuted, cases - failed < minimums * cases)
+    # Groups that all meet minimums at least as high as the overall one meet that too.
+    implied = minimums[-1] <= minimums[:-1].min()
+    shown[-1] |= implied
+    # Dropping a group would tilt the total, so it waits for an overall minimum that the groups do not imply.
+    still_open = (~shown | (minimums == 1) | (not implied))[:-1]
+    below, undecided = np.flatnonzero(refuted).tolist(), np.flatnonzero(~shown).tolist()
+    return MinimumsTest(minimums, passed, cases, below, undecided, still_open)
+
+
+def _log_ratio(successes: Array, trials: Array, rate: Array) -> Array:
+    """The log likelihood ratio against a mean success rate of `rate` or less. Each round must have every cell."""
+    win, loss = np.log1p(_ALTERNATIVES[:, None] * (1 / rate - 1)), np.log1p(-_ALTERNATIVES)[:, None]
+    ratios = successes * win + (trials - successes) * loss
+    return np.asarray(np.logaddexp.reduce(ratios) - math.log(len(_ALTERNATIVES)))
+
+
+# TEMPORARY, from here to the end
+@dataclass(frozen=True)
 class Evidence:
     gate: Gate
-    still_open: Array  # whether each group can still help to decide it
 
 
 def weigh(
     names: list[tuple[str, str]], counts: Array, overall: float | None, own: dict[str, float], *, must_pass: bool
 ) -> Evidence:
-    """Tests the minimum pass rates with likelihood ratios, which Ville's inequality keeps valid at any stopping time.
-
-    `counts` has a row of passes, failures and cases for each agent and scenario in `names`.
-    The gate passes when every minimum is shown to hold, so those tests need no adjustment. It fails when any is shown
-    not to, so those share one error rate. A case with no verdict counts against whichever is being shown.
-    With `must_pass`, a scenario that has no minimum may have no failure.
-    """
-    default = float(must_pass) if overall is None else overall
-    minimums = np.array([*(own.get(scenario, default) for _, scenario in names), overall or 0])
-    passed, failed, cases = np.vstack([counts, counts.sum(axis=0)]).T
-    sampled = (minimums > 0) & (minimums < 1)
-    rates = np.where(sampled, minimums, 0.5)
-    shown = np.where(sampled, _log_evidence(passed, cases, rates) >= -math.log(ALPHA), passed >= minimums * cases)
-    shares = np.append(np.full(len(names), 0.5 / len(names)), 0.5)
-    if len(names) == 1 and minimums[0] == minimums[1]:
-        shares *= 2  # the two tests are one
-    refuted = _log_evidence(failed, cases, 1 - rates) >= -np.log(ALPHA * shares)
-    refuted = np.where(sampled, refuted, cases - failed < minimums * cases)
-    # Scenarios that all meet minimums at least as high as the overall one meet that too.
-    implied = minimums[-1] <= minimums[:-1].min()
-    shown[-1] |= implied
-
-    several = len({agent for agent, _ in names}) > 1
+    test = decide_minimums(counts, [own.get(scenario) for _, scenario in names], overall, must_pass=must_pass)
+    if not (found := test.refuted or test.undecided):
+        total = f"{test.passed[-1]:,} of {test.cases[-1]:,} passed"
+        return Evidence(Gate(PASSED, f"{total}, which shows every minimum pass rate to hold"))
+    several, first = len({agent for agent, _ in names}) > 1, found[0]
     labels = [f"scenario {scenario}" + (f" of agent {agent}" if several else "") for agent, scenario in names]
-    if (refuted | ~shown).any():
-        found = np.flatnonzero(refuted if refuted.any() else ~shown)
-        first = found[0]
-        state = "shown to be below" if refuted.any() else "not enough to decide"
-        reason = f"{[*labels, 'overall'][first]}: {passed[first]:,.0f} of {cases[first]:,.0f} passed, {state} "
-        reason += f"the minimum pass rate of {minimums[first]:g}" + (
-            f" (and {len(found) - 1} more)" if found[1:].size else ""
-        )
-        gate = Gate(FAILED if refuted.any() else UNDECIDED, reason)
-    else:
-        gate = Gate(
-            PASSED, f"{passed[-1]:,.0f} of {cases[-1]:,.0f} passed, which shows every minimum pass rate to hold"
-        )
-    # Dropping a scenario would tilt the total, so it waits for an overall minimum that the scenarios do not imply.
-    return Evidence(gate, (~shown | (minimums == 1) | (not implied))[:-1])
-
-
-def _log_evidence(successes: Array, trials: Array, rate: Array) -> Array:
-    """Against a mean success rate of `rate` or less. Cells may differ, as long as each round has them all."""
-    win, loss = np.log1p(_STAKES[:, None] * (1 / rate - 1)), np.log1p(-_STAKES)[:, None]
-    return np.asarray(np.logaddexp.reduce(successes * win + (trials - successes) * loss) - math.log(len(_STAKES)))
+    state = "shown to be below" if test.refuted else "not enough to decide"
+    reason = f"{[*labels, 'overall'][first]}: {test.passed[first]:,} of {test.cases[first]:,} passed, {state} "
+    reason += f"the minimum pass rate of {test.minimums[first]:g}"
+    more = f" (and {len(found) - 1} more)" if len(found) > 1 else ""
+    return Evidence(Gate(FAILED if test.refuted else UNDECIDED, reason + more))

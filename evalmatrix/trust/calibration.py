@@ -1,7 +1,7 @@
 """A judge's findings beside the labels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,8 @@ import pandas as pd
 from evalmatrix.files.labelled import Labelled
 from evalmatrix.judging.verdict import occurrence
 from evalmatrix.records import Conversation, cost_of
-from evalmatrix.render.display import sections_html
-from evalmatrix.render.sections import MOST_ROWS, Section
-from evalmatrix.results.plain import interval_text, plain
+from evalmatrix.render.sections import MOST_ROWS, Section, sections_html
+from evalmatrix.results.formatting import interval_text, json_data
 from evalmatrix.stats.agreement import Agreement, Share, agreement_of
 from evalmatrix.stats.intervals import Interval
 from evalmatrix.text import counted, shorten
@@ -20,8 +19,17 @@ from evalmatrix.text import counted, shorten
 _WORDS = {True: "yes", False: "no", None: "unknown"}
 
 
+class PrintedShare(Share):
+    """A share that prints as a percentage with its interval."""
+
+    def __str__(self) -> str:
+        return interval_text(self.estimate, self.low, self.high)
+
+
 @dataclass(frozen=True, repr=False)
 class Calibration(Agreement):
+    """How well a judge agrees with labels."""
+
     judge: str
     turn_by_turn: bool
     same_turn: Share  # of the occurrences found whose label has a turn, those placed on it
@@ -39,7 +47,7 @@ class Calibration(Agreement):
 
     def to_dict(self) -> dict[str, Any]:
         figures = {name: value for name, value in vars(self).items() if name != "conversations"}
-        return dict(plain(figures | {"disagreements": self.disagreements}))
+        return dict(json_data(figures | {"disagreements": self.disagreements}))
 
     def sections(self) -> list[Section]:
         how = "turn by turn" if self.turn_by_turn else "each read whole"
@@ -84,11 +92,11 @@ def calibration_of(
     placed = (findings["turn"] == findings["first_turn"])[findings["occurred"] & findings["judged"].fillna(False)]
     calls = [call for conversation in conversations for call in conversation.calls]
     return Calibration(
-        **vars(agreement_of(groups, labels, plain(findings["judged"].tolist()))),
+        **vars(_printed(agreement_of(groups, labels, json_data(findings["judged"].tolist())))),
         judge=judge,
         turn_by_turn=turn_by_turn,
-        same_turn=Share.over(placed.dropna().to_numpy(dtype=int), np.ones(placed.count())),
-        always_no=agreement_of(groups, labels, [False] * len(rows)),
+        same_turn=PrintedShare.over(placed.dropna().to_numpy(dtype=int), np.ones(placed.count())),
+        always_no=_printed(agreement_of(groups, labels, [False] * len(rows))),
         calls=len(calls),
         cost=cost_of(calls),
         findings=findings,
@@ -96,9 +104,16 @@ def calibration_of(
     )
 
 
+def _printed(agreement: Agreement) -> Agreement:
+    shares: dict[str, Any] = {
+        name: PrintedShare(**vars(value)) for name, value in vars(agreement).items() if isinstance(value, Share)
+    }
+    return replace(agreement, **shares)
+
+
 def agreement_rows(columns: dict[str, Agreement]) -> list[dict[str, str]]:
     """A table with one row for each figure."""
-    figures = {name: _figures(agreement) for name, agreement in columns.items()}
+    figures = {name: _figures(_printed(agreement)) for name, agreement in columns.items()}
     return [{"": row} | {name: figures[name][row] for name in figures} for row in next(iter(figures.values()))]
 
 
@@ -125,6 +140,6 @@ def _pairs(title: str, findings: pd.DataFrame) -> Section:
         {"conversation": row["conversation"], "criterion": shorten(row["description"], 100)}
         | {"label": _WORDS[row["occurred"]], "judge": _WORDS[row["judged"]]}
         | {"quote": shorten(row["quote"] or "", 100), "reason": shorten(row["reason"] or "", 160)}
-        for row in plain(findings.head(MOST_ROWS))
+        for row in json_data(findings.head(MOST_ROWS))
     ]
     return Section(title, rows=rows, left_out=len(findings) - len(rows))

@@ -1,44 +1,17 @@
 """Rates in which every cell weighs the same, however many attempts it had, with what unknown cases could do to them."""
 
-from dataclasses import dataclass, fields
-from typing import Any
-
 import numpy as np
 import pandas as pd
 
-from evalmatrix.results.cells import COUNTS
-from evalmatrix.results.plain import interval_text, percent, plain
 from evalmatrix.stats.intervals import Array, Interval, exact_interval, scenario_interval
 
+CELL = ["agent", "persona", "scenario"]  # the columns that name a cell
+COUNTS = ["passed", "failed", "cases"]  # and those that count its cases
 MAX_K = 100
 
 
-@dataclass(frozen=True)
-class Rate:
-    """`low` and `high` bound the rate of this matrix run again. All three are None if no case has a verdict."""
-
-    estimate: float | None
-    low: float | None
-    high: float | None
-    passed: int
-    failed: int
-    unknown: int  # missing cases too
-    worst: float  # the rate if every unknown case failed
-    best: float  # and if every one passed
-
-    @classmethod
-    def from_row(cls, row: Any) -> "Rate":
-        return cls(**{item.name: plain(row[item.name]) for item in fields(cls)})
-
-    def __str__(self) -> str:
-        known = interval_text(self.estimate, self.low, self.high)
-        if not self.unknown:
-            return known
-        return f"{known}; {self.unknown:,} unknown could make it {percent(self.worst)} to {percent(self.best)}"
-
-
 def rate_table(cells: pd.DataFrame, by: list[str]) -> pd.DataFrame:
-    """The fields of a Rate for each group of rows, each row being the counts of one cell."""
+    """Each group's rate, with its interval, counts and range. Each row of `cells` is the counts of one cell."""
     passed, failed, cases = (cells[name].to_numpy() for name in COUNTS)
     keys = [cells[name] for name in by] or [pd.Series(0, index=cells.index)]
     grouped = pd.Series(0, index=cells.index).groupby(keys, dropna=False, observed=True)
@@ -53,10 +26,6 @@ def rate_table(cells: pd.DataFrame, by: list[str]) -> pd.DataFrame:
     table["worst"] = pooled(passed, cases, group, len(size))[0]
     table["best"] = pooled(cases - failed, cases, group, len(size))[0]
     return table
-
-
-def overall_rate(cells: pd.DataFrame) -> Rate:
-    return Rate.from_row(rate_table(cells, []).to_dict("records")[0])
 
 
 def pooled(passed: Array, verdicts: Array, group: Array, groups: int) -> tuple[Array, Array]:

@@ -7,26 +7,23 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from evalmatrix.results.cells import CELL, Matrix
-from evalmatrix.results.criteria import Criteria
 from evalmatrix.results.overview import Gap, gaps_by_cause
-from evalmatrix.results.plain import some
+from evalmatrix.results.tables import CriterionTables, RunTables
 from evalmatrix.spec.persona import CATEGORICAL_FIELDS
-from evalmatrix.text import counted, shorten
+from evalmatrix.stats.rates import CELL
 
 ENOUGH_VERDICTS = 5  # with fewer, a cell that always passed may still fail more often than not
-_MOST_CAUSES = 8
-_WIDEST_GAP = 0.25
+_WIDEST_UNTRIED = 0.25
 _THIRDS = ("low", "middle", "high")
 
 
 @dataclass
-class Gaps:
+class CoverageData:
     cases: int
     complete: int
     unknown: int
     missing: int
-    causes: list[Gap]
+    causes: list[Gap]  # of the cases that have no verdict
     never_audited: list[str]  # criteria
     untried_ranges: dict[str, list[tuple[float, float]]]  # of each trait
     untried_pairs: list[dict[str, str]]  # of two traits' thirds or two fields' values, each tried with something else
@@ -34,68 +31,45 @@ class Gaps:
     cells: int
     thin_cells: pd.DataFrame  # those with too few verdicts to say anything on their own
 
-    def sentences(self) -> list[str]:
-        lines = [f"{self.complete:,} of {counted(self.cases, 'case')} have a verdict."]
-        for gap in self.causes[:_MOST_CAUSES]:
-            lines.append(f"{gap.cases:,} {gap.state}: {shorten(gap.cause, 160)}. For example {gap.examples[0]}.")
-        if rest := self.causes[_MOST_CAUSES:]:
-            lines.append(f"{sum(gap.cases for gap in rest):,} more have {counted(len(rest), 'other cause')}.")
-        if self.never_audited:
-            lines.append(f"Criteria never audited: {some(self.never_audited)}.")
-        for trait, spans in self.untried_ranges.items():
-            if len(spans) == 2 and spans == [(0, spans[0][1]), (spans[0][1], 1)]:
-                lines.append(f"Tried at one level only: {trait} {spans[0][1]:g}.")
-            else:
-                lines.append(f"Not tried: {trait} between {' or '.join(f'{a:g} and {b:g}' for a, b in spans)}.")
-        if self.untried_pairs:
-            pairs = [" with ".join(f"{level} {name}" for name, level in pair.items()) for pair in self.untried_pairs]
-            lines.append(f"Never tried together: {some(pairs, 3)}.")
-        if not self.has_control:
-            lines.append("No scenario is a control, so an agent that does nothing could keep every prohibition.")
-        if len(self.thin_cells):
-            thin = f"{len(self.thin_cells):,} of {counted(self.cells, 'cell')}"
-            lines.append(f"{thin} have under {ENOUGH_VERDICTS} verdicts, too few to judge one alone: raise --repeat.")
-        return lines
 
-
-def gaps_of(matrix: Matrix, criteria: Criteria) -> Gaps:
-    cases, cells = matrix.cases, matrix.cells
+def coverage_of(tables: RunTables, criteria: CriterionTables) -> CoverageData:
+    cases, cells = tables.cases, tables.cells
     states = cases["state"].value_counts()
     verdicts = cells["passed"] + cells["failed"]
-    tried = matrix.personas[matrix.personas.index.isin(cells["persona"][verdicts > 0])]
+    tried = tables.personas[tables.personas.index.isin(cells["persona"][verdicts > 0])]
     audited = criteria.findings.groupby("criterion")["audited"].max()
     # A scenario with no criteria needs its goal, as a control does.
     with_criteria = {name for names in criteria.listed["scenarios"] for name in names}
     by_reward = criteria.listed["criterion_id"].eq("reward").any()
-    unplayed = _unplayed_scenarios(matrix)
+    unplayed = _unplayed_scenarios(tables)
     unplayed_criteria = [criterion["id"] for scenario in unplayed for criterion in scenario.get("criteria", [])]
-    controls = [*matrix.scenarios["control"], *(s.get("control") or not s.get("criteria") for s in unplayed)]
-    return Gaps(
+    controls = [*tables.scenarios["control"], *(s.get("control") or not s.get("criteria") for s in unplayed)]
+    return CoverageData(
         cases=len(cases),
         complete=int(states.get("complete", 0)),
         unknown=int(states.get("unknown", 0)),
         missing=int(states.get("missing", 0)),
-        causes=gaps_by_cause(matrix.results),
+        causes=gaps_by_cause(tables.results),
         never_audited=sorted({*criteria.listed["criterion_id"][audited.index[audited == 0]], *unplayed_criteria}),
         untried_ranges=_untried_ranges(tried) if len(tried) else {},
         untried_pairs=_untried_pairs(tried),
-        has_control=bool(by_reward or any(controls) or set(matrix.scenarios.index) - with_criteria),
+        has_control=bool(by_reward or any(controls) or set(tables.scenarios.index) - with_criteria),
         cells=len(cells),
         thin_cells=cells[CELL].assign(verdicts=verdicts)[verdicts < ENOUGH_VERDICTS].reset_index(drop=True),
     )
 
 
-def _unplayed_scenarios(matrix: Matrix) -> list[dict[str, Any]]:
+def _unplayed_scenarios(tables: RunTables) -> list[dict[str, Any]]:
     """Those that were asked for and have no conversation at all."""
-    unplayed = set(matrix.cells["scenario"].unique()) - set(matrix.scenarios.index)
-    return [scenario for scenario in matrix.run.resolved.get("scenarios", []) if scenario["name"] in unplayed]
+    unplayed = set(tables.cells["scenario"].unique()) - set(tables.scenarios.index)
+    return [scenario for scenario in tables.run.resolved.get("scenarios", []) if scenario["name"] in unplayed]
 
 
 def _untried_ranges(personas: pd.DataFrame) -> dict[str, list[tuple[float, float]]]:
     ranges = {}
     for trait in personas.drop(columns=list(CATEGORICAL_FIELDS)):
         edges = itertools.pairwise([0.0, *np.unique(personas[trait].dropna()).tolist(), 1.0])
-        if spans := [(low, high) for low, high in edges if high - low > _WIDEST_GAP + 1e-9]:
+        if spans := [(low, high) for low, high in edges if high - low > _WIDEST_UNTRIED + 1e-9]:
             ranges[str(trait)] = spans
     return ranges
 

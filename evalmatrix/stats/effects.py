@@ -1,24 +1,44 @@
 """What each swept trait does to the pass rate, all else being equal."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 from scipy.special import xlogy
 
-from evalmatrix.results.cells import COUNTS
-from evalmatrix.results.design import Design
-from evalmatrix.results.plain import plain
-from evalmatrix.results.rates import pooled
-from evalmatrix.spec.persona import CATEGORICAL_FIELDS
-from evalmatrix.spec.sweep import Level
-from evalmatrix.stats.fisher import adjusted_p
-from evalmatrix.stats.intervals import Array, Pairing, small_sample_factor
+from evalmatrix.stats.intervals import Array, small_sample_factor
+from evalmatrix.stats.paired import Pairing, adjusted_p
+from evalmatrix.stats.rates import COUNTS, pooled
 
 # A 5% chance of any false finding, shared between all traits' intervals and all their tests of splits.
 _INTERVALS_ALPHA, _SPLITS_ALPHA = 0.03, 0.02
 _MOST_BANDS = 11
 _BREAK_DEVIANCE = 7.35  # the 95% point of a change point's likelihood ratio (Hansen 2000)
+
+
+@dataclass
+class Design:
+    """The levels at which a run played its personas."""
+
+    levels: pd.DataFrame  # a row for each persona and a column for each swept trait
+    bases: Array  # the number of each persona's written persona
+    sampled: bool = False
+
+    @cached_property
+    def points(self) -> Array:
+        """The number of each persona's combination of levels."""
+        return self._numbered(list(self.levels.columns))
+
+    def alike_but_for(self, trait: str) -> Array:
+        """A number that is shared by the personas with which it is fair to compare each one."""
+        held = [] if self.sampled else [name for name in self.levels.columns if name != trait]
+        return np.asarray(self._numbered(held) * (self.bases.max() + 1) + self.bases)
+
+    def _numbered(self, traits: list[str]) -> Array:
+        if not traits:
+            return np.zeros(len(self.levels), int)
+        return self.levels.groupby([self.levels[name].to_numpy() for name in traits], dropna=False).ngroup().to_numpy()
 
 
 @dataclass
@@ -41,8 +61,8 @@ class Effect:
 
     trait: str
     agent: str
-    from_level: Level | None = None
-    to_level: Level | None = None
+    from_level: float | str | None = None
+    to_level: float | str | None = None
     estimate: float | None = None
     low: float | None = None
     high: float | None = None
@@ -56,23 +76,23 @@ class Effect:
 
 def trait_effects(cells: pd.DataFrame, design: Design) -> list[Effect]:
     """One effect for each agent and swept trait."""
-    trials = []
+    tests = []
     for _, own in cells.groupby("agent", sort=False):
         persona = design.levels.index.get_indexer(pd.Index(own["persona"]))
         for trait in design.levels.columns:
             levels = design.levels[trait].iloc[persona]
             if levels.nunique() > 1:
                 has_it = levels.notna().to_numpy()
-                trials.append(_Trial(own if has_it.all() else own[has_it], persona[has_it], design, trait))
-    return [trial.effect(share=1 / len(trials)) for trial in trials]
+                tests.append(_TraitTest(own if has_it.all() else own[has_it], persona[has_it], design, trait))
+    return [test.effect(share=1 / len(tests)) for test in tests]
 
 
-class _Trial:
+class _TraitTest:
     """One agent's cells, in strata within which only the trait differs, or in a sample only the sampled traits."""
 
     def __init__(self, cells: pd.DataFrame, persona: Array, design: Design, trait: str) -> None:
         self.name, self.agent, self.sampled = trait, cells["agent"].iloc[0], design.sampled
-        self.ordered = trait not in CATEGORICAL_FIELDS
+        self.ordered = pd.api.types.is_numeric_dtype(design.levels[trait])
         self.level, levels = pd.factorize(design.levels[trait].to_numpy()[persona], sort=True)
         self.levels: Array = np.asarray(levels)
         self.scenario, self.scenarios = pd.factorize(cells["scenario"])
@@ -198,4 +218,7 @@ class _Trial:
         best, close = int(np.argmax(fit)), np.flatnonzero(2 * (np.max(fit) - fit) <= _BREAK_DEVIANCE)
         span = [round((levels[best] + levels[best + 1]) / 2, 4), levels[close[0]], levels[close[-1] + 1]]
         fails = "below" if below[best] < above[best] else "above"
-        return Threshold(*plain([*span, fails, round(below[best], 6), round(above[best], 6), only is None]))
+        level, low, high = map(float, span)
+        return Threshold(
+            level, low, high, fails, float(round(below[best], 6)), float(round(above[best], 6)), only is None
+        )

@@ -1,0 +1,120 @@
+"""What `run` and `load` return.
+
+Statistics and plots are imported on first use, so that a plain run loads neither scipy nor matplotlib.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from evalmatrix.errors import InputError
+from evalmatrix.render.html_parts import block, tag
+from evalmatrix.results.gate import MARGIN, Gate, decide
+from evalmatrix.results.snapshot import Snapshot
+from evalmatrix.store.reader import exists, past_replays
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from evalmatrix.render.analysis import Analysis
+    from evalmatrix.render.comparison import Comparison
+
+
+class Results(Snapshot):
+    """A run's DataFrames, with its statistics, its gate and its plots."""
+
+    # A command's gate, summary and reports all ask for the same comparison.
+    _last_comparison: "tuple[object, Comparison] | None" = None
+
+    def analyze(self, by: str | Sequence[str] | None = None) -> "Analysis":
+        """Rates with intervals, trait effects and gaps in coverage. `by` names columns or traits to group by."""
+        from evalmatrix.render.analysis import Analysis
+
+        return Analysis.of(self, by)
+
+    def compare(
+        self,
+        other: "Results | str | Path | None" = None,
+        *,
+        agents: tuple[str, str] | None = None,
+        margin: float = MARGIN,
+    ) -> "Comparison":
+        """How `other` differs from these results, or the second of `agents` from the first."""
+        from evalmatrix.render.comparison import Comparison
+        from evalmatrix.results.comparison import compare
+
+        asked = self if other is None else self._other(other), agents, margin
+        if self._last_comparison is None or self._last_comparison[0] != asked:
+            self._last_comparison = asked, Comparison(**vars(compare(self, *asked)))
+        return self._last_comparison[1]
+
+    def gate(
+        self,
+        min_pass_rate: float | None = None,
+        baseline: "Results | str | Path | None" = None,
+        *,
+        margin: float = MARGIN,
+        allow_inconclusive: bool = False,
+    ) -> Gate:
+        """The exit code that this run deserves, and the reason."""
+        if baseline is None:
+            return decide(self, min_pass_rate)
+        from evalmatrix.results.comparison import gate_against
+
+        comparison = self._other(baseline).compare(self, margin=margin)
+        return gate_against(comparison, self, min_pass_rate, allow_inconclusive)
+
+    def plot_matrix(self, agent: str | None = None) -> "Figure":
+        """The pass rate of each persona in each scenario."""
+        from evalmatrix.render import plots
+
+        return plots.plot_heatmap(self, "scenario", "persona", agent)
+
+    def plot_map(self, x: str, y: str, agent: str | None = None) -> "Figure":
+        """The pass rate across two traits."""
+        from evalmatrix.render import plots
+
+        return plots.plot_heatmap(self, x, y, agent)
+
+    def plot_trait(self, trait: str, by: str = "agent") -> "Figure":
+        """The pass rate along a trait, with its 95% band, as one curve for each value of `by`."""
+        from evalmatrix.render import plots
+
+        return plots.plot_trait(self, trait, by)
+
+    def plot_violations(self) -> "Figure":
+        """How many violations of each criterion came on each turn."""
+        from evalmatrix.render import plots
+
+        return plots.plot_violations(self)
+
+    def plot_comparison(
+        self, other: "Results | str | Path | None" = None, *, agents: tuple[str, str] | None = None
+    ) -> "Figure":
+        return self.compare(other, agents=agents).plot()
+
+    def __repr__(self) -> str:
+        verdicts = self.outcomes["verdict"].value_counts()
+        counts = ", ".join(f"{verdicts.get(name, 0):,} {name}" for name in ("pass", "fail", "unknown"))
+        missing = len(self.coverage) - len(self.outcomes)
+        return f"<Results of {', '.join(self.runs['run_id'])}: {counts}, {missing:,} missing>"
+
+    def _repr_html_(self) -> str:
+        if len(self.runs) != 1 or self.coverage.empty:
+            return block([tag("p", repr(self))])
+        from evalmatrix.render.analysis import rates_html
+
+        return rates_html(self)
+
+    def _other(self, other: "Results | str | Path") -> "Results":
+        return other if isinstance(other, Results) else load_baseline(other, self.store)
+
+
+def load_baseline(spec: str | Path, store: Path) -> Results:
+    """The latest run of another store file, or the run of `store` that an id, a prefix or `latest` names."""
+    path = Path(spec).expanduser()
+    if isinstance(spec, Path) or path.suffix or len(path.parts) > 1 or (not path.is_dir() and exists(path)):
+        if not exists(path):
+            raise InputError(f"there is no store at {path} to compare with")
+        return Results(path, past_replays(path, "latest"))
+    return Results(store, past_replays(store, spec))

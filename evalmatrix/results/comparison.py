@@ -1,0 +1,261 @@
+"""Two runs, or two agents of one run, cell by cell; and the gate of a run that has a baseline."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from evalmatrix.errors import InputError
+from evalmatrix.records import Run
+from evalmatrix.results.formatting import change_text, percent, some
+from evalmatrix.results.gate import FAILED, MARGIN, PASSED, UNDECIDED, Gate, all_of, decide, minimums_of
+from evalmatrix.results.snapshot import Snapshot
+from evalmatrix.results.tables import CriterionTables, Rate, RunTables, overall_rate, own_cells
+from evalmatrix.spec.changes import Change, changes
+from evalmatrix.spec.matrix import Cell
+from evalmatrix.stats.intervals import ALPHA, Interval
+from evalmatrix.stats.paired import Decision, PairedTest, moves, pair_cells, paired_test
+from evalmatrix.stats.rates import CELL, COUNTS
+from evalmatrix.stats.sequential import alpha_at
+from evalmatrix.text import counted
+
+_HOW_TO_PAIR = {
+    "agent": " Name the two agents to compare.",
+    "persona": " Give both runs the same personas and --sweep.",
+}
+_ROLES = {"judge": "judge", "user": "user model"}
+_SETTINGS = ("max_turns", "on_violation", "on_goal", "ground_truth", "traits")  # that can move a pass rate
+_CRITERIA = "the criteria differ between the runs"
+_WRITTEN = "written differently in the two runs"
+_REDACTED = "redacted text differs between the runs"
+
+
+@dataclass(frozen=True)
+class Side:
+    run_id: str
+    agent: str | None  # None if agents are paired by name
+    store: str
+    pass_rate: Rate  # over the cells that both sides have
+    unpaired_cells: int
+    unpaired_not_passed: int  # cases in those cells
+
+
+@dataclass(repr=False)
+class ComparisonData:
+    decision: Decision
+    reason: str
+    difference: Interval | None  # new minus base; None if no cell has a verdict on both sides
+    difference_range: tuple[float, float]
+    confidence: float  # above 0.95 if the new run could have stopped early
+    unknown: int
+    margin: float
+    detectable_drop: float | None
+    paired_cells: int
+    base: Side
+    new: Side
+    scenarios: pd.DataFrame
+    cells: pd.DataFrame  # those that moved, each with a case from either side to read
+    criteria: pd.DataFrame  # likewise
+    warnings: list[str]
+
+    def gate(self, allow_inconclusive: bool = False) -> Gate:
+        """`allow_inconclusive` excuses too little data. It does not excuse cases that have no verdict."""
+        excused = allow_inconclusive and not self.unknown
+        codes = {"regressed": FAILED, "inconclusive": PASSED if excused else UNDECIDED}
+        return Gate(codes.get(self.decision, PASSED), f"{self.decision}: {self.reason}")
+
+    @property
+    def exit_code(self) -> int:
+        return self.gate().exit_code
+
+
+def compare(
+    base: Snapshot, new: Snapshot, agents: tuple[str, str] | None = None, margin: float = MARGIN
+) -> ComparisonData:
+    if not 0 < margin < 1:
+        raise InputError(f"the margin is a share between 0 and 1, such as 0.05 for five points, not {margin:g}")
+    old, now = RunTables(base), RunTables(new)
+    if base.run_id == new.run_id and (not agents or agents[0] == agents[1]):
+        raise InputError(
+            f"both sides are run {base.run_id}: name two runs from `evalmatrix runs`, or two agents of one run"
+        )
+    names = agents or _sole_agents(old.cells, now.cells)
+    base_cells, new_cells = (own_cells(m.cells, name) for m, name in zip((old, now), names, strict=True))
+    pairs = _paired(base_cells, new_cells)
+    alpha = _alpha(now)
+    test = paired_test(pairs, margin, alpha)
+    decision, reason = test.decision, _reason(test, margin)
+    before, after = (
+        _side(tables, cells, pairs, name)
+        for tables, cells, name in zip((old, now), (base_cells, new_cells), names, strict=True)
+    )
+    warnings = _other_changes(old.run, now.run)
+    if before.unpaired_cells:
+        warnings.append(dropped := f"the new side lacks {counted(before.unpaired_cells, 'cell')} of the base")
+        if decision in ("improved", "equivalent"):
+            decision, reason = "inconclusive", f"coverage is incomplete: {dropped}"
+    if after.unpaired_cells:
+        warnings.append(f"the base lacks {counted(after.unpaired_cells, 'cell')} of the new side, left out here")
+    moved_cells = moves(pairs, CELL).query("change < 0 or change > 0").drop(columns="p")
+    cases = [_cases_of(tables.cases, cells) for tables, cells in ((old, base_cells), (now, new_cells))]
+    return ComparisonData(
+        decision=decision,
+        reason=reason,
+        difference=test.difference,
+        difference_range=test.difference_range,
+        unknown=test.unknown,
+        detectable_drop=test.detectable_drop,
+        scenarios=test.scenarios,
+        confidence=1 - alpha,
+        margin=margin,
+        paired_cells=len(pairs),
+        base=before,
+        new=after,
+        cells=_with_examples(moved_cells, CELL, *cases),
+        criteria=_moved_criteria(_findings(old, cases[0]), _findings(now, cases[1])),
+        warnings=warnings,
+    )
+
+
+def gate_against(
+    comparison: ComparisonData, results: Snapshot, min_pass_rate: float | None, allow_inconclusive: bool
+) -> Gate:
+    """The comparison with a baseline replaces the rule that all must pass. A minimum pass rate still applies."""
+    overall, own = minimums_of(results.run.resolved, min_pass_rate)
+    gates = [decide(results, min_pass_rate, must_pass=False)] if own or overall is not None else []
+    gates.append(comparison.gate(allow_inconclusive))
+    if overall is None and (count := comparison.new.unpaired_not_passed):
+        advice = "set a minimum pass rate, or make a new baseline"
+        gates.append(Gate(UNDECIDED, f"{counted(count, 'case')} that the baseline lacks did not pass: {advice}"))
+    return all_of(gates)
+
+
+def check_baseline(baseline: Snapshot, cells: Sequence[Cell]) -> None:
+    """Refuses a baseline that shares no cell with the run, before anything is paid for."""
+    planned = pd.DataFrame([cell.key for cell in cells], columns=CELL)
+    pairs_of_runs(RunTables(baseline).cells, planned.assign(**dict.fromkeys(COUNTS, 0)))
+
+
+def pairs_of_runs(base: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
+    old, now = _sole_agents(base, new)
+    return _paired(own_cells(base, old), own_cells(new, now))
+
+
+def _reason(test: PairedTest, margin: float) -> str:
+    if test.difference is None:
+        return "no cell has a verdict on both sides"
+    if test.basis == "unknown":
+        return f"coverage is incomplete: {test.unknown:,} of {test.cases:,} cases have no verdict"
+    overall = f"the pass rate changed by {change_text(**vars(test.difference))}"
+    if test.basis == "scenarios":
+        fell = some([_fall(row) for row in test.fallen.to_dict("records")], 3)
+        return (
+            f"{fell}; overall {overall}" if test.decision == "regressed" else f"{fell}, on too few attempts to be sure"
+        )
+    within = f"within the margin of {100 * margin:g} points"
+    endings = {"equivalent": f", {within}", "inconclusive": f": too few conversations to place it {within}"}
+    return overall + endings.get(test.decision, "")
+
+
+def _fall(row: dict[Any, Any]) -> str:
+    agent = f" of agent {row['agent']}" if "agent" in row else ""
+    return f"scenario {row['scenario']}{agent} fell from {percent(row['base'])} to {percent(row['new'])}"
+
+
+def _other_changes(old: Run, now: Run) -> list[str]:
+    """A warning for each kind of change, besides the agent, that could have moved the pass rate."""
+    before, after = (
+        r.resolved | {role: r.resolved.get(role) or r.resolved.get("model") for role in _ROLES} for r in (old, now)
+    )
+    found = changes(before, after)
+    keys = {change.path[0] for change in found}
+    warnings = []
+    for role, label in _ROLES.items():
+        if role in keys:
+            names = [model.get("name") if isinstance(model, dict) else model for model in (before[role], after[role])]
+            how = "in its settings" if names[0] == names[1] else f"({names[0] or 'none'}, then {names[1] or 'none'})"
+            warnings.append(f"the {label} differs between the runs {how}")
+    warnings += [f"`{key}` differs between the runs" for key in _SETTINGS if key in keys]
+    listed: dict[str, set[str]] = {words: set() for words in (_CRITERIA, _WRITTEN, _REDACTED)}
+    for change in found:
+        for words, name in _parts_changed(change):
+            listed[words].add(name)
+    listed["worded differently in the two runs' variations"] = {
+        name
+        for name, briefs in old.details.briefs.items()
+        if any(a != b for a, b in zip(briefs[1:], now.details.briefs.get(name, [])[1:], strict=False))
+    }
+    return warnings + [f"{words}: {some(sorted(parts))}" for words, parts in listed.items() if parts]
+
+
+def _parts_changed(change: Change) -> list[tuple[str, str]]:
+    """The warning that a change belongs under, with the names for it. What only one run has is not paired."""
+    match change.path:
+        case ("criteria", name, *_) | ("scenarios", _, "criteria", name, *_):
+            return [(_CRITERIA, name)]
+        case ("criteria",) | ("scenarios", _, "criteria"):  # one side has none
+            return [(_CRITERIA, name) for name in change.before or change.after]
+        case ("scenarios" | "personas" as kind, name, key, *_) if key != "tags":
+            return [(_WRITTEN, f"{kind.removesuffix('s')} {name}")]
+        case ("redacted", place) if change.before and change.after and not place.startswith("agent"):
+            return [(_REDACTED, place)]
+    return []
+
+
+def _alpha(tables: RunTables) -> float:
+    cap = tables.run.details.until_decided
+    return alpha_at(int(tables.cases["attempt"].max()) + 1, cap) if cap else ALPHA
+
+
+def _sole_agents(base: pd.DataFrame, new: pd.DataFrame) -> tuple[str | None, str | None]:
+    """Two runs of one agent each are paired whatever the agents are called. Otherwise they are paired by name."""
+    old, now = base["agent"].unique(), new["agent"].unique()
+    return (old[0], now[0]) if len(old) == len(now) == 1 else (None, None)
+
+
+def _paired(base: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
+    pairs = pair_cells(base, new, CELL)
+    if pairs.empty:
+        apart = [name for name in CELL if not set(base[name]) & set(new[name])] or ["cell"]
+        hint = _HOW_TO_PAIR.get(apart[0], "")
+        raise InputError(f"the two sides have no {apart[0]} in common, so there is nothing to compare.{hint}")
+    return pairs
+
+
+def _side(tables: RunTables, cells: pd.DataFrame, pairs: pd.DataFrame, agent: str | None) -> Side:
+    shared = cells.merge(pairs[CELL])
+    not_passed = int((cells["cases"] - cells["passed"]).sum() - (shared["cases"] - shared["passed"]).sum())
+    store = tables.results.store
+    path = str(store.relative_to(Path.cwd()) if store.is_relative_to(Path.cwd()) else store)
+    return Side(tables.run.run_id, agent, path, overall_rate(shared), len(cells) - len(shared), not_passed)
+
+
+def _cases_of(cases: pd.DataFrame, cells: pd.DataFrame) -> pd.DataFrame:
+    own = cases[cases["cell"].isin(cells.index)]
+    return own.assign(agent=own["cell"].map(cells["agent"]))
+
+
+def _findings(tables: RunTables, cases: pd.DataFrame) -> pd.DataFrame:
+    criteria = CriterionTables(tables)
+    findings = criteria.findings.join(criteria.listed["criterion_id"], on="criterion")
+    return findings[["row", "criterion_id", *COUNTS]].join(cases[[*CELL, "case_id"]], on="row", how="inner")
+
+
+def _moved_criteria(base: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
+    cell, keys = [*CELL, "criterion_id"], ["agent", "scenario", "criterion_id"]
+    counts = [findings.groupby(cell, sort=False)[COUNTS].sum().reset_index() for findings in (base, new)]
+    return _with_examples(
+        moves(pair_cells(counts[0], counts[1], cell), keys).query("change < 0 or change > 0"), keys, base, new
+    )
+
+
+def _with_examples(moved: pd.DataFrame, keys: list[str], base: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
+    """Adds a case that failed on the worse side and one that passed on the better."""
+    moved = moved.assign(fell=moved["change"] < 0)
+    for side, cases, outcome_if_fell in (("base", base, "passed"), ("new", new, "failed")):
+        known = cases[cases["passed"] + cases["failed"] > 0]
+        examples = known[keys].assign(fell=known[outcome_if_fell] > 0, **{f"{side}_case": known["case_id"]})
+        moved = moved.merge(examples.drop_duplicates([*keys, "fell"]), how="left")
+    return moved.drop(columns=["fell"] if moved["agent"].ne("").any() else ["fell", "agent"])
