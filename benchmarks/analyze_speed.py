@@ -1,7 +1,6 @@
 """Times whole `analyze` and `compare` processes on synthetic runs: python benchmarks/analyze_speed.py [SIZE ...]
 
 Each run sweeps two traits over 20 scenarios, with three criteria and six messages in a conversation.
-The target is `analyze` in under 3 s on 100,000 conversations.
 """
 
 import os

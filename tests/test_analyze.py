@@ -87,9 +87,18 @@ def test_names_stay_text_in_the_terminal_and_in_a_notebook(cli):
         assert "<script>" not in shown._repr_html_()
 
 
-def test_results_load_without_the_statistical_libraries():
-    code = "import sys, evalmatrix.results.results; print({'scipy', 'matplotlib', 'statsmodels'} & set(sys.modules))"
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+@pytest.mark.slow
+def test_a_plain_run_and_its_gate_load_no_statistical_library():
+    code = """
+import sys, evalmatrix as em
+criterion = {"type": "must_happen", "description": "Greets", "check": {"says": "Hello"}}
+scenario = {"name": "a", "script": ["Hi"], "criteria": [criterion]}
+results = em.run(em.Experiment(agent=lambda message: "Hello", scenarios=[scenario]))
+repr(results)
+print(results.gate().passed, results.gate(0.5).passed, {"scipy", "matplotlib", "statsmodels"} & set(sys.modules))
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout.endswith("True True set()\n"), done.stderr
 
 
 @pytest.mark.parametrize(("second_price", "total"), [(0.25, 0.75), (None, None)])

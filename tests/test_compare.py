@@ -58,6 +58,7 @@ def test_a_collapse_on_few_attempts_is_not_called_equivalent():
 
 
 @pytest.mark.parametrize("gap", ["unknown", "missing"])
+@pytest.mark.slow
 def test_incomplete_coverage_gets_no_clean_bill_and_no_false_blame(gap):
     base = stored(lambda case: case.attempt >= 10, repeat=100)
     for chance in (lambda c: gap if c.attempt == 0 else 1, lambda c: 0 if c.attempt < 10 else gap, lambda c: gap):
@@ -84,6 +85,27 @@ def test_a_change_of_judge_user_or_criteria_is_told():
     ]
 
 
+def test_only_changes_that_could_move_a_paired_rate_are_told():
+    base = stored(always, ["a", "b", "c"], personas=[{"name": "p"}])
+    scenarios = [{"name": "a", "tags": ["x"], "min_pass_rate": 0.5}, {"name": "b", "script": ["Hello"]}]
+    scenarios += [{"name": "c", "criteria": CRITERIA[:1]}, "d"]
+    new = stored(always, scenarios, personas=[{"name": "p", "patience": 0.1}], max_turns=3, agent_concurrency=2)
+    assert base.compare(new).warnings == [
+        "`max_turns` differs between the runs",
+        "the criteria differ between the runs: amount",
+        "written differently in the two runs: persona p, scenario b",
+        "the base lacks 1 cell of the new side, left out here",
+    ]
+
+
+def test_a_comparison_is_made_once_for_the_same_question():
+    base, new = stored(always, repeat=5), stored(always, repeat=5)
+    comparison = base.compare(new)
+    assert new.gate(baseline=base) == comparison.gate()
+    assert base.compare(new) is comparison
+    assert (comparison.decision, base.compare(new, margin=0.5).decision) == ("inconclusive", "equivalent")
+
+
 def test_two_agents_of_one_run(cli):
     results = stored(lambda case: case.cell.agent == "v1", agents={"v1": "a:b", "v2": "a:c"}, repeat=5)
     assert results.compare(agents=("v2", "v1")).decision == "improved"
@@ -104,6 +126,7 @@ def test_what_cannot_be_compared_is_refused():
             results.compare(**arguments)
 
 
+@pytest.mark.slow
 def test_a_baseline_replaces_all_must_pass_but_not_a_minimum():
     def flawed(case):
         return case.attempt >= 10

@@ -13,6 +13,7 @@ def chance(case):
     return case.cell.persona.patience > 0.35
 
 
+@pytest.mark.slow
 def test_each_plot_draws_the_runs_figures():
     results = stored(chance, SCENARIOS, sweep={"patience": [0, 1], "communication_style": ["terse", "formal"]})
     figures = matrix, curve, _, two, turns, comparison = (
