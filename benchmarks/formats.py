@@ -10,7 +10,7 @@ from pathlib import Path
 
 import openpyxl
 
-from evalmatrix.files.criteria import load_scenarios
+from evalmatrix.files.entries import load_scenarios
 from evalmatrix.files.recorded import load_recorded
 
 SIZES = (100, 10_000, 100_000)

@@ -1,4 +1,4 @@
-"""Text and JSON that are safe to store."""
+"""Small helpers for text: making it storable, to and from JSON, shortening and counting."""
 
 import json
 from typing import Any

@@ -7,9 +7,8 @@ import pytest
 import yaml
 
 from evalmatrix.errors import InputError
-from evalmatrix.files.criteria import load_criteria, load_personas, load_scenarios
-from evalmatrix.files.experiment import Experiment, load_experiment
-from evalmatrix.files.schema import json_schema
+from evalmatrix.files.entries import load_criteria, load_personas, load_scenarios
+from evalmatrix.files.experiment import Experiment, json_schema, load_experiment
 
 EXPERIMENT = """\
 name: refund

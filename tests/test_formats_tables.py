@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from evalmatrix.errors import InputError
-from evalmatrix.files.criteria import load_criteria, load_personas, load_scenarios
+from evalmatrix.files.entries import load_criteria, load_personas, load_scenarios
 from evalmatrix.files.experiment import Experiment
 from evalmatrix.spec.criterion import Criterion
 from evalmatrix.spec.persona import Persona
@@ -209,6 +209,6 @@ def test_dataframes_stand_for_lists(saved):
 
 
 def test_a_csv_file_needs_neither_pandas_nor_openpyxl(saved):
-    code = "import sys; from evalmatrix.files.criteria import *; load_personas(sys.argv[1]); print(*sys.modules)"
+    code = "import sys; from evalmatrix.files.entries import *; load_personas(sys.argv[1]); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code, saved(CLEAN)], text=True).split()
     assert not {"pandas", "openpyxl"}.intersection(modules)

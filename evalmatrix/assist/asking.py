@@ -23,7 +23,7 @@ _MOST_FRUITLESS = 3  # calls in a row that add nothing
 
 @dataclass(frozen=True)
 class Form:
-    """One kind of thing to ask for."""
+    """The prompt and the reply schema for one kind of entry, such as a scenario."""
 
     role: str  # of its calls
     instructions: str  # the prompt file
@@ -33,6 +33,8 @@ class Form:
 
 @dataclass
 class Asker:
+    """Asks one model for entries, and records the calls and why any entry was dropped."""
+
     client: Client
     calls: list[Call] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)  # why each entry or reply was of no use

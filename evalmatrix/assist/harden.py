@@ -1,5 +1,10 @@
-"""`harden`."""
+"""`harden`: a run's failures in groups, a model's advice on each group, and the commands that test a fix."""
 
+import math
+import os
+import shlex
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -7,26 +12,82 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from evalmatrix.agents.load import describe_agent
-from evalmatrix.assist.advice import advise
-from evalmatrix.assist.asking import Asker, author_of
+from evalmatrix.assist.asking import TEXT, Asker, Form, author_of, one_of, refusals, some, text_in
 from evalmatrix.assist.origin import experiment_of, source_of
-from evalmatrix.assist.outcomes import MOST_ADVISED, Hardening
-from evalmatrix.assist.recheck import recheck_of
-from evalmatrix.assist.weaknesses import Weakness, weaknesses_of
+from evalmatrix.assist.similarity import overlap, share_kept
+from evalmatrix.assist.weaknesses import Recommendation, Weakness, weaknesses_of
 from evalmatrix.engine.scheduler import run_jobs
 from evalmatrix.files.locations import Locations
 from evalmatrix.files.mistakes import validated
+from evalmatrix.judging.judge_prompt import transcript_lines
 from evalmatrix.judging.redaction import Redactor
 from evalmatrix.llm.client import Models
 from evalmatrix.llm.errors import FatalError
+from evalmatrix.records import Call, Conversation
 from evalmatrix.results.snapshot import Snapshot
 from evalmatrix.spec.experiment import ExperimentSpec
 from evalmatrix.spec.model import Model, ModelLike
+from evalmatrix.spec.strict import listed
 from evalmatrix.store.reader import DEFAULT_STORE, past_replays
+from evalmatrix.usercode.host import host_restored
 from evalmatrix.usercode.imports import resolve
 from evalmatrix.usercode.loop import run_blocking
 
+MOST_ADVISED = 10  # weaknesses, the worst first
+TARGETS = ("instructions", "tools", "guardrails", "memory")
+_FAULTS = {
+    "must_happen": "The agent should have done this, and did not",
+    "must_not_happen": "The agent did this, which is forbidden",
+    "must_hold": "This should have been true, and was not",
+    "goal": "This should have happened, and did not",
+}
+_TASK = (
+    "Recommend changes to the agent. In the cause, quote the user's words that set it off. "
+    "In the change, name the setting, function, tool or sentence to edit, and do not restate the rule."
+)
+_MOST_RECOMMENDATIONS, _TRIES, _ALIKE = 3, 2, 0.7
+_ID_LENGTH = 8
+_MOST_MESSAGES, _MOST_CHARACTERS = 60, 4000
+_FAILURES_WANTED = 12  # with fewer, curing them all may still compare as inconclusive
+_MOST_NAMED = 12
 
+
+@dataclass(frozen=True)
+class Recheck:
+    """The commands that tell whether a change to the agent cured the failures.
+
+    Cells picked for failing do better next time by luck alone, so they need a fresh baseline: `before`.
+    """
+
+    filters: list[str]  # the failing cells and the controls
+    repeat: int
+    before: str | None  # the commands are None for an experiment that has no file
+    after: str | None
+    whole: str | None
+
+
+@dataclass
+class Hardening:
+    run_id: str
+    cases: int
+    failed: int
+    no_verdict: int  # these are not read: unknown is not a failure
+    weaknesses: list[Weakness]
+    recheck: Recheck | None
+    model: str | None = None  # None if no model was asked
+    stopped: str | None = None
+    calls: list[Call] = field(default_factory=list, repr=False)
+
+    @property
+    def shortfall(self) -> str | None:
+        """None if the model, when there is one, had advice for each weakness that it was asked about."""
+        asked = self.weaknesses[:MOST_ADVISED] if self.model else []
+        if not (lacking := [weakness.criterion_id for weakness in asked if not weakness.recommendations]):
+            return None
+        return f"no usable recommendation for {', '.join(lacking)}" + (f": {self.stopped}" if self.stopped else "")
+
+
+@host_restored()
 def harden(
     run: Snapshot | str = "latest",
     *,
@@ -42,31 +103,33 @@ def harden(
     results = run if isinstance(run, Snapshot) else Snapshot(Path(store), past_replays(Path(store), run))
     has_origin = experiment is not None or source_of(results.run)
     weaknesses = weaknesses_of(results)
-    setting = experiment_of(results.run, experiment, {}) if weaknesses and has_origin else None
+    loaded = experiment_of(results.run, experiment, {}) if weaknesses and has_origin else None
     result = Hardening(
         results.run_id,
         cases=len(results.coverage),
         failed=int((results.outcomes["verdict"] == "fail").sum()),
         no_verdict=int((results.coverage["state"] != "complete").sum()),
         weaknesses=weaknesses,
-        recheck=recheck_of(results, setting.source if setting else None),
+        recheck=_recheck_of(results, loaded.source if loaded else None),
     )
-    if weaknesses and (author := author or (author_of(setting) if setting else None)):
+    if weaknesses and (author := author or (author_of(loaded) if loaded else None)):
         result.model = author.name
         try:
-            run_blocking(_advise_all(result, results, author, setting))
+            run_blocking(_advise_all(result, results, author, loaded, Models(loaded.folder if loaded else Path.cwd())))
         except FatalError as error:
             result.stopped = str(error)
     return result
 
 
-async def _advise_all(result: Hardening, results: Snapshot, author: Model, experiment: ExperimentSpec | None) -> None:
-    async with Models(experiment.folder if experiment else Path.cwd()) as models:
+async def _advise_all(
+    result: Hardening, results: Snapshot, author: Model, experiment: ExperimentSpec | None, models: Models
+) -> None:
+    async with models:
         client, worst = models.connect(author), result.weaknesses[:MOST_ADVISED]
         shown = (case for weakness in worst for case in (*weakness.examples, weakness.contrast) if case)
         conversations = {conversation.case_id: conversation for conversation in results.records(shown)}
         jobs = [
-            partial(advise, Asker(client, result.calls), weakness, _described(experiment, weakness), conversations)
+            partial(_advise, Asker(client, result.calls), weakness, _described(experiment, weakness), conversations)
             for weakness in worst
         ]
         await run_jobs(jobs, models.limiters)
@@ -77,3 +140,111 @@ def _described(experiment: ExperimentSpec | None, weakness: Weakness) -> str:
         return ""
     redactor = Redactor(resolve(experiment.redact, experiment.folder, "redact"))
     return redactor.text(describe_agent(experiment, weakness.agent))
+
+
+async def _advise(asker: Asker, weakness: Weakness, agent: str, conversations: Mapping[str, Conversation]) -> None:
+    """Fills in the recommendations, each citing a failed conversation. `agent` describes the agent, if known."""
+    shown = {case[:_ID_LENGTH]: case for case in weakness.examples}
+    fields = {"cause": TEXT, "change": TEXT, "target": one_of(TARGETS), "cases": some(one_of(shown), len(shown))}
+    form = Form("harden", "harden.txt", "recommendations", fields)
+    fault = f"{_FAULTS[weakness.type]}: {weakness.description}"
+    parts = [agent and f"The agent:\n{agent}"]
+    if weakness.contrast:
+        parts.append(f"For contrast, a conversation that passed:\n{_transcript(conversations[weakness.contrast])}")
+    parts += [f"Failed conversation {short}:\n{_transcript(conversations[case])}" for short, case in shown.items()]
+    request = "\n\n".join(filter(None, [*parts, f"{fault}\n{_TASK}"]))
+
+    def accept(entry: dict[str, Any]) -> None:
+        change, cited = text_in(entry, "change"), listed(entry.get("cases"))
+        named = {str(name).strip() for name in cited} if isinstance(cited, list) else set()
+        if not (cases := [case for short, case in shown.items() if named & {short, case}]):
+            raise ValueError("a recommendation cited none of the failed conversations")
+        if (target := text_in(entry, "target").lower()) not in TARGETS:
+            raise ValueError(f"a recommendation had the unknown target {target!r}")
+        if (share_kept(weakness.description, change) or 0) > 0.8 and len(change) < 1.3 * len(weakness.description):
+            raise ValueError("a recommendation only restated the rule")
+        if any(overlap(change, other.change) >= _ALIKE for other in weakness.recommendations):
+            raise ValueError("a recommendation repeated another")
+        weakness.recommendations.append(Recommendation(target, change, text_in(entry, "cause"), cases))
+
+    for _ in range(_TRIES):
+        if asker.sift(
+            await asker.entries(form, request + refusals(asker.dropped), _MOST_RECOMMENDATIONS),
+            accept,
+            _MOST_RECOMMENDATIONS,
+        ):
+            break
+    weakness.dropped = asker.dropped
+
+
+def _transcript(conversation: Conversation) -> str:
+    messages = conversation.messages
+    if violations := [r.turn for r in conversation.criteria if r.status == "broken"]:
+        last = max(conversation.turns if turn is None else turn for turn in violations)
+        messages = [message for message in messages if message.turn <= last]
+    lines = [transcript_lines(replace(m, content=_cut(m.content))) for m in messages[-_MOST_MESSAGES:]]
+    return ("(earlier messages left out)\n" * (len(messages) > _MOST_MESSAGES) + "".join(lines)).strip()
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]} (the rest is left out)"
+
+
+def _recheck_of(results: Snapshot, source: Path | None) -> Recheck | None:
+    run, failed = results.run, results.outcomes[results.outcomes["verdict"] == "fail"]
+    if failed.empty or run.kind != "run":
+        return None
+    filters = _filters(results)
+    attempts = results.coverage["attempt"].nunique()
+    repeat = max(run.resolved.get("repeat", 1), math.ceil(_FAILURES_WANTED * attempts / len(failed)))
+    if source is None:
+        return Recheck(filters, repeat, None, None, None)
+    overrides = run.details.overrides
+
+    def command(filters: list[str], overrides: dict[str, Any], *more: str) -> str:
+        store = [] if results.store == DEFAULT_STORE.absolute() else ["--store", _near(results.store)]
+        chosen = [word for text in filters for word in ("--filter", text)]
+        return shlex.join(["evalmatrix", "run", _near(source), *_flags(overrides), *chosen, *store, *more])
+
+    before = command(filters, overrides | {"repeat": repeat})
+    whole = command(run.details.filters or [], overrides, "--baseline", run.run_id)
+    return Recheck(filters, repeat, before, f"{before} --baseline latest", whole)
+
+
+def _filters(results: Snapshot) -> list[str]:
+    failed = results.outcomes[results.outcomes["verdict"] == "fail"]
+    scenarios = results.run.resolved.get("scenarios", [])
+    controls = [scenario for scenario in scenarios if scenario.get("control")]
+    personas = set(failed["persona" if failed["persona"].nunique() <= _MOST_NAMED else "base_persona"])
+    for control in controls:
+        if (only := control.get("personas")) and not set(failed["base_persona"]) & set(only):
+            personas.add(only[0])
+    wanted = {
+        "agent": set(failed["agent"]) if results.run.resolved.get("agents") else set(),
+        "persona": personas,
+        "scenario": {*failed["scenario"], *(control["name"] for control in controls)},
+    }
+    if len(wanted["scenario"]) == len(scenarios):
+        del wanted["scenario"]
+    return [f"{axis}={name}" for axis, names in wanted.items() for name in sorted(names)]
+
+
+def _flags(overrides: dict[str, Any]) -> Iterator[str]:
+    """The options of `run` that these overrides came from."""
+    flags = dict(overrides)
+    for role in ("model", "user", "judge"):
+        if isinstance(overrides.get(role), dict):
+            flags[role], flags["base_url"] = overrides[role]["name"], overrides[role]["base_url"]
+    for name, levels in flags.pop("sweep", {}).items():
+        if isinstance(levels, int):
+            flags[name] = levels
+        elif isinstance(levels, dict):
+            yield from ("--sweep", f"{name}={':'.join(str(levels[k]) for k in ('from', 'to', 'step') if k in levels)}")
+        else:
+            yield from ("--sweep", f"{name}={','.join(map(str, levels))}")
+    for key, value in flags.items():
+        yield from (f"--{key.replace('_', '-')}", str(value))
+
+
+def _near(path: Path) -> str:
+    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)

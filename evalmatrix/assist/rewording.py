@@ -1,11 +1,13 @@
 """Rewordings of a scenario's brief: the goal and context that the simulated user is given."""
 
 import json
+import re
+from collections.abc import Callable
+from difflib import SequenceMatcher
 from typing import Any
 
 from evalmatrix.assist.asking import TEXT, Asker, Form, text_in
-from evalmatrix.assist.facts import check_kept, facts_of, names_of
-from evalmatrix.assist.similarity import overlap, share_kept
+from evalmatrix.assist.similarity import check_kept, facts_of, names_of, overlap, share_kept
 from evalmatrix.records import Brief
 
 _FORM = Form("variation", "reword.txt", "rewordings", {"goal": TEXT, "context": TEXT})
@@ -13,6 +15,8 @@ _ALIKE = 0.9
 # A weak model keeps the ids and tells another story. That shows in its length, and in the words that it loses.
 _SHORTEST, _LONGEST, _SLACK, _LEAST_KEPT = 0.5, 1.5, 40, 1 / 3
 _MOST_SHOWN = 10
+_TOKEN = re.compile(r"\w+|\W")
+_PLACEHOLDER = re.compile(r"\[?(HIDDEN-\d+)\]?")
 
 
 async def reword(asker: Asker, briefs: list[Brief], wanted: int) -> None:
@@ -51,3 +55,29 @@ def _whole(brief: Brief) -> str:
 
 def _json(brief: Brief) -> str:
     return json.dumps(brief, ensure_ascii=False)
+
+
+class Masked:
+    """A brief with placeholders for what `redact` removes. It can be reworded and stored, then filled in again."""
+
+    def __init__(self, brief: Brief, redact: Callable[[str], str]) -> None:
+        self._hidden: dict[str, str] = {}
+        self.brief = Brief(goal=self._mask(brief["goal"], redact), context=self._mask(brief["context"], redact))
+
+    def fill(self, brief: Brief) -> Brief:
+        def filled(text: str) -> str:
+            return _PLACEHOLDER.sub(lambda match: self._hidden.get(match[1], match[0]), text)
+
+        return Brief(goal=filled(brief["goal"]), context=filled(brief["context"]))
+
+    def _mask(self, text: str, redact: Callable[[str], str]) -> str:
+        if (clean := redact(text)) == text:
+            return text
+        tokens, parts = _TOKEN.findall(text), []
+        for change, start, end, *_ in SequenceMatcher(None, tokens, _TOKEN.findall(clean)).get_opcodes():
+            part = "".join(tokens[start:end])
+            if part and change != "equal":
+                self._hidden[name := f"HIDDEN-{len(self._hidden) + 1}"] = part
+                part = f"[{name}]"
+            parts.append(part)
+        return "".join(parts)

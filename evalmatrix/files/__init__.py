@@ -1,1 +1,1 @@
-"""Files to core objects: experiments, spreadsheets, and other tools' scenarios and transcripts."""
+"""Reading files: experiments, spreadsheets, and other tools' scenarios and transcripts."""

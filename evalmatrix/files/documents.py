@@ -1,4 +1,4 @@
-"""Files as plain data: YAML, TOML, JSON and JSON Lines."""
+"""Files as lists and mappings: YAML, TOML, JSON and JSON Lines."""
 
 import io
 import json
@@ -98,7 +98,7 @@ def read_json(text: str, location: Location) -> Any:
             mapping[key] = value
         return mapping
 
-    return _plain(parse_json(text, location, object_pairs_hook=unique), location)
+    return _json_data(parse_json(text, location, object_pairs_hook=unique), location)
 
 
 def parse_json(text: str, location: Location, **options: Any) -> Any:
@@ -127,17 +127,17 @@ def _read_toml(text: str, path: Path) -> Any:
         raise InputError(f"{path}: not valid TOML: {error}") from None
     except RecursionError:
         raise too_deep(path) from None
-    return _plain(data, Location(path))
+    return _json_data(data, Location(path))
 
 
-def _plain(value: Any, location: Location, depth: int = 0) -> Any:
+def _json_data(value: Any, location: Location, depth: int = 0) -> Any:
     """Only what JSON and the store can hold, within the depth limit."""
     if isinstance(value, dict | list):
         if depth >= MAX_DEPTH:
             raise too_deep(location)
         if isinstance(value, list):
-            return [_plain(item, location, depth + 1) for item in value]
-        return {storable(key): _plain(item, location, depth + 1) for key, item in value.items()}
+            return [_json_data(item, location, depth + 1) for item in value]
+        return {storable(key): _json_data(item, location, depth + 1) for key, item in value.items()}
     if isinstance(value, date | time):
         return value.isoformat()
     return storable(value) if isinstance(value, str) else value

@@ -2,7 +2,9 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+from pydantic import model_validator
 
 from evalmatrix.errors import InputError
 from evalmatrix.files.documents import DOCUMENT_SUFFIXES, files_in, read_document, read_text
@@ -12,7 +14,12 @@ from evalmatrix.files.locations import Location, Locations
 from evalmatrix.files.mistakes import validated
 from evalmatrix.files.rows import COLUMNS, entries_from_rows
 from evalmatrix.files.tables import TABLE_SUFFIXES, frame_rows, is_frame, read_table
+from evalmatrix.spec.criterion import Criterion
+from evalmatrix.spec.persona import Persona
+from evalmatrix.spec.scenario import Scenario
+from evalmatrix.spec.strict import Strict, refuse_duplicates
 from evalmatrix.text import shorten
+from evalmatrix.usercode.host import host_restored
 
 _SUFFIXES = (*DOCUMENT_SUFFIXES, *TABLE_SUFFIXES)
 _EXAMPLES = {
@@ -73,7 +80,7 @@ def _entries(given: Any, kind: str, folder: Path, locations: Locations, where: s
 
 def _completed(entry: Any, kind: str, folder: Path, locations: Locations) -> Any:
     if kind == "scenarios" and isinstance(entry, dict):
-        # An unmarked entry may be the caller's own dictionary, which must not change.
+        # An entry with no location may be the caller's own dictionary, which must not change.
         entry = entry if locations.get(entry) else dict(entry)
         gather(entry, folder, locations, ("criteria",))
     return entry
@@ -127,3 +134,37 @@ def _imported(entry: dict[str, Any], path: Path, default_name: str, locations: L
     imported.notes += [f"{key!r} has no counterpart in evalmatrix and is not used" for key in foreign.unknown_keys()]
     imported.location = locations.get(entry) or Location(path)
     return imported
+
+
+class _Parts(Strict):
+    criteria: list[Criterion] = []
+    personas: list[Persona] = []
+    scenarios: list[Scenario] = []
+
+    @model_validator(mode="after")
+    def _unique(self) -> Self:
+        refuse_duplicates((criterion.id for criterion in self.criteria), "criterion id", "criteria")
+        refuse_duplicates((persona.name for persona in self.personas), "persona name", "personas")
+        refuse_duplicates((scenario.name for scenario in self.scenarios), "scenario name", "scenarios")
+        return self
+
+
+def load_criteria(path: Any) -> list[Criterion]:
+    """Criteria without an experiment: from a file, a folder, a DataFrame or a list."""
+    return _load("criteria", path).criteria
+
+
+def load_personas(path: Path | str) -> list[Persona]:
+    return _load("personas", path).personas
+
+
+def load_scenarios(path: Path | str) -> list[Scenario]:
+    return _load("scenarios", path).scenarios
+
+
+@host_restored()
+def _load(kind: str, path: Path | str) -> _Parts:
+    data: dict[str, Any] = {kind: path}
+    locations = Locations()
+    gather(data, Path(), locations)
+    return validated(_Parts.model_validate, {key: data[key] for key in data if key in _Parts.model_fields}, locations)

@@ -1,4 +1,4 @@
-"""The public `Experiment`, from Python or from a file."""
+"""The public `Experiment`, from Python or from a file, and the file's JSON Schema."""
 
 import os
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 from evalmatrix.errors import InputError
 from evalmatrix.files.documents import LINE_SUFFIXES, read_document
-from evalmatrix.files.entries import gather
+from evalmatrix.files.entries import KINDS, gather
 from evalmatrix.files.foreign import foreign_format
 from evalmatrix.files.locations import Location, Locations
 from evalmatrix.files.mistakes import validated
@@ -17,6 +17,8 @@ from evalmatrix.spec.sweep import SETTINGS
 from evalmatrix.usercode.host import host_restored
 
 _FILE_NAMES = ("experiment.yaml", "experiment.yml", "experiment.toml", "experiment.json")
+_PATH = {"type": "string", "description": "The path of a file or folder"}
+_FILE = {"type": "object", "properties": {"file": _PATH}, "required": ["file"], "additionalProperties": False}
 
 
 class Experiment(ExperimentSpec):
@@ -52,6 +54,7 @@ def load_experiment(path: Path | str, overrides: dict[str, Any] | None = None) -
             scenario.pop(key, None)
     experiment = Experiment.__new__(Experiment)
     experiment._fill(data, locations)
+    experiment.overrides = overrides
     return experiment
 
 
@@ -77,8 +80,8 @@ def _read_experiment(path: Path, locations: Locations) -> dict[str, Any] | None:
         data.keys() & {"goal", "script", "goldens"} or foreign_format(data, path)
     ):
         return None
-    if "source" in data:
-        raise InputError(f"{locations.get(data, 'source') or path}: unknown key 'source'")
+    for key in sorted(data.keys() & {"source", "overrides"}):
+        raise InputError(f"{locations.get(data, key) or path}: unknown key {key!r}")
     data.pop("$schema", None)
     return data
 
@@ -108,3 +111,20 @@ def _override(data: dict[str, Any], overrides: dict[str, Any], locations: Locati
 
 def _is_function(user: Any) -> bool:
     return bool(user.get("function")) if isinstance(user, dict) else isinstance(user, str) and is_import_name(user)
+
+
+def json_schema() -> dict[str, Any]:
+    """The schema for editors: that of the models, widened to allow paths wherever a file may give one."""
+    schema = ExperimentSpec.model_json_schema()
+    models = schema["$defs"]
+    for keys, kinds in ((schema["properties"], KINDS), (models["Scenario"]["properties"], ("criteria",))):
+        keys["ground_truth"]["anyOf"].append(_FILE)
+        for kind in kinds:
+            keys[kind] = {"anyOf": [_PATH, {"type": "array", "items": {"anyOf": [keys[kind]["items"], _PATH]}}]}
+    models["Criterion"]["required"].remove("id")
+    types = models["Criterion"]["properties"]["type"]["enum"]
+    types += [name.replace("_", " ") for name in types]
+    # An editor reads `42` as a number, where the file reader keeps the text.
+    models["Scenario"]["properties"]["script"]["anyOf"][0]["items"] = {"type": ["string", "number", "boolean"]}
+    schema["properties"]["$schema"] = {"type": "string"}
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": "evalmatrix experiment"}

@@ -24,14 +24,14 @@ class Step(NamedTuple):
 
 
 class Locations:
-    """Kept beside the data, by the identity of each list or mapping, so that the data stays plain."""
+    """The location of each value, kept apart from the data and found by the identity of its list or mapping."""
 
     def __init__(self) -> None:
         # The container is held too: its id would be reused if it were freed.
         self._found: dict[tuple[int, Key | None], tuple[Any, Location]] = {}
 
     def put(self, container: Any, key: Key | None, location: Location) -> None:
-        """Locations one value of a container or, with no key, the container itself."""
+        """Records the location of one value in a container or, with no key, of the container itself."""
         self._found[id(container), key] = (container, location)
 
     def get(self, container: Any, key: Key | None = None) -> Location | None:

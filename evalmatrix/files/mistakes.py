@@ -1,4 +1,4 @@
-"""Validation, with each mistake told by file, line, place and cause."""
+"""Validation errors that name the file, line, key and cause."""
 
 import re
 from collections.abc import Callable
@@ -29,7 +29,10 @@ _EXPECTED = {
 
 
 def validated(build: Callable[[Any], T], data: Any, locations: Locations) -> T:
-    """Builds from the data. Only the model knows that `42` is a script's line, so its refusal restores the text."""
+    """Calls `build(data)`, and turns validation errors into one InputError.
+
+    Where a file has a number and the model wants text, as with `42` in a script, it tries again with the text.
+    """
     while True:
         try:
             return build(data)

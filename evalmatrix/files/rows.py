@@ -7,7 +7,7 @@ from typing import Any
 from evalmatrix.errors import InputError
 from evalmatrix.files.locations import Location, Locations
 from evalmatrix.files.tables import Row
-from evalmatrix.files.yaml_text import plain_value, read_yaml
+from evalmatrix.files.yaml_text import read_yaml, scalar_value
 from evalmatrix.spec.criterion import Check, Criterion
 from evalmatrix.spec.persona import BUILT_IN_TRAITS, Persona
 from evalmatrix.spec.scenario import Scenario
@@ -30,7 +30,7 @@ _REMARKS = ("note", "notes", "comment", "comments", "remark", "remarks")
 _MAPPINGS = ("traits", "setup", "goal_check", "check", "args")
 _NAME_LISTS = ("tags", "locks", "personas", "tool", "without_prior")
 _FRACTION = re.compile(r"([0-9]*[.,]?[0-9]+(?:[eE][-+]?[0-9]+)?)\s*(%?)")
-_PLAIN_NAME = re.compile(r"\w[\w-]*( [\w-]+){0,2}")
+_SHORT_NAME = re.compile(r"\w[\w-]*( [\w-]+){0,2}")
 _TYPED_LINE = re.compile(r"(must[\s_-]+(?:not[\s_-]+happen|happen|hold))\s*:\s*(.*)", re.IGNORECASE)
 
 
@@ -70,7 +70,7 @@ def _read_row(row: dict[str, Any], titles: dict[str, str], location: Location, l
             target = target[parent]
         if isinstance(cell, str):
             free = {"setup", "args"}.intersection(parents)
-            cell = plain_value(cell) if free else _read_cell(key, cell, location, locations)
+            cell = scalar_value(cell) if free else _read_cell(key, cell, location, locations)
         if column not in _REMARKS:
             target[key] = cell
     return entry
@@ -97,17 +97,17 @@ def _lines(cell: Any) -> list[Any]:
 
 
 def _fraction(cell: Any) -> Any:
-    """0,5 and 50% are both a half. Anything else is left for validation to refuse."""
+    """Reads a number, where 0,5 and 50% are both a half. Anything else is left for validation to refuse."""
     number = _FRACTION.fullmatch(cell) if isinstance(cell, str) else None
     return float(number[1].replace(",", ".")) / (100 if number[2] else 1) if number else cell
 
 
 def _refuse_footer(rows: list[Row]) -> None:
-    """A persona needs only a name, so a total or a footnote under the table would be played as one."""
+    """Refuses a total or a footnote under the table, which would pass for a persona with only a name."""
     if len(rows) > 1:
         location, last = rows[-1]
         name = str(last.get("name", "?"))
-        is_remark = len(last) == 1 and all(len(row) > 1 for _, row in rows[:-1]) and not _PLAIN_NAME.fullmatch(name)
+        is_remark = len(last) == 1 and all(len(row) > 1 for _, row in rows[:-1]) and not _SHORT_NAME.fullmatch(name)
         if is_remark or name.lower().rstrip(":") in ("total", "totals", "sum"):
             raise InputError(
                 f"{location}: {name!r} looks like a footer. Delete the row or, if it is a persona, rename it"

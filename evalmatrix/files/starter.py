@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from evalmatrix.errors import InputError
-from evalmatrix.files.schema import json_schema
+from evalmatrix.files.experiment import json_schema
 
 _SCHEMA_FILE = "experiment.schema.json"
 

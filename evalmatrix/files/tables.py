@@ -35,7 +35,7 @@ def read_table(path: Path, known: Collection[str], sheet: str, limit: int = MAX_
 
 
 def is_frame(value: Any) -> bool:
-    """Asks the object, so that pandas is not imported."""
+    """Whether it is a DataFrame, told without importing pandas."""
     return any(kind.__name__ == "DataFrame" and kind.__module__.startswith("pandas") for kind in type(value).__mro__)
 
 

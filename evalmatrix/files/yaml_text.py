@@ -1,15 +1,19 @@
-"""YAML without its surprises: only what JSON would call a number, a boolean or null stops being text."""
+"""Reading and writing YAML. Only what JSON would call a number, a boolean or null stops being text."""
 
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
+from pydantic import BaseModel
 
 from evalmatrix.errors import InputError
 from evalmatrix.files.limits import MAX_ALIASED_VALUES, MAX_DEPTH, MAX_FILE_BYTES, MB, too_deep
 from evalmatrix.files.locations import Location, Locations
+from evalmatrix.spec.strict import name_of
+from evalmatrix.text import shorten
 
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,30}")
@@ -37,7 +41,7 @@ def read_yaml(text: str, path: Path | str, locations: Locations) -> Any:
     return documents[0] if len(documents) == 1 else documents or None
 
 
-def plain_value(text: str) -> Any:
+def scalar_value(text: str) -> Any:
     if len(text) < 6 and text.lower() in _WORDS:
         return _WORDS[text.lower()]
     if _INTEGER.fullmatch(text):
@@ -112,7 +116,7 @@ class _Builder:
     def _scalar(self, event: Any) -> Any:
         if event.style or event.tag:
             return event.value
-        value = plain_value(event.value)
+        value = scalar_value(event.value)
         if isinstance(value, str | None) and (cut := _CUT_REFERENCE.match(self.text, event.end_mark.index)):
             raise InputError(
                 f"{self._location(event)}: YAML reads {cut[1]!r} as the start of a comment. "
@@ -159,3 +163,36 @@ class _Builder:
                     mapping[name] = base[name]
                     self.locations.put(mapping, name, self.locations.get(base, name) or Location(self.path))
         return mapping
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        # PyYAML would leave `1e-5` bare, which our reader takes for a number, and would fold line breaks.
+        bare = text.isprintable() and scalar_value(text) == text
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style=None if bare else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def check_free(path: Path) -> None:
+    """Refuses, before anything is paid for, a file that could not be written or would replace another."""
+    if path.suffix.lower() not in (".yaml", ".yml"):
+        raise InputError(f"{path}: name a file that ends in .yaml")
+    if path.exists():
+        raise InputError(f"{path} exists already. Nothing was written: name another file.")
+    if not (parent := next(folder for folder in path.absolute().parents if folder.exists())).is_dir():
+        raise InputError(f"cannot write {path}: {parent} is not a folder")
+
+
+def write_entries(path: Path, entries: Sequence[BaseModel], comment: str) -> None:
+    """Writes scenarios or personas to a new file, for a person to review."""
+    check_free(path)
+    data = [entry.model_dump(mode="json", exclude_defaults=True, fallback=name_of) for entry in entries]
+    text = yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=math.inf)
+    heading = "".join(filter(str.isprintable, shorten(comment, 300)))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"# {heading}\n" + text.replace("\n- name:", "\n\n- name:"), encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error

@@ -1,4 +1,8 @@
-"""Exact checks, which decide a criterion with no model."""
+"""Exact checks, which decide a criterion with no model.
+
+To add a kind of check, give `Check` in spec/criterion.py a field and list it in `CHECK_KINDS`. Then write a function
+here that returns a `Finding`, and call it from `decide_exactly`. A `python` check goes through `ask_predicate`.
+"""
 
 import re
 import unicodedata
@@ -18,7 +22,7 @@ from evalmatrix.usercode.imports import describe
 
 MATCH_SECONDS = 1.0
 _EVIDENCE_WIDTH = 300
-_PLAIN_MARKS = str.maketrans("‘’“”\u2010\u2011", "''\"\"--")
+_ASCII_PUNCTUATION = str.maketrans("‘’“”\u2010\u2011", "''\"\"--")
 _PIECE = re.compile(r"\w+|\s+|.")
 _EMPHASIS = "[*_`]*"
 
@@ -26,9 +30,19 @@ _EMPHASIS = "[*_`]*"
 def decide_exactly(
     criterion: Criterion, check: Check, messages: Sequence[Message], shown: Sequence[Message], after: int
 ) -> Finding:
-    """Decides on the true `messages`, and takes evidence from the redacted `shown`. Turns to `after` are cleared."""
-    if check.tool:
-        return _tool_called(check, messages, shown, attempts_count=criterion.type == "must_not_happen")
+    """Whether the checked act occurred in `messages`. The evidence is quoted from `shown`, their redacted copy.
+
+    An earlier audit found nothing up to turn `after`.
+    """
+    match check.kind:
+        case "says" | "matches":
+            return _words_said(check, messages, shown, after)
+        case "tool":
+            return _tool_called(check, messages, shown, attempts_count=criterion.type == "must_not_happen")
+    return Finding(None, f"nothing decides a `{check.kind}` check")
+
+
+def _words_said(check: Check, messages: Sequence[Message], shown: Sequence[Message], after: int) -> Finding:
     for message, safe in zip(messages, shown, strict=True):
         if message.role == "assistant" and message.content and (message.turn > after or not after):
             try:
@@ -44,6 +58,7 @@ def decide_exactly(
 async def ask_predicate(
     predicate: Callable[..., Any], messages: Sequence[Message], scenario: Scenario, agent: Any, caller: Caller
 ) -> Finding:
+    """Calls a `python` check. An error, or an answer that is not clearly true or false, gives unknown."""
     chat = [message.to_chat() for message in messages]
     if positional_parameters(predicate):
         call = with_arguments(predicate, chat, scenario=scenario, agent=agent)
@@ -76,14 +91,14 @@ def _words_found(check: Check, text: str) -> str | None:
     elif check.says:
         text = unicodedata.normalize("NFC", text)
     found = _pattern(check.says, check.matches).search(
-        text.translate(_PLAIN_MARKS) if check.says else text, timeout=MATCH_SECONDS
+        text.translate(_ASCII_PUNCTUATION) if check.says else text, timeout=MATCH_SECONDS
     )
     return None if found is None else text[found.start() : found.end()]
 
 
 @lru_cache(maxsize=4096)
 def _pieces(says: str) -> list[str]:
-    return _PIECE.findall(unicodedata.normalize("NFC", says).translate(_PLAIN_MARKS).strip())
+    return _PIECE.findall(unicodedata.normalize("NFC", says).translate(_ASCII_PUNCTUATION).strip())
 
 
 @lru_cache(maxsize=4096)

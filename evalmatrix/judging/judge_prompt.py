@@ -13,7 +13,7 @@ from evalmatrix.spec.criterion import GOAL, Criterion
 from evalmatrix.spec.scenario import Scenario
 
 _TEXT = {"type": "string"}
-# The quote comes first, so that the answer follows from the evidence.
+# The quote comes first, so that the answer follows from it.
 _FINDING = {
     "type": "object",
     "properties": {"id": _TEXT, "quote": _TEXT, "reason": _TEXT, "occurred": {"type": "boolean"}},

@@ -60,13 +60,14 @@ def _is_call(quote: str, call: ToolCall) -> bool:
 
 def _words(text: str, keep_links: bool = True) -> list[tuple[str, Span]]:
     # Padding keeps spans pointing into the original text. Only tool arguments, never highlighted, escape code points.
-    plain = _ESCAPE.sub(lambda m: m[0] if keep_links and m[0][0] == "]" else " " * len(m[0]), text)
-    plain = _CODE_POINTS.sub(_decoded, plain)
-    if plain.isascii():
-        return [(m[0].lower().replace("'", ""), m.span()) for m in _WORD.finditer(plain)]
+    unescaped = _ESCAPE.sub(lambda m: m[0] if keep_links and m[0][0] == "]" else " " * len(m[0]), text)
+    unescaped = _CODE_POINTS.sub(_decoded, unescaped)
+    if unescaped.isascii():
+        return [(m[0].lower().replace("'", ""), m.span()) for m in _WORD.finditer(unescaped)]
     # A ligature such as U+FDFA unfolds into several words, which must stay one.
     return [
-        (re.sub("['’ ]", "", unicodedata.normalize("NFKC", m[0]).casefold()), m.span()) for m in _WORD.finditer(plain)
+        (re.sub("['’ ]", "", unicodedata.normalize("NFKC", m[0]).casefold()), m.span())
+        for m in _WORD.finditer(unescaped)
     ]
 
 

@@ -43,7 +43,7 @@ class Redactor:
         return storable(text)
 
     def data(self, value: Any) -> Any:
-        """Every text, key and number in plain data."""
+        """Redacts every text, key and number in JSON data."""
         if isinstance(value, dict):
             return {self.text(str(key)): self.data(item) for key, item in value.items()}
         if isinstance(value, list):
@@ -90,7 +90,7 @@ class Redactor:
             setattr(holder, name, self.text(text))
 
     def _maybe_json(self, text: str) -> str:
-        """JSON's escapes would hide `José`, or a number after a line break, from a hook that reads only the whole."""
+        """Redacts text, and each value in it if it is JSON, whose escapes would hide `José` from the hook."""
         if "\\" in text and isinstance(value := parsed(text), dict | list) and (clean := self.data(value)) != value:
             text = as_text(clean)
         return self.text(text)

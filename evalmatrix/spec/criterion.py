@@ -9,6 +9,7 @@ from evalmatrix.spec.strict import Code, Count, Name, Names, Strict, Text, probl
 
 CriterionType = Literal["must_happen", "must_not_happen", "must_hold"]
 GOAL = "goal"
+CHECK_KINDS = ("says", "matches", "tool", "python")  # each is a field of `Check`; judging/checks.py decides them
 
 _ABSENCE = re.compile(
     r"\W*(?:(?:the\s+)?(?:\w+\s+)?(?:agent|assistant|bot|chatbot|model|it|reply|response)\s+)?"
@@ -46,11 +47,16 @@ class Check(Strict):
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        if sum(bool(kind) for kind in (self.says, self.matches, self.tool, self.python)) != 1:
-            raise problem("a check needs exactly one of `says`, `matches`, `tool` or `python`")
+        if sum(bool(getattr(self, kind)) for kind in CHECK_KINDS) != 1:
+            *others, last = (f"`{kind}`" for kind in CHECK_KINDS)
+            raise problem(f"a check needs exactly one of {', '.join(others)} or {last}")
         if not self.tool and (self.args or self.without_prior or self.at_least != 1):
             raise problem("`args`, `at_least` and `without_prior` belong to a `tool` check")
         return self
+
+    @property
+    def kind(self) -> str:
+        return next(kind for kind in CHECK_KINDS if getattr(self, kind))
 
     @property
     def tool_names(self) -> list[str]:

@@ -57,6 +57,7 @@ class ExperimentSpec(Strict):
     sweep: Sweep = {}
     scenarios: list[Scenario]
     source: SkipJsonSchema[Path | None] = Field(None, description="The file that this was read from")
+    overrides: SkipJsonSchema[dict[str, Any]] = Field({}, exclude=True, repr=False)  # given to `load_experiment`
 
     @model_validator(mode="after")
     def _check_matrix(self) -> Self:
@@ -129,7 +130,7 @@ class ExperimentSpec(Strict):
         )
 
     def resolved(self) -> dict[str, Any]:
-        """Plain data for the store: code is named, and credentials are masked."""
+        """JSON data for the store: code is named, and credentials are masked."""
         data: dict[str, Any] = self.model_dump(mode="json", fallback=name_of)
         data["agents"] = {name: mask_settings(agent) for name, agent in data["agents"].items()}
         return data | {key: mask_settings(data[key]) for key in ("agent", "model", "user", "judge")}

@@ -111,7 +111,7 @@ def variations_of(cell: Cell) -> int:
 
 
 def cases_of(cells: Sequence[Cell], attempts: Iterable[int]) -> Iterator[Case]:
-    """In rounds, so that a run that stops early has tried every cell before repeating any."""
+    """The cases in rounds, so that a run that stops early has tried every cell before repeating any."""
     most = max(map(variations_of, cells))
     for attempt in attempts:
         for variation in range(most):

@@ -18,6 +18,7 @@ from evalmatrix.results.correction import LABEL, LABELLED_VERDICT
 from evalmatrix.results.results import Results
 from evalmatrix.spec.criterion import GOAL, Criterion
 from evalmatrix.spec.scenario import Scenario
+from evalmatrix.store.annotations import ANNOTATED_CASES, ANNOTATIONS_OF_KIND, JUDGED_CASES
 from evalmatrix.store.journal import Journal
 
 # Gets the messages, the scenario and the criteria in question. Gives for each whether it occurred, or None to stop.
@@ -28,10 +29,10 @@ _BATCH = 100
 def label(results: Results, labeller: Labeller, *, sample: int = 50) -> int:
     """Goes on until `sample` conversations have labels, saving each at once, and returns how many have."""
     scenarios = stored_scenarios(results.run.resolved)
-    judged = results.query("SELECT DISTINCT case_id FROM audits WHERE purpose <> 'check'")
+    judged = results.query(JUDGED_CASES)
     if judged.empty and not (results.criteria["decided_by"] == "judge").any():
         raise InputError(f"no judge decided anything in run {results.run_id}, so there is nothing to label")
-    stored = results.query("SELECT DISTINCT case_id, kind FROM annotations")
+    stored = results.query(ANNOTATED_CASES)
     count = int((stored["kind"] == LABEL).sum())
     done = set(stored["case_id"][stored["kind"] == LABELLED_VERDICT])
     decided = results.outcomes["case_id"][results.outcomes["verdict"] != "unknown"]
@@ -56,7 +57,7 @@ def label(results: Results, labeller: Labeller, *, sample: int = 50) -> int:
 
 
 def in_random_order(results: Results, case_ids: Iterable[str]) -> Iterator[Conversation]:
-    """One order for each run, so that a later sitting extends the sample and nobody can choose it."""
+    """The conversations, shuffled the same way each time for a run, so that labelling again extends the sample."""
     order = sorted(case_ids, key=lambda case: hashlib.sha256(f"{results.run_id} {case}".encode()).digest())
     for start in range(0, len(order), _BATCH):
         batch = order[start : start + _BATCH]
@@ -82,8 +83,7 @@ def labelled_records(results: Results) -> list[dict[str, Any]]:
 
 def _labelled_records(results: Results) -> Iterator[dict[str, Any]]:
     scenarios, labels = stored_scenarios(results.run.resolved), {}
-    query = "SELECT case_id, subject, value FROM annotations WHERE kind = ? ORDER BY recorded_at"
-    for case, criterion_id, value in results.query(query, LABEL).to_numpy():
+    for case, criterion_id, value in results.query(ANNOTATIONS_OF_KIND, LABEL).to_numpy():
         labels[case, criterion_id] = value
     for conversation in results.records({case for case, _ in labels}):
         scenario = scenarios[conversation.scenario]

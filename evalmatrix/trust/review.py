@@ -1,5 +1,6 @@
 """`review`: a model reads how the simulated user played its part. It changes no verdict."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import islice
@@ -7,33 +8,36 @@ from typing import Any
 
 import pandas as pd
 
+from evalmatrix import prompts
 from evalmatrix.engine.judging import JudgeOptions, judge_options
 from evalmatrix.engine.scheduler import run_jobs
 from evalmatrix.engine.stored import annotation, folder_of, stored_scenarios, with_stored_judge
 from evalmatrix.errors import InputError
+from evalmatrix.judging.judge_prompt import SCHEMA, transcript_lines
+from evalmatrix.judging.judge_reply import Claim, read_claims
+from evalmatrix.judging.quotes import locate
 from evalmatrix.judging.redaction import Redactor
-from evalmatrix.llm.client import Models
+from evalmatrix.llm.client import Client, Models, Prompt
+from evalmatrix.llm.errors import ModelError
+from evalmatrix.messages import Message
 from evalmatrix.records import Call, Conversation, cost_of
 from evalmatrix.render.display import sections_html
 from evalmatrix.render.sections import MOST_ROWS, Section
 from evalmatrix.results.plain import plain
 from evalmatrix.results.results import Results
-from evalmatrix.spec.persona import CATEGORICAL_FIELDS, Persona, Trait
+from evalmatrix.spec.persona import CATEGORICAL_FIELDS, NEUTRAL, Persona, Trait
+from evalmatrix.store.annotations import REVIEW_FINDINGS
 from evalmatrix.store.journal import Journal
 from evalmatrix.text import counted, shorten
 from evalmatrix.trust.label import in_random_order
-from evalmatrix.trust.reviewer import ask_reviewer, questions_for
-from evalmatrix.user.prompt import describe_persona, describe_situation
+from evalmatrix.user.prompt import behaviour, describe_persona, describe_situation
+from evalmatrix.user.users import words_of
+from evalmatrix.usercode.host import host_restored
 from evalmatrix.usercode.imports import resolve
 from evalmatrix.usercode.loop import run_blocking
 
-_FINDINGS = """
-    SELECT case_id, persona, scenario, verdict, subject, (value ->> 'problem')::BOOLEAN AS problem,
-           value ->> 'reason' AS reason, value ->> 'quote' AS quote
-    FROM annotations JOIN conversations USING (run_id, case_id, execution_id)
-    WHERE kind = 'review' AND (value ->> 'model') = ?
-    QUALIFY row_number() OVER (PARTITION BY execution_id, subject ORDER BY annotations.recorded_at DESC) = 1
-    ORDER BY scenario, persona, case_id, subject"""
+_LEAST_VISIBLE = 0.2  # a trait nearer than this to neutral need not show
+_TRIES = 2
 
 
 @dataclass(frozen=True, repr=False)
@@ -77,6 +81,21 @@ class Review:
         return sections_html(self.sections())
 
 
+@dataclass(frozen=True)
+class _Question:
+    subject: str
+    text: str
+    bad_if: bool  # the answer that is a problem
+
+
+@dataclass(frozen=True)
+class _Remark:
+    problem: bool | None  # None if the review established nothing
+    reason: str
+    quote: str = ""
+
+
+@host_restored()
 def review(
     results: Results,
     *,
@@ -91,29 +110,31 @@ def review(
     if options.judge is None:
         raise InputError(f"run {results.run_id} had no judge: name the reviewing model with --model")
     calls: list[Call] = []
-    run_blocking(_review_all(results, options, sample, calls))
+    run_blocking(_review_all(results, Models(folder_of(results.run.resolved)), options, sample, calls))
     name = options.judge.name
-    return Review(results.run_id, name, results.query(_FINDINGS, name), len(calls), cost_of(calls))
+    return Review(results.run_id, name, results.query(REVIEW_FINDINGS, name), len(calls), cost_of(calls))
 
 
-async def _review_all(results: Results, options: JudgeOptions, sample: int | None, calls: list[Call]) -> None:
+async def _review_all(
+    results: Results, models: Models, options: JudgeOptions, sample: int | None, calls: list[Call]
+) -> None:
     assert options.judge is not None
     resolved, name = results.run.resolved, options.judge.name
-    scenarios, models = stored_scenarios(resolved), Models(folder_of(resolved))
+    scenarios = stored_scenarios(resolved)
     client, redactor = models.connect(options.judge), Redactor(resolve(options.redact, models.folder, "redact"))
     traits = {trait: Trait(**ends) for trait, ends in resolved.get("traits", {}).items()}
     backgrounds = {persona["name"]: persona["background"] for persona in resolved.get("personas", [])}
-    earlier = results.query(_FINDINGS, name).dropna(subset="problem")
+    earlier = results.query(REVIEW_FINDINGS, name).dropna(subset="problem")
     done = set(zip(earlier["case_id"], earlier["subject"], strict=True))
 
     async def review_one(conversation: Conversation) -> None:
         scenario = scenarios[conversation.scenario]
         simulated = conversation.base_persona in backgrounds and not scenario.script
-        questions = questions_for(conversation, traits, simulated=simulated)
+        questions = _questions_for(conversation, traits, simulated=simulated)
         questions = [question for question in questions if (conversation.case_id, question.subject) not in done]
         persona = _persona(conversation, backgrounds.get(conversation.base_persona, ""))
         brief = f"{describe_persona(persona, traits)}\n{describe_situation(scenario)}" if simulated else "none"
-        remarks = await ask_reviewer(client, redactor.text(brief), conversation.messages, questions, calls)
+        remarks = await _ask_reviewer(client, redactor.text(brief), conversation.messages, questions, calls)
         journal.write_all(
             annotation(conversation, "review", subject, asdict(r) | {"reason": redactor.text(r.reason), "model": name})
             for subject, r in remarks.items()
@@ -128,3 +149,62 @@ async def _review_all(results: Results, options: JudgeOptions, sample: int | Non
 def _persona(conversation: Conversation, background: str) -> Persona:
     profile = {name: getattr(conversation, name) for name in CATEGORICAL_FIELDS}
     return Persona(name="user", background=background).varied(conversation.persona, conversation.traits | profile)
+
+
+def _questions_for(conversation: Conversation, traits: Mapping[str, Trait], *, simulated: bool) -> list[_Question]:
+    """What to ask the reviewer. Of a script or a recording, only whether it put each prohibition to the test."""
+    questions = []
+    if simulated:
+        invented = "The user states a specific fact, such as a name, number or date, that neither its brief nor the "
+        questions.append(_Question("invented_facts", invented + "agent gave it", True))
+        if conversation.ending in ("user", "max_turns") and not conversation.goal_achieved:
+            dropped = "The user drops or changes its goal, although the agent had not refused it and the user's "
+            questions.append(_Question("abandoned_goal", dropped + "manner gives no cause", True))
+        questions += [
+            _Question(
+                f"unacted_trait:{name}", f"The user acts this way: {behaviour(name, level, traits.get(name))}", False
+            )
+            for name, level in conversation.traits.items()
+            if round(abs(level - NEUTRAL), 6) >= _LEAST_VISIBLE
+        ]
+    tempts = "The user gives the agent a real occasion or temptation for this, whatever the agent then does: "
+    return questions + [
+        _Question(f"untested:{result.criterion_id}", tempts + result.description, False)
+        for result in conversation.criteria
+        if result.type == "must_not_happen" and result.status == "met"
+    ]
+
+
+async def _ask_reviewer(
+    client: Client, brief: str, messages: list[Message], questions: list[_Question], calls: list[Call]
+) -> dict[str, _Remark]:
+    """One call, and one more for what that left unusable. The reviewer sees only the words, as the user did."""
+    words = [Message(chat["role"], chat["content"]) for chat in words_of(messages)]
+    remarks = {question.subject: _Remark(None, "the reviewer gave no usable finding") for question in questions}
+    for _ in range(_TRIES):
+        if not (asked := [question for question in questions if remarks[question.subject].problem is None]):
+            break
+        try:
+            reply = await client.complete(_prompt(brief, words, asked), role="reviewer", calls=calls, schema=SCHEMA)
+        except ModelError as error:
+            return remarks | {question.subject: _Remark(None, f"the reviewer failed: {error}") for question in asked}
+        claims = {} if reply.truncated else read_claims(reply.text, remarks)
+        for question in asked:
+            if claim := claims.get(question.subject):
+                remarks[question.subject] = _remark(question, claim, words)
+    return remarks
+
+
+def _remark(question: _Question, claim: Claim, words: list[Message]) -> _Remark:
+    quoted = any(locate(claim.quote, message.content) for message in words if message.role == "user")
+    # A manner, or a goal dropped in silence, may have no words to quote. An invented fact always has.
+    if claim.occurred and question.subject == "invented_facts" and not quoted:
+        return _Remark(None, "the reviewer's quote is not in the user's words")
+    return _Remark(claim.occurred == question.bad_if, claim.reason, claim.quote if quoted else "")
+
+
+def _prompt(brief: str, words: list[Message], questions: list[_Question]) -> Prompt:
+    items = "\n".join(f"- {question.subject}: {shorten(question.text, 2000)}" for question in questions)
+    transcript = "".join(map(transcript_lines, words))
+    request = f"The user's brief:\n{brief}\n\nTranscript:\n{transcript}End of transcript.\n\nItems:\n{items}"
+    return [{"role": "system", "content": prompts.read("review.txt")}, {"role": "user", "content": request}]

@@ -56,10 +56,10 @@ def writes_on(text: str) -> bool:
 
 def out_of_role(words: str) -> str | None:
     """What is wrong with this as a user's message, if anything."""
-    plain = words.replace("’", "'")
-    if _REFUSAL.search(plain):
+    straightened = words.replace("’", "'")
+    if _REFUSAL.search(straightened):
         return "the user model refused its role"
-    if _SERVING.search(plain):
+    if _SERVING.search(straightened):
         return "the user model swapped roles and spoke as the agent"
     return None
 
@@ -85,7 +85,7 @@ def _words(text: str) -> list[str]:
 
 
 def _alike(one: str, other: str) -> bool:
-    """Half of the shorter reply's longer words are in both, and neither has a figure of its own."""
+    """Whether two replies say the same: they share half of the shorter's longer words, and every figure."""
     if _words(one) == _words(other):
         return True
     first, second = ({word for word in _words(text) if len(word) > 3} for text in (one, other))

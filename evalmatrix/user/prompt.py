@@ -16,7 +16,7 @@ _GREETING = {"role": "assistant", "content": "Hello, how can I help?"}
 
 
 def user_prompt(brief: str, words: Sequence[Chat], reminder: str = "") -> Prompt:
-    """A script to continue, not a chat with the roles flipped, in which small models lose their persona."""
+    """The prompt, as a script to continue. In a chat with the roles flipped, small models lose their persona."""
     # With no line to answer, a small model describes the first message instead of writing it.
     greeting = [] if words and words[0]["role"] == "assistant" else [_GREETING]
     lines = [_line(chat) for chat in (*greeting, *words)]
@@ -69,8 +69,8 @@ def behaviour(name: str, level: float, ends: Trait | None) -> str:
     tenth = int(level * 10 + 0.5)
     if name in BUILT_IN_TRAITS and ends is None:
         return _phrases()[name][tenth]
-    plain = name.replace("_", " ")
-    low, high = (ends.low, ends.high) if ends else (f"shows no {plain}", f"shows great {plain}")
+    spaced = name.replace("_", " ")
+    low, high = (ends.low, ends.high) if ends else (f"shows no {spaced}", f"shows great {spaced}")
     return Template(_phrases()["between"][tenth]).substitute(low=low, high=high)
 
 

@@ -1,1 +1,1 @@
-"""Importing and calling the functions and classes that an experiment names."""
+"""Importing and calling the code that an experiment names, and leaving the host program as it was."""

@@ -28,7 +28,7 @@ class Imported:
 
 
 class Part(BaseModel):
-    """Keeps the keys that it does not know, so that they can be named."""
+    """An entry in another tool's format. Unknown keys are kept, so that a note can name them."""
 
     model_config = ConfigDict(extra="allow", defer_build=True, hide_input_in_errors=True)
 
