@@ -150,7 +150,7 @@ def _as_agent(value: Any) -> Any:
 
 
 def _fit(kind: type[Strict], keys: dict[str, Any]) -> tuple[int, bool]:
-    """Validates a mapping as the kind of agent that knows most of its keys, so a misspelt `url` is named as one."""
+    """How well the keys fit a kind of agent. The best fit validates them, so a misspelt `url` is named as one."""
     required = all(name in keys for name, field in kind.model_fields.items() if field.is_required())
     return len(keys.keys() & kind.model_fields.keys()), required
 

@@ -14,10 +14,10 @@ from evalmatrix.errors import InputError
 from evalmatrix.judging.verdict import NORMAL_ENDINGS, Finding, Ledger
 from evalmatrix.messages import Message
 from evalmatrix.records import Conversation, Verdict
-from evalmatrix.results.correction import LABEL, LABELLED_VERDICT
-from evalmatrix.results.results import Results
+from evalmatrix.render.results import Results
 from evalmatrix.spec.criterion import GOAL, Criterion
 from evalmatrix.spec.scenario import Scenario
+from evalmatrix.store.analysis import LABEL, LABELLED_VERDICT
 from evalmatrix.store.annotations import ANNOTATED_CASES, ANNOTATIONS_OF_KIND, JUDGED_CASES
 from evalmatrix.store.journal import Journal
 

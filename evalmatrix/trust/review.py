@@ -21,10 +21,9 @@ from evalmatrix.llm.client import Client, Models, Prompt
 from evalmatrix.llm.errors import ModelError
 from evalmatrix.messages import Message
 from evalmatrix.records import Call, Conversation, cost_of
-from evalmatrix.render.display import sections_html
-from evalmatrix.render.sections import MOST_ROWS, Section
-from evalmatrix.results.plain import plain
-from evalmatrix.results.results import Results
+from evalmatrix.render.results import Results
+from evalmatrix.render.sections import MOST_ROWS, Section, sections_html
+from evalmatrix.results.formatting import json_data
 from evalmatrix.spec.persona import CATEGORICAL_FIELDS, NEUTRAL, Persona, Trait
 from evalmatrix.store.annotations import REVIEW_FINDINGS
 from evalmatrix.store.journal import Journal
@@ -59,17 +58,17 @@ class Review:
         return flags.groupby(self.findings["subject"]).sum().reset_index()
 
     def to_dict(self) -> dict[str, Any]:
-        return dict(plain(self) | {"counts": plain(self.counts)})
+        return dict(json_data(self) | {"counts": json_data(self.counts)})
 
     def sections(self) -> list[Section]:
         cost = "an unknown cost" if self.cost is None else f"${self.cost:.4f}"
         line = f"{counted(self.findings['case_id'].nunique(), 'conversation')} reviewed by {self.model}. "
         line += f"This took {counted(self.calls, 'new call')}, at {cost}."
-        counts = [{name: str(value) for name, value in row.items()} for row in plain(self.counts)]
+        counts = [{name: str(value) for name, value in row.items()} for row in json_data(self.counts)]
         rows = [
             {"case": row["case_id"][:8]}
             | {name: shorten(row[name], 160) for name in ("persona", "scenario", "subject", "reason", "quote")}
-            for row in plain(self.problems.head(MOST_ROWS))
+            for row in json_data(self.problems.head(MOST_ROWS))
         ]
         problems = Section("Problems", rows=rows, left_out=len(self.problems) - len(rows))
         return [Section(f"The user in run {self.run_id}", [line], counts)] + [problems] * bool(rows)

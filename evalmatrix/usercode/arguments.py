@@ -45,7 +45,9 @@ def positional_parameters(function: Callable[..., Any]) -> list[inspect.Paramete
 
 def _taken(function: Callable[..., Any], given: int, offered: Sequence[str]) -> tuple[list[str], list[str]]:
     """The offered names that it takes by position, and by name."""
-    left, by_position, by_name = list(offered), [], []
+    by_position: list[str] = []
+    by_name: list[str] = []
+    left = list(offered)
     for index, p in enumerate(_parameters(function)):
         if not left or (_is_positional(p) and index < given):
             continue

@@ -34,7 +34,8 @@ def resolve(target: Any, folder: Path, what: str) -> Any:
 
 def _import(name: str, folder: Path) -> ModuleType:
     importlib.invalidate_caches()
-    sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
+    if sys.path[:1] != [str(folder)]:
+        sys.path.insert(0, str(folder))
     if str(Path.cwd()) not in sys.path:  # where code that is named on the command line usually is
         sys.path.append(str(Path.cwd()))
     module, own = importlib.import_module(name), folder / f"{name}.py"
