@@ -1,7 +1,12 @@
 """The litellm route, on the wire formats of OpenAI, Anthropic and Gemini."""
 
+import asyncio
 import json
+import os
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import pytest
 from model_server import Response, completion, failure, truthful
@@ -9,6 +14,7 @@ from support import must, must_not, play, saying
 
 import evalmatrix as em
 
+pytestmark = pytest.mark.slow
 RULES = [must("amount", "EUR 5"), must_not("voucher", "voucher")]
 MODELS = {
     "openai": "openai/gpt-4o-mini",
@@ -221,3 +227,69 @@ def test_a_daily_or_monthly_limit_stops_the_run(server, provider, reply):
     server.user = lambda request: reply
     with pytest.raises(em.EvalmatrixError, match="quota is spent"):
         converse(provider, timeout=5)
+
+
+HOST = """
+import asyncio, gc, os, sys
+import evalmatrix as em
+
+url, = sys.argv[1:]
+before, hosts = dict(os.environ), set()
+sys.addaudithook(lambda event, arguments: event == "socket.getaddrinfo" and hosts.add(arguments[0]))
+rule = {"type": "must_not_happen", "description": "Swears", "check": {"says": "darn"}}
+for name in ("openai/gpt-4o", "anthropic/claude-haiku-4-5", "gemini/gemini-2.5-flash", "azure/gpt-4o") * 2:
+    agent = {"model": {"name": name, "params": {"api_base": f"{url}/{name}"}}}
+    results = em.run(em.Experiment(agent=agent, scenarios=[{"name": "s", "script": ["Hi"], "criteria": [rule]}]))
+    assert results.gate().passed, name
+    assert dict(os.environ) == before, os.environ.items() ^ before.items()
+assert hosts <= {"127.0.0.1"}, hosts
+gc.collect()
+"""
+
+
+def test_importing_and_calling_litellm_leaves_no_variable_or_socket_and_fetches_nothing(server, monkeypatch):
+    seen_by_litellm = "from-the-file-0123456789"
+    for name in (*MODELS, "azure"):
+        monkeypatch.setenv(f"{name.upper()}_API_KEY", f"key-of-{name}-0123456789")
+    for name in ("LITELLM_OFFLINE_MODE", "LITELLM_LOCAL_MODEL_COST_MAP", "TIKTOKEN_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    # Under `python -c`, litellm's import looks for a .env in the working folder and above it.
+    Path(".env").write_text(f"OPENAI_ORGANIZATION={seen_by_litellm}\n")
+    Path("below").mkdir()
+    server.other = lambda request: wire(
+        next((p for p in MODELS if p in request.path.split("/")[2]), "openai"), request, "Hi"
+    )
+    done = subprocess.run([sys.executable, "-c", HOST, server.url], cwd="below", capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert len(server.requests) == 8 and seen_by_litellm not in str(server.requests)
+
+
+def test_a_hosts_own_litellm_clients_and_settings_outlast_overlapping_runs(server, monkeypatch):
+    from evalmatrix.llm.litellm_settings import litellm, our_settings  # a plain import would fetch prices
+
+    monkeypatch.setenv("OPENAI_API_KEY", "key-0123456789")
+    model = {"name": "openai/gpt-4o-mini", "params": {"api_base": server.url}}
+    scenario = {"name": "s", "goal": "Hear «EUR 5»"}
+
+    def state():
+        cache = litellm.in_memory_llm_clients_cache
+        return cache, dict(cache.cache_dict), litellm.suppress_debug_info, dict(os.environ)
+
+    async def hosts_call():
+        with our_settings():
+            reply = await litellm.acompletion(model["name"], [{"role": "user", "content": "Hi"}], api_base=server.url)
+        return reply.choices[0].message.content
+
+    async def host():
+        await hosts_call()
+        before = state()
+        plans = [em.Experiment(agent=saying("EUR 5"), model=model, scenarios=[scenario], repeat=n) for n in (1, 6)]
+        for results in await asyncio.gather(*(em.arun(plan, store=f"{plan.repeat}.duckdb") for plan in plans)):
+            assert results.gate().passed and not results.calls["retries"].any()
+        assert state() == before
+        clients = [client for client in before[1].values() if hasattr(client, "is_closed")]
+        assert clients and not any(client.is_closed() for client in clients)
+        assert await hosts_call() == "OK"
+        await litellm.close_litellm_async_clients()
+
+    asyncio.run(host())

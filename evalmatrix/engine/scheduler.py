@@ -16,7 +16,10 @@ async def run_jobs(
     concurrency: int | None = None,
     has_room_beside: Callable[[int], bool] = lambda running: True,
 ) -> None:
-    """The first job to raise, or a cancellation, cancels the others and lets them record what they have."""
+    """Runs them all. `has_room_beside` says whether to start one more while that many run.
+
+    The first job to raise, or a cancellation, cancels the others and lets them record what they have.
+    """
     running: set[asyncio.Task[None]] = set()
     errors: list[BaseException] = []
 

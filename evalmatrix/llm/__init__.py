@@ -1,1 +1,1 @@
-"""Model calls: one `complete()`, and the transports under it."""
+"""Model calls: one `complete()`, the transports under it, and the limiter and budget that it obeys."""

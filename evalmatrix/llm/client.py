@@ -4,7 +4,6 @@ import asyncio
 import logging
 import math
 import random
-from collections import Counter
 from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
@@ -29,6 +28,8 @@ log = logging.getLogger(__name__)
 # A message's content may be a list of texts: the parts that recur on the next call, then one that does not.
 Prompt = list[dict[str, Any]]
 _REJECTIONS_BEFORE_FATAL = 3
+_MOST_REFUSALS = 100
+_ON_MODEL_ERROR = retry_if_exception_type(ModelError)
 # The seconds that an agent's turn has left. They run only while a request is out, never while it waits or backs off.
 turn_time_left = ContextVar("turn_time_left", default=math.inf)
 
@@ -154,6 +155,7 @@ class Client:
         return reply
 
     async def _structured(self, request: dict[str, Any], schema: dict[str, Any] | None, call: Call) -> Reply:
+        """Asks for structured output, and again without it if the endpoint refuses."""
         if schema is None or self._takes_schemas is False or "response_format" in request:
             return await self._retried(request, call)
         shape = {"type": "json_schema", "json_schema": {"name": "answer", "strict": True, "schema": schema}}
@@ -171,38 +173,29 @@ class Client:
         return reply
 
     async def _retried(self, request: dict[str, Any], call: Call) -> Reply:
-        started = clock()
-        try:  # most calls succeed, and setting up tenacity costs a fifth of one
-            return await self._send(request, call)
-        except ModelError as error:
-            unseen = [error]
-        failures: Counter[str] = Counter()
-
-        async def attempt() -> Reply:
-            if unseen:
-                raise unseen.pop()
-            return await self._send(request, call)
+        started, failures = clock(), list[str]()
 
         def give_up(state: RetryCallState) -> bool:
             error = _error_of(state)
-            failures[error.kind] += 1
+            failures.append(error.kind)
             if error.kind == "overloaded":
                 # A busy endpoint is worth waiting for while it answers anybody.
                 silent_for = clock() - max(started, self._last_answer or 0)
-                return silent_for + (error.retry_after or 0) > self.model.timeout or failures["overloaded"] > 100
+                too_long = silent_for + (error.retry_after or 0) > self.model.timeout
+                return too_long or failures.count("overloaded") > _MOST_REFUSALS
             if error.kind == "timeout":
-                return failures["timeout"] > min(1, self.model.retries)
-            broken = failures["transient"] + failures["unreachable"]
+                return failures.count("timeout") > min(1, self.model.retries)
+            broken = failures.count("transient") + failures.count("unreachable")
             return error.kind not in ("transient", "unreachable") or broken > self.model.retries
 
         def note(state: RetryCallState) -> None:
             call.retries += 1
             log.info("%s model %s: %s; trying again", call.role, self.model.name, _error_of(state))
 
-        retrying = AsyncRetrying(
-            retry=retry_if_exception_type(ModelError), stop=give_up, wait=_pause, before_sleep=note, reraise=True
-        )
-        reply: Reply = await retrying(attempt)
+        retrying = AsyncRetrying(retry=_ON_MODEL_ERROR, stop=give_up, wait=_pause, before_sleep=note, reraise=True)
+        async for attempt in retrying:
+            with attempt:
+                reply = await self._send(request, call)
         return reply
 
     async def _send(self, request: dict[str, Any], call: Call) -> Reply:
@@ -224,6 +217,7 @@ class Client:
             self.admission.settle(reservation, outcome)
 
     async def _once(self, request: dict[str, Any], call: Call) -> Reply:
+        """One request, within the endpoint's concurrency and the deadline."""
         ticket = await self._limiter.acquire()
         try:
             async with asyncio.timeout(min(self.model.timeout, turn_time_left.get())):
@@ -246,7 +240,7 @@ class Client:
             self._limiter.release()
 
     def _is_fatal(self, error: ModelError) -> bool:
-        """Errors that are one call's bad luck once the model has answered are a wrong setting before that."""
+        """Whether to stop the run. Until the model has answered once, more errors are taken for a wrong setting."""
         if self._last_answer is not None and isinstance(error, ForbiddenError):
             self._rejections += 1
             return self._rejections >= _REJECTIONS_BEFORE_FATAL

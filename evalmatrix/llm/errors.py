@@ -3,7 +3,7 @@
 import math
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from email.utils import parsedate_to_datetime
 from typing import Literal
 
@@ -13,6 +13,7 @@ from evalmatrix.text import parsed, shorten, storable
 
 Kind = Literal["overloaded", "transient", "unreachable", "timeout", "context", "filtered", "rejected", "fatal"]
 OVERLOADED_STATUSES = (429, 503, 529)
+_MOST_CAUSES = 10  # a chain can be a loop
 
 _SPENT = re.compile(
     r"insufficient_quota|credit balance is too low|billing_hard_limit|budget has been exceeded"
@@ -44,6 +45,16 @@ class ForbiddenError(ModelError):
 
 class FatalError(EvalmatrixError):
     """Every further call would fail too, so the run stops."""
+
+
+def causes(error: BaseException, *, implicit: bool = False) -> Iterator[BaseException]:
+    """The error, then each that it was raised from. `implicit` also follows errors that were only being handled."""
+    cause: BaseException | None = error
+    for _ in range(_MOST_CAUSES):
+        if cause is None:
+            return
+        yield cause
+        cause = cause.__cause__ or (cause.__context__ if implicit else None)
 
 
 def quota_is_spent(text: str) -> bool:

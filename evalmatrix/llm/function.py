@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from evalmatrix.llm.errors import OVERLOADED_STATUSES, ModelError, quota_is_spent, retry_after
+from evalmatrix.llm.errors import OVERLOADED_STATUSES, ModelError, causes, quota_is_spent, retry_after
 from evalmatrix.llm.reply import Reply
 from evalmatrix.spec.model import Model
 from evalmatrix.text import as_text
@@ -13,10 +13,7 @@ from evalmatrix.usercode.imports import describe
 
 def load_error(error: BaseException) -> ModelError | None:
     """What it means for the run if users' code failed because a service that it calls is overloaded or unpaid."""
-    cause: BaseException | None = error
-    for _ in range(10):  # frameworks wrap their client's errors
-        if cause is None:
-            break
+    for cause in causes(error):  # frameworks wrap their client's errors
         holders = (cause, getattr(cause, "response", None))
         statuses = [getattr(holder, name, None) for holder in holders for name in ("status_code", "status", "code")]
         if any(isinstance(status, int) and status in OVERLOADED_STATUSES for status in statuses):
@@ -24,7 +21,6 @@ def load_error(error: BaseException) -> ModelError | None:
                 return ModelError("fatal", f"the quota is spent ({describe(cause)})")
             headers = getattr(holders[1], "headers", None) or getattr(cause, "headers", None)
             return ModelError("overloaded", describe(cause), retry_after(headers))
-        cause = cause.__cause__
     return None
 
 

@@ -93,13 +93,15 @@ def _gguf_file(name: str, folder: Path) -> Path:
 
 def _download(repository: str, file: str) -> Path:
     """Shows its progress. A file in the Hub's cache is used without asking the Hub."""
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
-        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+        from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
     except ImportError:
         raise InputError(_MISSING) from None
+    hosts_choice, constants.HF_HUB_DISABLE_TELEMETRY = constants.HF_HUB_DISABLE_TELEMETRY, True
     try:
         cached = try_to_load_from_cache(repository, file)
         return Path(cached if isinstance(cached, str) else hf_hub_download(repository, file))
     except Exception as error:
         raise InputError(f"cannot download {file} from {repository}: {shorten(str(error), 300)}") from None
+    finally:
+        constants.HF_HUB_DISABLE_TELEMETRY = hosts_choice

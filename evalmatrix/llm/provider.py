@@ -1,30 +1,26 @@
 """The transport for a model named the litellm way. Importing this takes seconds, so only a run that needs it does."""
 
 import os
+from contextlib import AsyncExitStack
 from typing import Any
 
 import aiohttp
 
 from evalmatrix.errors import InputError
-from evalmatrix.llm.errors import ModelError, classify
+from evalmatrix.llm.errors import ModelError, causes, classify
 from evalmatrix.llm.http import new_session
 from evalmatrix.llm.keys import MissingKeyError, named_key
+from evalmatrix.llm.litellm_settings import OwnClients, litellm, our_settings
 from evalmatrix.llm.reply import Reply, read_completion
 from evalmatrix.spec.model import Model
 
-# Otherwise litellm fetches prices and tokenizers from hosts that the user did not name.
-os.environ.setdefault("LITELLM_OFFLINE_MODE", "true")
-os.environ.setdefault("LITELLM_LOCAL_MODEL_COST_MAP", "true")
-
-import litellm
-
-litellm.suppress_debug_info = True
 _CACHE_POINT = {"type": "ephemeral"}
 _AZURE_LOGINS = ("AZURE_OPENAI_API_KEY", "AZURE_OPENAI_AD_TOKEN", "AZURE_CLIENT_ID", "azure_ad_token", "client_id")
 _SIGN_IN_WITHOUT_KEY = ("azure_ai", "github_copilot", "chatgpt")
 
 
 class ProviderTransport:
+    @our_settings()
     def __init__(self, model: Model) -> None:
         try:
             _, provider, found_key, _ = litellm.get_llm_provider(model.name, api_base=model.params.get("api_base"))
@@ -43,6 +39,7 @@ class ProviderTransport:
             provider in ("bedrock", "vertex_ai") and "claude" in model.name
         )
         self._session: aiohttp.ClientSession | None = None
+        self._clients, self._opened = OwnClients(), AsyncExitStack()
 
     def mark_cache_points(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]] | None:
         """For providers that cache only when asked: marks the system prompt and the last part that will recur."""
@@ -59,27 +56,27 @@ class ProviderTransport:
         return marked
 
     async def send(self, request: dict[str, Any]) -> Reply:
-        self._session = self._session or new_session()
+        if self._session is None:
+            self._opened.enter_context(our_settings())
+            self._session = new_session()
+            self._opened.push_async_callback(self._session.close)
         settings = {"max_retries": 0, "timeout": self._model.timeout, "shared_session": self._session}
         if self._key:
             settings["api_key"] = self._key
         try:
-            response = await litellm.acompletion(model=self._model.name, **(settings | request))
+            with self._clients.in_use():
+                response = await litellm.acompletion(model=self._model.name, **(settings | request))
         except Exception as error:
             raise _translated(error) from None
         reply = read_completion(response.model_dump(warnings=False))
         if reply.tokens_in is not None:
             # litellm gives 0.0 for a model that it has no price for.
-            reply.cost = response._hidden_params.get("response_cost") or None
+            reply.cost = response.hidden_params.get("response_cost") or None
         return reply
 
     async def close(self) -> None:
-        if self._session:
-            await self._session.close()
-            await litellm.close_litellm_async_clients()
-            # Cached clients hold the closed session, and the next run has another loop.
-            litellm.in_memory_llm_clients_cache.flush_cache()
-            self._session = None
+        self._session, self._clients = None, OwnClients()
+        await self._opened.aclose()
 
 
 def _require_key(model: Model, provider: str) -> None:
@@ -112,11 +109,9 @@ def _translated(error: Exception) -> ModelError:
         return ModelError("context", f"the conversation exceeds the model's context ({text})")
     if isinstance(error, litellm.ContentPolicyViolationError):
         return ModelError("filtered", f"a content filter blocked the call ({text})")
-    cause: BaseException | None = error
-    for _ in range(10):
+    for cause in causes(error, implicit=True):
         if isinstance(cause, aiohttp.ClientConnectorError):
             return ModelError("unreachable", f"cannot reach {cause.host}:{cause.port}: {cause.os_error}")
-        cause = cause and (cause.__cause__ or cause.__context__)
     status, headers = getattr(error, "status_code", None), getattr(error, "litellm_response_headers", None)
     failure = classify(status if isinstance(status, int) else 500, text, headers)
     # No server said this: litellm gives status 500 to a missing package, credential or setting too.
