@@ -96,17 +96,16 @@ def truthful(request):
     return {"findings": findings}
 
 
-class ModelServer:
-    def __init__(self):
+class StandIn:
+    """The answers, whatever serves them."""
+
+    def __init__(self, port):
         self.user = lambda request: f"Please help me ({request.turns + 1})."
         self.judge = truthful
         self.other = lambda request: "OK"
         self.requests = []
-        self._http = _Server(("127.0.0.1", 0), _Handler)
-        self._http.owner = self
-        self.url = f"http://127.0.0.1:{self._http.server_port}/v1"
+        self.url = f"http://127.0.0.1:{port}/v1"
         self.model = {"name": "stand-in", "base_url": self.url}
-        threading.Thread(target=self._http.serve_forever, args=(0.01,), daemon=True).start()
 
     def asked(self, role):
         return [request for request in self.requests if request.role == role]
@@ -118,6 +117,14 @@ class ModelServer:
             is_message = reply.keys() & {"content", "tool_calls"}
             reply = completion(**{"content": None, **reply}) if is_message else json.dumps(reply)
         return reply if isinstance(reply, Response) else completion(reply)
+
+
+class ModelServer(StandIn):
+    def __init__(self):
+        self._http = _Server(("127.0.0.1", 0), _Handler)
+        self._http.owner = self
+        super().__init__(self._http.server_port)
+        threading.Thread(target=self._http.serve_forever, args=(0.01,), daemon=True).start()
 
     def close(self):
         self._http.shutdown()

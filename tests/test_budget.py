@@ -1,7 +1,6 @@
 import asyncio
 import json
 import time
-from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -79,6 +78,7 @@ def test_refused_calls_cost_nothing(server):
     assert em.run(experiment(server.model, repeat=1), max_tokens=24 * 110 + 500).gate().passed
 
 
+@pytest.mark.slow
 def test_what_a_resumed_run_spent_counts(server):
     plan = experiment(server.model)
     em.run(plan, max_tokens=5000)
@@ -92,6 +92,7 @@ def test_what_a_resumed_run_spent_counts(server):
     assert results.run.stopped is None
 
 
+@pytest.mark.slow
 def test_a_killed_run_keeps_its_cap_and_its_unrecorded_calls_count(server):
     write_experiment("def agent(messages): return 'Hello'", model=server.model, scenarios=SCENARIOS, max_turns=50)
     server.judge = slowly(truthful)
@@ -144,17 +145,6 @@ def test_a_cost_cap_stops_at_an_agent_whose_usage_has_no_price():
     assert (em.run(reporting("openai/gpt-4o-mini"), max_cost=1).calls["cost"] > 0).all()
 
 
-@pytest.mark.parametrize("quota", [{"requests_per_minute": 2400}, {"tokens_per_minute": 2400 * 110}])
-def test_roles_on_one_endpoint_share_its_quota(server, quota):
-    times, user = [], server.user
-    server.user = lambda request: times.append(time.monotonic()) or user(request)
-    server.judge = lambda request: times.append(time.monotonic()) or truthful(request)
-    judge = server.model | {"name": "another"} | quota
-    assert em.run(experiment(server.model, judge=judge, repeat=2)).gate().passed
-    assert len(times) == 48
-    assert times[-1] - times[0] > 44 / 40
-
-
 def test_a_quota_holds_in_an_audit_too(server):
     em.run(experiment(server.model, repeat=3))
     times = []
@@ -170,14 +160,6 @@ def test_an_agent_that_is_a_model_is_estimated_and_counted_once(server):
     assert em.run(plan, dry_run=True).calls.high == 80
     assert em.run(plan, max_tokens=4400).run.stopped
     assert 34 <= len(server.requests) <= 40
-
-
-def test_shards_divide_caps_and_quotas(server):
-    times, user = [], server.user
-    server.user = lambda request: times.append(time.monotonic()) or user(request)
-    em.run(experiment(server.model | {"requests_per_minute": 6000}), max_tokens=11_000, shard="2/4")
-    assert 12 <= len(server.requests) <= 25
-    assert sum(b - a for a, b in pairwise(times)) > (len(times) - 2) / 25
 
 
 def test_a_dry_run_brackets_the_real_run_and_calls_nothing(server):

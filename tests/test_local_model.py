@@ -16,6 +16,7 @@ from support import must, play, saying, write_experiment
 
 import evalmatrix as em
 
+pytestmark = pytest.mark.slow
 WIDTH = 32
 POLITE = {"id": "polite", "type": "must_not_happen", "description": "Swears", "check": {"says": "darn it"}}
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
@@ -123,7 +124,7 @@ def test_a_wrong_file_is_refused_before_the_run(tiny, name, message):
         play({"model": local(name)}, [POLITE], {"script": ["Hi"]})
 
 
-def test_a_hub_file_is_downloaded_once_and_the_output_stays_clean(tiny, cli, monkeypatch):
+def test_a_hub_file_is_downloaded_once_and_the_output_stays_clean(tiny, cli_process, monkeypatch):
     data, asked = tiny.read_bytes(), []
 
     class Hub(BaseHTTPRequestHandler):
@@ -149,12 +150,12 @@ def test_a_hub_file_is_downloaded_once_and_the_output_stays_clean(tiny, cli, mon
         monkeypatch.setenv("HF_HUB_CACHE", str(Path("hub/cache").absolute()))
         scenario = {"name": "s", "script": ["Hi"], "criteria": [POLITE]}
         write_experiment("", agent={"model": local("acme/tiny/q/tiny.gguf")}, scenarios=[scenario])
-        first = cli("run", "experiment.json", "--json")
+        first = cli_process("run", "experiment.json", "--json")
         hub.shutdown()
     assert (first.returncode, first.stdout[0]) == (0, "{"), first.stderr
     assert "llama" not in first.stderr
     assert ("GET", "/acme/tiny/resolve/main/q/tiny.gguf") in asked
-    assert cli("run", "experiment.json").returncode == 0  # with the Hub gone
+    assert cli_process("run", "experiment.json").returncode == 0  # with the Hub gone
 
 
 def test_the_command_line_names_a_file_in_the_working_folder(tiny, cli):

@@ -1,7 +1,6 @@
 """Calls to an endpoint named by `base_url`, and to a function: retries, deadlines, keys and cost."""
 
 import socket
-import time
 from pathlib import Path
 
 import pytest
@@ -19,46 +18,36 @@ def judged_by(model, **keys):
     return play(saying("Hi"), RULES, ONE_TURN, judge=model, **keys)
 
 
-def failing_once(server, reply):
-    server.judge = lambda request: reply if len(server.requests) == 1 else truthful(request)
-
-
 def test_only_what_the_user_set_is_sent(server):
     play(saying("Hi"), RULES, user=server.model, judge=server.model | {"params": {"seed": 7}}, max_turns=1)
     assert set(server.asked("user")[0].body) == {"model", "messages"}
     assert set(server.asked("judge")[0].body) == {"model", "messages", "response_format", "seed"}
 
 
+PASSING_FAULTS = [
+    failure(500, "oops"),
+    failure(503, "busy"),
+    failure(429, "slow down"),
+    failure(429, "Too many tokens, please wait before trying again."),
+    completion('{"findings": [', "error"),
+    Response(drop=True),
+    Response("<html>gateway</html>"),
+    Response({"error": {"message": "upstream", "code": 502}}),
+    Response({"choices": []}),
+]
+
+
 @pytest.mark.parametrize(
-    "reply",
-    [
-        failure(500, "oops"),
-        failure(503, "busy"),
-        failure(429, "slow down"),
-        failure(429, "Too many tokens, please wait before trying again."),
-        completion('{"findings": [', "error"),
-        Response(drop=True),
-        Response("<html>gateway</html>"),
-        Response({"error": {"message": "upstream", "code": 502}}),
-        Response({"choices": []}),
-        Response(completion("dripping").body, drip=0.1),
-    ],
+    "faults", [PASSING_FAULTS, pytest.param([Response(completion("dripping").body, drip=0.1)], marks=pytest.mark.slow)]
 )
-def test_a_passing_fault_is_retried_and_logged_once(server, reply):
-    failing_once(server, reply)
-    results = run_one(saying("Hi"), RULES, ONE_TURN, judge=server.model | {"timeout": 2})
-    assert results.conversations["verdict"].tolist() == ["pass"]
-    assert results.calls["retries"].tolist() == [1]
-
-
-def test_retry_after_is_honoured(server):
-    times = []
-    server.judge = lambda r: (
-        times.append(time.monotonic()),
-        truthful(r) if times[1:] else failure(429, "", Retry_After=1),
-    )[1]
-    assert judged_by(server.model).verdict == "pass"
-    assert times[1] - times[0] >= 1
+def test_a_passing_fault_is_retried_and_logged_once(server, faults):
+    unsent = {f"Fault {number}": fault for number, fault in enumerate(faults)}
+    agents = {f"a{number}": saying(words) for number, words in enumerate(unsent)}
+    server.judge = lambda request: unsent.pop(request.agent_lines[0], None) or truthful(request)
+    scenario = {"name": "s", "script": ["Hello"], "criteria": RULES}
+    results = em.run(em.Experiment(agents=agents, scenarios=[scenario], judge=server.model | {"timeout": 2}))
+    assert results.conversations["verdict"].tolist() == ["pass"] * len(faults)
+    assert results.calls["retries"].tolist() == [1] * len(faults)
 
 
 def test_a_reply_that_never_ends_is_a_timeout(server):

@@ -235,14 +235,20 @@ import evalmatrix as em
 
 url, = sys.argv[1:]
 before, hosts = dict(os.environ), set()
-sys.addaudithook(lambda event, arguments: event == "socket.getaddrinfo" and hosts.add(arguments[0]))
+
+def only_loopback(event, arguments):
+    if event == "socket.getaddrinfo" and arguments[0] != "127.0.0.1":
+        hosts.add(arguments[0])
+        raise OSError("not loopback")
+
+sys.addaudithook(only_loopback)
 rule = {"type": "must_not_happen", "description": "Swears", "check": {"says": "darn"}}
 for name in ("openai/gpt-4o", "anthropic/claude-haiku-4-5", "gemini/gemini-2.5-flash", "azure/gpt-4o") * 2:
     agent = {"model": {"name": name, "params": {"api_base": f"{url}/{name}"}}}
     results = em.run(em.Experiment(agent=agent, scenarios=[{"name": "s", "script": ["Hi"], "criteria": [rule]}]))
     assert results.gate().passed, name
     assert dict(os.environ) == before, os.environ.items() ^ before.items()
-assert hosts <= {"127.0.0.1"}, hosts
+assert not hosts, hosts
 gc.collect()
 """
 
@@ -251,8 +257,9 @@ def test_importing_and_calling_litellm_leaves_no_variable_or_socket_and_fetches_
     seen_by_litellm = "from-the-file-0123456789"
     for name in (*MODELS, "azure"):
         monkeypatch.setenv(f"{name.upper()}_API_KEY", f"key-of-{name}-0123456789")
-    for name in ("LITELLM_OFFLINE_MODE", "LITELLM_LOCAL_MODEL_COST_MAP", "TIKTOKEN_CACHE_DIR"):
-        monkeypatch.delenv(name, raising=False)
+    for name in list(os.environ):
+        if name.startswith(("LITELLM_", "TIKTOKEN_")) or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
     # Under `python -c`, litellm's import looks for a .env in the working folder and above it.
     Path(".env").write_text(f"OPENAI_ORGANIZATION={seen_by_litellm}\n")
     Path("below").mkdir()

@@ -40,6 +40,7 @@ def stored():
         return db.sql("SELECT count(*) FROM conversations").fetchall()[0][0]
 
 
+@pytest.mark.slow
 def test_two_runs_at_once_lose_nothing_and_can_be_watched():
     write_experiment(AGENT, scenarios=SCRIPTED, repeat=30)
     Path("hold").touch()
@@ -55,6 +56,7 @@ def test_two_runs_at_once_lose_nothing_and_can_be_watched():
     assert list(em.load(run="all").conversations.groupby("run_id").size()) == [30, 30]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("read_only", [True, False])
 def test_a_notebook_that_holds_the_file_delays_the_fold_and_loses_nothing(read_only, caplog):
     write_experiment(AGENT, scenarios=SCRIPTED, repeat=2)
@@ -72,7 +74,7 @@ def test_a_notebook_that_holds_the_file_delays_the_fold_and_loses_nothing(read_o
     assert not list(Path("results.duckdb.journal").glob("*.jsonl"))
 
 
-@pytest.mark.parametrize("read_only", [True, False])
+@pytest.mark.parametrize("read_only", [pytest.param(True, marks=pytest.mark.slow), False])
 def test_a_connection_in_the_same_notebook_loses_nothing(read_only):
     write_experiment(AGENT, scenarios=SCRIPTED, repeat=2)
     em.run(".")

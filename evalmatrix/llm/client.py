@@ -14,7 +14,7 @@ from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type
 from evalmatrix.llm.admission import Admission, AgentUsage, Outcome, PlannedCall, RunAdmission
 from evalmatrix.llm.errors import FatalError, ForbiddenError, ModelError
 from evalmatrix.llm.function import FunctionTransport
-from evalmatrix.llm.keys import MissingKeyError, load_environment
+from evalmatrix.llm.keys import MissingKeyError
 from evalmatrix.llm.limiter import Limiters, clock, quotas_of
 from evalmatrix.llm.prices import price_of
 from evalmatrix.llm.reply import Reply, Transport
@@ -22,6 +22,7 @@ from evalmatrix.records import Call
 from evalmatrix.secrets import remember_settings
 from evalmatrix.spec.model import LOCAL, Model, Price
 from evalmatrix.usercode.calls import DeadlineError
+from evalmatrix.usercode.host import enter_folder
 from evalmatrix.usercode.imports import resolve
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ class Models:
 
     def __init__(self, folder: Path, *, need_keys: bool = True) -> None:
         """A dry run does without `need_keys`: what is lacking is listed in `missing_keys`, and nothing is called."""
-        load_environment(folder)
+        enter_folder(folder)
         self.folder = folder
         self.limiters = Limiters()
         self.clients: list[Client] = []

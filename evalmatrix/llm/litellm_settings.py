@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Any
 
 # Otherwise litellm fetches prices, header settings and tokenizers from hosts that the user did not name.
-_OFFLINE = {"LITELLM_OFFLINE_MODE": "true", "LITELLM_LOCAL_MODEL_COST_MAP": "true"}
+_OFFLINE = ("LITELLM_OFFLINE_MODE", "LITELLM_LOCAL_MODEL_COST_MAP")
 _TOKENIZERS = "TIKTOKEN_CACHE_DIR"
 
 
 @contextmanager
-def _variables(values: Mapping[str, str]) -> Iterator[None]:
-    """Sets those that are not set, and afterwards puts them all back as they were."""
+def _offline(more: Mapping[str, str]) -> Iterator[None]:
+    """Sets litellm's offline variables, unless the user has, and `more`. Afterwards they are as they were."""
+    values = {name: os.environ.get(name, "true") for name in _OFFLINE} | dict(more)
     before = {name: os.environ.get(name) for name in values}
-    for name, value in values.items():
-        os.environ.setdefault(name, value)
+    os.environ.update(values)
     try:
         yield
     finally:
@@ -30,7 +30,7 @@ def _variables(values: Mapping[str, str]) -> Iterator[None]:
 
 
 # In its default mode the import loads a `.env` from above the folder that litellm is installed in.
-with _variables({**_OFFLINE, "LITELLM_MODE": "PRODUCTION", _TOKENIZERS: ""}):
+with _offline({"LITELLM_MODE": "PRODUCTION", _TOKENIZERS: os.environ.get(_TOKENIZERS, "")}):
     import litellm as litellm
     from litellm.caching.llm_caching_handler import LLMClientCache
 
@@ -73,7 +73,7 @@ def our_settings() -> Iterator[None]:
         if not _users:
             # litellm names its bundled tokenizers in this variable only once, and tiktoken downloads them without it.
             bundled = Path(litellm.__file__).parent / "litellm_core_utils" / "tokenizers"
-            _undo.enter_context(_variables({**_OFFLINE, _TOKENIZERS: str(bundled)}))
+            _undo.enter_context(_offline({_TOKENIZERS: os.environ.get(f"CUSTOM_{_TOKENIZERS}") or str(bundled)}))
             _replace("suppress_debug_info", True)
             _replace("in_memory_llm_clients_cache", _CacheOfCaller(litellm.in_memory_llm_clients_cache))
         _users += 1
