@@ -12,7 +12,8 @@ _MOST_ROWS = 500
 @app.command()
 def runs(store: StoreOption = STORE, as_json: JsonOption = False) -> None:
     """List the runs in the store, newest first."""
-    from evalmatrix.store.sql import RUN_LIST, select
+    from evalmatrix.store.counts import RUN_LIST
+    from evalmatrix.store.sql import select
 
     columns, rows = select(store, RUN_LIST)
     if not as_json:
@@ -34,7 +35,6 @@ def show(
     from evalmatrix.render.console import new_console
     from evalmatrix.render.summary import print_summary
     from evalmatrix.render.transcript import print_conversation
-    from evalmatrix.results.overview import overview_of
     from evalmatrix.results.snapshot import Snapshot
     from evalmatrix.store.reader import names_a_run
 
@@ -43,7 +43,7 @@ def show(
         case = None
     results = Snapshot(store, run)
     if as_json:
-        print_json(asdict(results.conversation(case)) if case else asdict(overview_of(results)))
+        print_json(asdict(results.conversation(case)) if case else results.summary.to_dict())
     elif case:
         print_conversation(new_console(), results.conversation(case))
     else:

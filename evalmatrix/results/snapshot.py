@@ -2,25 +2,24 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import duckdb
 import pandas as pd
 
 from evalmatrix.errors import InputError
 from evalmatrix.records import Conversation, Run
 from evalmatrix.results.frames import read_frame, rows_of
+from evalmatrix.results.summary import Summary
+from evalmatrix.store import snapshot as sql
 from evalmatrix.store.reader import find_run, pick_case, querying
 from evalmatrix.store.rebuild import read_executions, read_runs
-from evalmatrix.store.schema import LIST_COLUMNS
 
 ALL_RUNS = "all"
 _BATCH = 5_000
-_META = """
-    SELECT criterion_id AS id, * EXCLUDE (run_id, case_id, position, criterion_id),
-           CASE status WHEN 'met' THEN true WHEN 'broken' THEN false END AS passed
-    FROM criteria ORDER BY position"""
 
 
 class Snapshot:
@@ -31,13 +30,11 @@ class Snapshot:
         with querying(store) as db:
             self._run_id = None if run == ALL_RUNS else find_run(db, run)
             self._runs = read_runs(db, self._run_id)
-            scope = "WHERE run_id = coalesce(?, run_id)"
-            order = "ORDER BY run_id, agent, scenario, persona, variation, attempt"
-            self.runs = read_frame(db, f"FROM runs {scope} ORDER BY started_at", self._run_id)
-            self.coverage = read_frame(db, f"FROM coverage {scope} {order}", self._run_id)
-            self.superseded = read_frame(db, f"FROM superseded {scope} {order}", self._run_id)
+            self.runs = read_frame(db, sql.RUNS, self._run_id)
+            self.coverage = read_frame(db, sql.COVERAGE, self._run_id)
+            self.superseded = read_frame(db, sql.SUPERSEDED, self._run_id)
             # `conversations` without `criteria_meta`, which is slow to build and which no statistic needs.
-            self.outcomes = read_frame(db, f"FROM conversations {scope} {order}", self._run_id)
+            self.outcomes = read_frame(db, sql.CONVERSATIONS, self._run_id)
 
     @property
     def run(self) -> Run:
@@ -50,13 +47,23 @@ class Snapshot:
         return self.run.run_id
 
     @cached_property
+    def summary(self) -> Summary:
+        """The counts that the gate and every output use."""
+        with self._connection() as db:
+
+            def fetch(select: str, *values: object) -> list[tuple[Any, ...]]:
+                return db.execute(sql.within_snapshot(select), values).fetchall()
+
+            return Summary(fetch, self._runs, len(self.superseded))
+
+    @cached_property
     def trait_names(self) -> list[str]:
         return list(self.coverage.columns[list(self.coverage.columns).index("state") + 1 :])
 
     @cached_property
     def conversations(self) -> pd.DataFrame:
         """One row for each case with a result, with a column for each trait."""
-        found = self.query(_META)
+        found = self.query(sql.CRITERIA_META)
         owners = found.pop("execution_id").tolist()
         # Exact checks give many identical entries, so each is built once.
         codes = found.groupby(list(found.columns), dropna=False, sort=False).ngroup()
@@ -69,43 +76,44 @@ class Snapshot:
 
     @cached_property
     def criteria(self) -> pd.DataFrame:
-        return self.query("FROM criteria ORDER BY run_id, case_id, position")
+        return self.query(sql.CRITERIA)
 
     @cached_property
     def messages(self) -> pd.DataFrame:
-        return self.query("FROM messages ORDER BY run_id, case_id, position")
+        return self.query(sql.MESSAGES)
 
     @cached_property
     def audits(self) -> pd.DataFrame:
-        return self.query("FROM audits ORDER BY run_id, case_id, position")
+        return self.query(sql.AUDITS)
 
     @cached_property
     def calls(self) -> pd.DataFrame:
         """Every model call, those of superseded executions included: they were paid for too."""
-        return self.query("FROM calls ORDER BY run_id, case_id, position")
+        return self.query(sql.CALLS)
 
     @cached_property
     def annotations(self) -> pd.DataFrame:
         """What was added afterwards: labels, and reviews of the simulated user."""
-        return self.query("FROM annotations ORDER BY recorded_at")
+        return self.query(sql.ANNOTATIONS)
 
     def query(self, select: str, *values: object) -> pd.DataFrame:
         """Runs a SELECT, without a WITH clause of its own, in which the relations hold only these results."""
-        keys = ["run_id", "execution_id"]
-        scoped = {
-            "conversations": f"(SELECT * {LIST_COLUMNS} FROM executions) SEMI JOIN held",
-            "criteria": "execution_criteria SEMI JOIN held",
-            "messages": "execution_messages SEMI JOIN held",
-            "audits": "execution_audits SEMI JOIN held",
-            "annotations": "stored_annotations SEMI JOIN held",
-            "calls": "stored_calls SEMI JOIN (FROM held UNION ALL FROM dropped)",
-        }
-        views = ", ".join(f"{name} AS (FROM {source} USING (run_id, execution_id))" for name, source in scoped.items())
-        stored = "stored_calls AS (FROM calls), stored_annotations AS (FROM annotations)"
+        with self._connection() as db:
+            return read_frame(db, sql.within_snapshot(select), *values)
+
+    @contextmanager
+    def _connection(self) -> Iterator[duckdb.DuckDBPyConnection]:
         with querying(self.store) as db:
-            db.register("held", self.outcomes[keys].astype(object))
-            db.register("dropped", self.superseded[keys].astype(object))
-            return read_frame(db, f"WITH {stored}, {views} {select}", *values)
+            sql.register_snapshot(db, **self._keys)
+            yield db
+
+    @cached_property
+    def _keys(self) -> dict[str, pd.DataFrame]:
+        return {
+            "cases": self.coverage[["run_id", "case_id"]].astype(object),
+            "current": self.outcomes[["run_id", "execution_id"]].astype(object),
+            "superseded": self.superseded[["run_id", "execution_id"]].astype(object),
+        }
 
     def conversation(self, case: str) -> Conversation:
         """The whole record of one case, by its id or a unique prefix of it."""

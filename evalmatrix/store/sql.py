@@ -1,4 +1,4 @@
-"""Users' own queries, and the list of runs."""
+"""Users' own queries."""
 
 import json
 from pathlib import Path
@@ -9,15 +9,6 @@ import duckdb
 from evalmatrix.errors import InputError
 from evalmatrix.store.reader import querying
 
-RUN_LIST = """
-    SELECT run_id, experiment, kind, started_at, finished_at, cases,
-           coalesce(passed, 0) AS passed, coalesce(failed, 0) AS failed, coalesce(unknown, 0) AS unknown,
-           cases - coalesce(passed + failed + unknown, 0) AS missing, stopped
-    FROM runs LEFT JOIN (
-        SELECT run_id, count(*) FILTER (verdict = 'pass') AS passed, count(*) FILTER (verdict = 'fail') AS failed,
-               count(*) FILTER (verdict = 'unknown') AS unknown
-        FROM conversations GROUP BY run_id) USING (run_id)
-    ORDER BY started_at DESC"""
 
 
 def select(store: Path, query: str) -> tuple[list[str], list[list[Any]]]:
