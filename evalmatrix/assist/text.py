@@ -11,12 +11,13 @@ from rich.console import Console
 from evalmatrix.assist.fork import first_difference
 from evalmatrix.assist.outcomes import MOST_ADVISED, Generated, Hardening
 from evalmatrix.assist.weaknesses import Weakness
-from evalmatrix.records import Call, Conversation, cost_of
-from evalmatrix.render.console import printable
-from evalmatrix.render.tables import STYLES, dollars, table_of
-from evalmatrix.render.transcript import print_conversation
+from evalmatrix.records import Call, Conversation
+from evalmatrix.render.console import STYLES, printable, table_of
+from evalmatrix.render.terminal import print_conversation
+from evalmatrix.render.wording import cost_sentence
 from evalmatrix.results.plain import some
 from evalmatrix.results.snapshot import Snapshot
+from evalmatrix.results.summary import Spend
 from evalmatrix.text import counted
 
 _MOST_REPLAYS_READ = 1000
@@ -124,9 +125,7 @@ def _dropped(reasons: list[str]) -> Iterator[str]:
 
 def _cost(calls: list[Call]) -> Iterator[str]:
     if calls:
-        tokens, cost = sum((call.tokens_in or 0) + (call.tokens_out or 0) for call in calls), cost_of(calls)
-        price = "unknown" if cost is None else dollars(cost)
-        yield f"cost: {price} for {counted(len(calls), 'model call')} and {counted(tokens, 'token')}"
+        yield cost_sentence(Spend.of(calls))
 
 
 def _say(console: Console, text: str, style: str | None = None, indent: int = 0) -> None:

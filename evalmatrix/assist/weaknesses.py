@@ -1,23 +1,16 @@
 """A run's failures, grouped by what was broken."""
 
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 import pandas as pd
 
 from evalmatrix.results.snapshot import Snapshot
+from evalmatrix.results.summary import GOAL_DESCRIPTION, BrokenCriterion, CellFindings
+from evalmatrix.spec.criterion import GOAL
+from evalmatrix.store.counts import BROKEN_CASES
 
 _MOST_EXAMPLES = 3
-_RULE = ["agent", "criterion_id", "type", "description"]
-# A goal counts where a pass needs it. Goals differ, so each scenario's is a rule of its own.
-_DECIDED = """
-    SELECT agent, criterion_id, type, description, c.case_id, persona, scenario, turns, verdict,
-           status = 'broken' AS broken
-    FROM criteria JOIN conversations c USING (run_id, execution_id) WHERE status <> 'unknown'
-    UNION ALL
-    SELECT agent, 'goal', 'goal', 'The user''s goal in scenario ' || scenario || ' is achieved', case_id, persona,
-           scenario, turns, verdict, NOT goal_achieved
-    FROM conversations c WHERE goal_achieved IS NOT NULL
-        AND (control OR NOT EXISTS (FROM criteria WHERE execution_id = c.execution_id))"""
 
 
 @dataclass(frozen=True)
@@ -48,27 +41,41 @@ class Weakness:
 
 def weaknesses_of(results: Snapshot) -> list[Weakness]:
     """Worst first."""
-    rules = f"({_DECIDED}) QUALIFY bool_or(broken) OVER (PARTITION BY {', '.join(_RULE)})"
-    findings = results.query(f"FROM {rules} ORDER BY turns, case_id")
-    found = [_weakness(cases) for _, cases in findings.groupby(_RULE)]
-    return sorted(found, key=lambda weakness: (-weakness.failed, weakness.decided))
+    decided = results.query(BROKEN_CASES, GOAL_DESCRIPTION)
+    rows = decided.groupby(["criterion_id", "type", "description", "agent"]).indices
+    found = []
+    for failure in results.summary.failures:
+        # Goals differ, so each scenario's is a weakness of its own.
+        parts: defaultdict[tuple[str, str], list[CellFindings]] = defaultdict(list)
+        for cell in failure.cells:
+            parts[cell.agent, cell.scenario if failure.type == GOAL else ""].append(cell)
+        for (agent, _), cells in parts.items():
+            if any(cell.broken for cell in cells):
+                found.append(_weakness(failure, cells, decided.iloc[rows[*failure.key, agent]]))
+    return sorted(found, key=lambda w: (-w.failed, w.decided, w.agent, w.criterion_id, w.description))
 
 
-def _weakness(cases: pd.DataFrame) -> Weakness:
-    failed = cases[cases["broken"]]
+def _weakness(failure: BrokenCriterion, cells: list[CellFindings], cases: pd.DataFrame) -> Weakness:
+    scenarios: Counter[str] = Counter()
+    personas: Counter[str] = Counter()
+    for cell in cells:
+        if cell.broken:
+            scenarios[cell.scenario] += cell.broken
+            personas[cell.persona] += cell.broken
+    cases = cases[cases["scenario"].isin(list(scenarios))]
+    failed, passed = cases[cases["status"] == "broken"], cases[cases["verdict"] == "pass"]
     # The shortest conversation of each scenario, then of each other cell, then the rest.
     spread = [failed.drop_duplicates(keys)["case_id"] for keys in (["scenario"], ["scenario", "persona"], ["case_id"])]
-    passed = cases[(cases["verdict"] == "pass") & cases["scenario"].isin(failed["scenario"])]
+    goal = f"The user's goal in scenario {cells[0].scenario} is achieved"
     return Weakness(
-        **{name: cases[name].iloc[0] for name in _RULE},
-        failed=len(failed),
-        decided=len(cases),
-        scenarios=_counts(failed["scenario"]),
-        personas=_counts(failed["persona"]),
+        agent=cells[0].agent,
+        criterion_id=failure.criterion_id,
+        type=failure.type,
+        description=goal if failure.type == GOAL else failure.description,
+        failed=scenarios.total(),
+        decided=sum(cell.broken + cell.met for cell in cells),
+        scenarios=dict(scenarios.most_common()),
+        personas=dict(personas.most_common()),
         examples=pd.concat(spread).drop_duplicates().head(_MOST_EXAMPLES).tolist(),
         contrast=passed["case_id"].iloc[0] if len(passed) else None,
     )
-
-
-def _counts(names: "pd.Series[str]") -> dict[str, int]:
-    return {str(name): int(count) for name, count in names.value_counts().items()}

@@ -33,8 +33,7 @@ def show(
     from dataclasses import asdict
 
     from evalmatrix.render.console import new_console
-    from evalmatrix.render.summary import print_summary
-    from evalmatrix.render.transcript import print_conversation
+    from evalmatrix.render.terminal import print_conversation, print_summary
     from evalmatrix.results.snapshot import Snapshot
     from evalmatrix.store.reader import names_a_run
 
@@ -66,8 +65,7 @@ def _print_rows(columns: list[str], rows: list[list[Any]], as_json: bool) -> Non
     if as_json:
         print_json([dict(zip(columns, row, strict=True)) for row in rows])
         return
-    from evalmatrix.render.console import new_console
-    from evalmatrix.render.tables import table_of
+    from evalmatrix.render.console import new_console, table_of
     from evalmatrix.text import as_text
 
     console = new_console()

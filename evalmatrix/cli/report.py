@@ -25,8 +25,8 @@ def report(
 ) -> None:
     """Write report.html, report.md, report.json and junit.xml."""
     from evalmatrix.render.console import printable
-    from evalmatrix.render.digest import GATES
     from evalmatrix.render.files import write_reports
+    from evalmatrix.render.wording import gate_line
     from evalmatrix.results.results import Results
 
     results, base = Results(store, run), None
@@ -37,7 +37,7 @@ def report(
     gate = results.gate(min_pass_rate, base, allow_inconclusive=allow_inconclusive)
     for path in write_reports(results, out, baseline=base, transcripts=not no_transcripts, gate=gate):
         print(path)
-    print(printable(f"{GATES[gate.exit_code][1].upper()}: {gate.reason}"))
+    print(printable(gate_line(gate)))
     raise typer.Exit(gate.exit_code if as_gate else 0)
 
 

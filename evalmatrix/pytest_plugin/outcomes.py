@@ -3,36 +3,35 @@
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import asdict
 
 from evalmatrix.records import Conversation
-from evalmatrix.render.cases import every_case, label_of, state_of
+from evalmatrix.render.cases import every_case, label_of, state_of, why_stopped
 from evalmatrix.render.console import printable
-from evalmatrix.render.digest import Digest
-from evalmatrix.render.evidence import explain, headline
-from evalmatrix.results.gate import FAILED, Gate, rate_gate, tally
-from evalmatrix.results.results import Results
+from evalmatrix.render.transcript import conversation_text, headline
+from evalmatrix.results.gate import FAILED, Gate, decide, minimums_of, rate_gate
+from evalmatrix.results.snapshot import Snapshot
+from evalmatrix.results.summary import Counts
 from evalmatrix.store.reader import DEFAULT_STORE
 
 _SHOWN = 3  # conversations in one message
 _LONGEST_TEXT = 2_000
 
 
-def outcomes_of(results: Results, *, transcripts: bool) -> Iterator[tuple[str, ...]]:
+def outcomes_of(results: Snapshot, *, transcripts: bool) -> Iterator[tuple[str, ...]]:
     """Agent, persona, scenario, then `passed`, `tolerated`, `failed` or `error`, then the message."""
-    digest = Digest(results, transcripts)
-
-    def minimum(scenario: str) -> float:
-        return 1.0 if (rate := digest.setting(scenario, "min_pass_rate")) is None else rate
-
-    scenarios, cells = _tallies(results, "agent", "scenario"), _tallies(results, "agent", "persona", "scenario")
-    holds = {key: rate_gate("", counts, minimum(key[1])).passed for key, counts in scenarios.items()}
+    overall, own = minimums_of(results.run.resolved)
+    default = 1.0 if overall is None else overall
+    holds = {
+        key: rate_gate("", scenario.counts, own.get(key[1], default)).passed
+        for key, scenario in results.summary.scenarios.items()
+    }
     # Scenarios with low minimums of their own can all hold while the total does not.
-    total_is_short = all(holds.values()) and not digest.gate.passed
+    total_is_short = all(holds.values()) and not decide(results).passed
     examples = _examples(results, transcripts)
-    for cell, counts in cells.items():
+    for cell, counts in results.summary.cells.items():
         agent, _, scenario = cell
-        needed = digest.run.resolved["min_pass_rate"] if total_is_short else minimum(scenario)
+        needed = default if total_is_short else own.get(scenario, default)
         gate = rate_gate(scenario, counts, needed)
         summary = _summary(counts, needed)
         if gate.passed:
@@ -41,14 +40,10 @@ def outcomes_of(results: Results, *, transcripts: bool) -> Iterator[tuple[str, .
             yield *cell, "tolerated", f"{summary}, but the scenario as a whole meets it"
         else:
             outcome = "failed" if gate.exit_code == FAILED else "error"
-            yield *cell, outcome, _message(summary, gate, examples[cell], digest)
+            yield *cell, outcome, _message(summary, gate, examples[cell], results, transcripts)
 
 
-def _tallies(results: Results, *by: str) -> dict[Any, Any]:
-    return tally(results, list(by)).to_dict("index")
-
-
-def _examples(results: Results, transcripts: bool) -> dict[tuple[str, ...], list[Conversation]]:
+def _examples(results: Snapshot, transcripts: bool) -> dict[tuple[str, ...], list[Conversation]]:
     passed = results.outcomes.loc[results.outcomes["verdict"] == "pass", "case_id"]
     examples: defaultdict[tuple[str, ...], list[Conversation]] = defaultdict(list)
     for case in every_case(results, transcripts=transcripts, only=set(results.coverage["case_id"]) - set(passed)):
@@ -58,23 +53,21 @@ def _examples(results: Results, transcripts: bool) -> dict[tuple[str, ...], list
     return examples
 
 
-def _summary(counts: dict[str, int], needed: float) -> str:
-    states = ", ".join(
-        f"{counts[name]:,} {name}" for name in ("passed", "failed", "unknown", "missing") if counts[name]
-    )
+def _summary(counts: Counts, needed: float) -> str:
+    states = ", ".join(f"{count:,} {name}" for name, count in asdict(counts).items() if count and name != "cases")
     return states + (f"; the minimum pass rate is {needed:g}" if needed < 1 else "")
 
 
-def _message(summary: str, gate: Gate, examples: list[Conversation], digest: Digest) -> str:
+def _message(summary: str, gate: Gate, examples: list[Conversation], results: Snapshot, transcripts: bool) -> str:
     verdict = "fail" if gate.exit_code == FAILED else "unknown"
     shown = [case for case in examples if case.verdict == verdict]
     parts = [printable(f"{headline(shown[0])} ({summary})")]
-    if digest.stopped:
-        parts.append(printable(digest.stopped))
-    path = digest.results.store
+    if stopped := why_stopped(results, transcripts=transcripts):
+        parts.append(printable(stopped))
+    path = results.store
     store = "" if path == DEFAULT_STORE.absolute() else f" --store {shlex.quote(str(path))}"
     for case in shown:
         if state_of(case) != "missing":
             title = printable(f"{label_of(case)}: evalmatrix show {case.case_id} --run {case.run_id}{store}")
-            parts.append(f"{title}\n{explain(case, longest=_LONGEST_TEXT)}")
+            parts.append(f"{title}\n{conversation_text(case, longest=_LONGEST_TEXT)}")
     return "\n\n".join(parts)

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import fields, replace
-from typing import Literal
+from typing import TYPE_CHECKING
 
 from evalmatrix.records import Conversation, CriterionResult, PlannedCase, Status
-from evalmatrix.results.snapshot import Snapshot
+from evalmatrix.results.summary import GOAL_DESCRIPTION, State, cause_of
 from evalmatrix.spec.criterion import GOAL
 
-State = Literal["pass", "fail", "unknown", "missing"]
-SIGNS = {"pass": "✓", "fail": "✕", "unknown": "?", "missing": "–"}
+if TYPE_CHECKING:
+    from evalmatrix.results.snapshot import Snapshot
+
 LEFT_OUT = "[left out]"
 _GOAL_STATUS: dict[bool | None, Status] = {True: "met", False: "broken", None: "unknown"}
 _ENDINGS = {
@@ -21,7 +22,9 @@ _ENDINGS = {
 }
 
 
-def every_case(results: Snapshot, *, transcripts: bool = True, only: set[str] | None = None) -> Iterator[Conversation]:
+def every_case(
+    results: "Snapshot", *, transcripts: bool = True, only: set[str] | None = None
+) -> Iterator[Conversation]:
     """One conversation for each case asked for, by agent and scenario. A missing case gets an empty one."""
     asked = results.coverage if only is None else results.coverage[results.coverage["case_id"].isin(only)]
     columns = [item.name for item in fields(PlannedCase)]
@@ -53,7 +56,7 @@ def requirements(conversation: Conversation) -> list[CriterionResult]:
     """All that the verdict rests on: the criteria, and the goal where a pass needs it."""
     if not conversation.execution_id or (conversation.criteria and not conversation.control):
         return conversation.criteria
-    goal = CriterionResult(GOAL, GOAL, "The user's goal is achieved", "judge", _GOAL_STATUS[conversation.goal_achieved])
+    goal = CriterionResult(GOAL, GOAL, GOAL_DESCRIPTION, "judge", _GOAL_STATUS[conversation.goal_achieved])
     goal.turn, goal.evidence = conversation.goal_turn, conversation.goal_evidence
     return [*conversation.criteria, goal]
 
@@ -62,21 +65,22 @@ def broken(conversation: Conversation) -> list[CriterionResult]:
     return [result for result in requirements(conversation) if result.status == "broken"]
 
 
-def cause_of(conversation: Conversation) -> str:
-    """Why a case has no verdict, in words that quote nothing."""
-    if not conversation.execution_id:
-        return "The case has no result"
-    if not conversation.fault:
-        return "A criterion or the goal stayed undecided"
-    who = "simulated user" if conversation.fault == "user" else conversation.fault
-    return f"The {who} {'timed out' if conversation.terminated_by == 'timeout' else 'failed'}"
+def cause_of_case(conversation: Conversation) -> str:
+    return cause_of(state_of(conversation), conversation.fault, timed_out=conversation.terminated_by == "timeout")
+
+
+def why_stopped(results: "Snapshot", *, transcripts: bool) -> str | None:
+    """Why the run is short of cases. The cause can be an error that quotes a conversation."""
+    if results.run.stopped:
+        return f"The run stopped early: {results.run.stopped}" if transcripts else "The run stopped early."
+    return "The run has not finished." if results.summary.total.missing and not results.run.finished_at else None
 
 
 def _without_text(conversation: Conversation) -> Conversation:
     """Reasons and errors go too: a judge, a check or an exception can repeat what was said."""
     return replace(
         conversation,
-        reason=f"{cause_of(conversation)}." if conversation.fault else _ENDINGS[conversation.ending],
+        reason=f"{cause_of_case(conversation)}." if conversation.fault else _ENDINGS[conversation.ending],
         goal_evidence=None,
         messages=[],
         criteria=[replace(result, evidence=None, reason=None) for result in conversation.criteria],

@@ -2,9 +2,15 @@
 
 import re
 import sys
+from collections.abc import Iterable, Sequence
 
+from rich import box
 from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
+# Blue and orange, which stay apart for those who confuse red and green.
+STYLES = {"pass": "blue", "fail": "bold dark_orange", "unknown": "magenta", "missing": "magenta"}
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -17,3 +23,12 @@ def new_console(*, stderr: bool = False) -> Console:
     # A log has no width to fit, and wrapped lines are hard to search.
     width = None if (sys.stderr if stderr else sys.stdout).isatty() else 200
     return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
+
+
+def table_of(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for header in headers:
+        table.add_column(Text(printable(header)), overflow="fold")
+    for row in rows:
+        table.add_row(*(cell if isinstance(cell, Text) else Text(printable(str(cell))) for cell in row))
+    return table

@@ -6,12 +6,12 @@ from operator import attrgetter
 from pathlib import Path
 
 from evalmatrix.render.cases import every_case
-from evalmatrix.render.digest import Digest
 from evalmatrix.render.html_report import HtmlReport
 from evalmatrix.render.json_report import JsonReport
-from evalmatrix.render.junit import JunitReport
+from evalmatrix.render.junit_report import JunitReport
 from evalmatrix.render.markdown_report import MarkdownReport
 from evalmatrix.render.output import replacing
+from evalmatrix.render.report import Report
 from evalmatrix.results.gate import Gate
 from evalmatrix.results.results import Results
 
@@ -27,20 +27,21 @@ def write_reports(
     gate: Gate | None = None,
 ) -> list[Path]:
     """Writes the reports into the folder. `gate` is the verdict that they open on, by default the run's own."""
-    digest = Digest(results, transcripts, baseline, gate)
+    comparison = baseline.compare(results) if baseline else None
+    report = Report(results, gate or results.gate(baseline=baseline), results.analyze(), comparison, transcripts)
     paths = [Path(folder, name) for name in NAMES]
     with replacing(paths) as drafts, ExitStack() as stack:
         files = [stack.enter_context(draft.open("wb")) for draft in drafts]
-        page, markdown = HtmlReport(files[0], digest), MarkdownReport(files[1], digest)
-        data, junit = JsonReport(files[2], digest), JunitReport(files[3], digest)
+        page, markdown = HtmlReport(files[0], report), MarkdownReport(files[1], report)
+        data, junit = JsonReport(files[2], report), JunitReport(files[3], report)
         for suite, cases in groupby(every_case(results, transcripts=transcripts), attrgetter("agent", "scenario")):
             with data.scenario(*suite), junit.scenario(*suite):
                 for conversation in cases:
-                    groups = digest.failures.add(conversation)
+                    groups = report.groups_of(conversation)
                     page.add(conversation, groups)
                     markdown.add(conversation, groups)
                     data.add(conversation)
                     junit.add(conversation)
-        for report in (page, markdown, data, junit):
-            report.finish()
+        for writer in (page, markdown, data, junit):
+            writer.finish()
     return paths

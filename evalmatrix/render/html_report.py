@@ -12,9 +12,11 @@ import orjson
 from evalmatrix.judging.quotes import locate, turn_of
 from evalmatrix.messages import Message
 from evalmatrix.records import Conversation
-from evalmatrix.render.cases import SIGNS, requirements, state_of
+from evalmatrix.render.cases import requirements, state_of
 from evalmatrix.render.curves import curves_of
-from evalmatrix.render.digest import Digest
+from evalmatrix.render.report import Report
+from evalmatrix.render.transcript import call_text
+from evalmatrix.render.wording import SIGNS
 from evalmatrix.results.plain import percent, plain, points
 from evalmatrix.spec.criterion import GOAL
 from evalmatrix.text import counted, shorten
@@ -26,8 +28,8 @@ _PLAIN_BYTES = 2_000_000  # chunks past this are compressed, so a small report c
 
 
 class HtmlReport:
-    def __init__(self, file: BinaryIO, digest: Digest) -> None:
-        self._file, self._digest = file, digest
+    def __init__(self, file: BinaryIO, report: Report) -> None:
+        self._file, self._report = file, report
         self._cases: list[list[Any]] = []
         self._texts: dict[str, int] = {}  # names and briefs, each stored once
         self._pending: list[dict[str, Any]] = []
@@ -38,17 +40,17 @@ class HtmlReport:
         names = map(self._number, (conversation.agent, conversation.scenario, conversation.persona))
         counts = (conversation.variation, conversation.attempt, conversation.turns)
         self._cases.append([conversation.case_id, state_of(conversation), *names, *counts, groups])
-        brief = self._digest.brief(conversation.scenario, conversation.variation)
+        brief = self._report.brief(conversation.scenario, conversation.variation)
         self._pending.append(_record(conversation) | {"brief": self._number(brief)})
         if len(self._pending) == _CHUNK:
             self._pack()
 
     def finish(self) -> None:
         self._pack()
-        digest = self._digest
-        groups = {breach.number: breach.example.criterion_id for breach in digest.failures.breaches}
-        groups |= {gap.number: gap.cause for gap in digest.failures.gaps}
-        index = {"run": digest.run.run_id, "transcripts": digest.transcripts, "chunk": _CHUNK, "groups": groups}
+        report = self._report
+        groups = {report.group_number(failure): failure.criterion_id for failure in report.summary.failures}
+        groups |= {report.group_number(group): group.cause for group in report.summary.no_verdict}
+        index = {"run": report.run.run_id, "transcripts": report.transcripts, "chunk": _CHUNK, "groups": groups}
         index |= {"texts": list(self._texts), "cases": self._cases}
         script = "\n".join([*((_PAGE / name).read_text("utf-8") for name in _SCRIPTS), "start();"])
         templates = jinja2.Environment(
@@ -57,8 +59,8 @@ class HtmlReport:
         templates.filters.update(number="{:,}".format, counted=counted, shorten=shorten)
         templates.filters.update(percent=percent, plain=plain, points=points)
         page = templates.get_template("report.html").generate(
-            digest=digest,
-            curves=curves_of(digest.results, digest.analysis.effects),
+            report=report,
+            curves=curves_of(report.results, report.analysis.effects),
             signs=SIGNS,
             groups=groups,
             index=_embeddable(orjson.dumps(index, option=orjson.OPT_NON_STR_KEYS)),
@@ -95,7 +97,7 @@ def _record(conversation: Conversation) -> dict[str, Any]:
             "name": message.name,
             "is_error": message.is_error,
             "latency_ms": message.latency_ms,
-            "calls": [{"text": f"{call.name}({call.arguments})"} for call in message.tool_calls],
+            "calls": [{"text": call_text(call)} for call in message.tool_calls],
         }
         for message in conversation.messages
     ]
@@ -104,7 +106,11 @@ def _record(conversation: Conversation) -> dict[str, Any]:
         if not quote:
             continue
         for message, shown in zip(conversation.messages, messages, strict=True):
-            if message.role == "assistant" and turn in (None, message.turn) and _mark(quote, message, shown, label):
+            if (
+                message.role == "assistant"
+                and turn in (None, message.turn)
+                and _highlight(quote, message, shown, label)
+            ):
                 break
     return {
         "messages": messages,
@@ -113,7 +119,7 @@ def _record(conversation: Conversation) -> dict[str, Any]:
     }
 
 
-def _mark(quote: str, message: Message, shown: dict[str, Any], label: list[Any]) -> bool:
+def _highlight(quote: str, message: Message, shown: dict[str, Any], label: list[Any]) -> bool:
     """Notes where the quote is in the message's words, or else which of its calls it names."""
     words = message.content
     start = words.find(quote)  # an exact match keeps its punctuation, which `locate` trims

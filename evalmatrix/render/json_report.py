@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from datetime import datetime
 from itertools import groupby
 from typing import Any, BinaryIO
@@ -11,10 +12,10 @@ import orjson
 from evalmatrix.messages import Message, calls_with_results
 from evalmatrix.records import Conversation, CriterionResult
 from evalmatrix.render.cases import state_of
-from evalmatrix.render.digest import Counts, Digest
-from evalmatrix.render.evidence import headline
-from evalmatrix.render.failures import AXES, Breach
+from evalmatrix.render.report import Report
+from evalmatrix.render.transcript import headline
 from evalmatrix.results.plain import plain
+from evalmatrix.results.summary import AXES, BrokenCriterion, Counts
 from evalmatrix.text import parsed
 
 _STATES = {"pass": "passed", "fail": "failed", "unknown": "errored"}
@@ -33,12 +34,12 @@ _CRITERION_AS_STORED = ("type", "status", "turn", "evidence", "audited", "audite
 class JsonReport:
     """Written as it goes, one conversation a line, so that a large run needs little memory."""
 
-    def __init__(self, file: BinaryIO, digest: Digest) -> None:
-        self._file, self._digest = file, digest
+    def __init__(self, file: BinaryIO, report: Report) -> None:
+        self._file, self._report = file, report
         self._moments: list[datetime] = []
         self._comma = b""
-        run, gate = digest.run, digest.gate
-        top = self._summary(digest.total) | {
+        run, gate = report.run, report.gate
+        top = self._summary(report.summary.total) | {
             "repeat": run.resolved.get("repeat", 1),
             "started_at": run.started_at,
             "finished_at": run.finished_at,
@@ -46,27 +47,27 @@ class JsonReport:
             "experiment": run.experiment,
             "git_commit": run.git_commit,
             "versions": run.versions,
-            "stopped": digest.stopped,
-            "transcripts": digest.transcripts,
-            "gate": {"passed": _PASSED[digest.state], "exit_code": gate.exit_code, "reason": gate.reason},
-            "analysis": {name: plain(getattr(digest.analysis, name)) for name in _FIGURES},
-            "comparison": digest.comparison and digest.comparison.to_dict(),
+            "stopped": report.stopped,
+            "transcripts": report.transcripts,
+            "gate": {"passed": _PASSED[report.state], "exit_code": gate.exit_code, "reason": gate.reason},
+            "analysis": {name: plain(getattr(report.analysis, name)) for name in _FIGURES},
+            "comparison": report.comparison and report.comparison.to_dict(),
         }
         self._open(top, "runs")
 
     @contextmanager
     def scenario(self, agent: str, scenario: str) -> Iterator[None]:
-        digest = self._digest
-        counts = digest.counts[agent, scenario]
+        report = self._report
+        counts = report.summary.scenarios[agent, scenario].counts
         about = {
-            "id": f"{digest.run.run_id}/{agent}/{scenario}",
+            "id": f"{report.run.run_id}/{agent}/{scenario}",
             "name": scenario,
             "agent": agent,
-            "scenario": digest.brief(scenario),
-            "criteria": digest.criteria(scenario),
-            "variations": digest.setting(scenario, "variations") or 1,
-            "max_turns": digest.setting(scenario, "max_turns"),
-            "error": digest.stopped if counts.missing else None,
+            "scenario": report.brief(scenario),
+            "criteria": report.criteria(scenario),
+            "variations": report.setting(scenario, "variations") or 1,
+            "max_turns": report.setting(scenario, "max_turns"),
+            "error": report.stopped if counts.missing else None,
         }
         self._moments = []
         self._open(about | self._summary(counts), "conversations")
@@ -87,7 +88,7 @@ class JsonReport:
             "verdict": None if undecided else headline(conversation),
             "ended": ended,
             "error": conversation.reason or headline(conversation) if undecided or ended == "failed" else None,
-            "scenario": self._digest.brief(conversation.scenario, conversation.variation),
+            "scenario": self._report.brief(conversation.scenario, conversation.variation),
             "started_at": None if outcome == "missing" else started,
             "finished_at": None if outcome == "missing" else finished,
             "criteria": [_criterion(result) for result in conversation.criteria],
@@ -96,18 +97,18 @@ class JsonReport:
         self._write(orjson.dumps(record | {name: getattr(conversation, name) for name in _AS_STORED}))
 
     def finish(self) -> None:
-        failures = self._digest.failures
-        gaps = [{"cause": gap.cause, "cases": gap.cases, "example": gap.example_case} for gap in failures.gaps]
-        self._close({"failures": [_failure(breach) for breach in failures.breaches], "undecided": gaps})
+        summary = self._report.summary
+        undecided = [{"cause": g.cause, "cases": g.cases, "example": g.example_case} for g in summary.no_verdict]
+        self._close({"failures": [_failure(failure) for failure in summary.failures], "undecided": undecided})
         self._file.write(b"\n")
 
     def _summary(self, counts: Counts) -> dict[str, Any]:
         return {
             "state": "errored" if counts.undecided or not counts.cases else "failed" if counts.failed else "passed",
             "mode": "text",
-            "judge_target": self._digest.model("judge"),
+            "judge_target": self._report.model("judge"),
             "errored": counts.undecided,
-            **vars(counts),
+            **asdict(counts),
         }
 
     def _write(self, item: bytes) -> None:
@@ -130,12 +131,11 @@ def _criterion(result: CriterionResult) -> dict[str, Any]:
     return ruling | {"id": result.criterion_id} | {name: getattr(result, name) for name in _CRITERION_AS_STORED}
 
 
-def _failure(breach: Breach) -> dict[str, Any]:
-    example = breach.example
-    about = {"id": example.criterion_id, "type": example.type, "description": example.description}
-    counts = {"broken": breach.broken, "decided": breach.decided, "unknown": breach.unknown}
-    places = {f"by_{axis}": {name: count for name, count, _ in breach.places(axis)} for axis in AXES}
-    return about | counts | places | {"example": breach.example_case, "evidence": example.evidence}
+def _failure(failure: BrokenCriterion) -> dict[str, Any]:
+    about = {"id": failure.criterion_id, "type": failure.type, "description": failure.description}
+    counts = {"broken": failure.broken, "decided": failure.decided, "unknown": failure.unknown}
+    places = {f"by_{axis}": {name: count for name, count, _ in failure.places(axis)} for axis in AXES}
+    return about | counts | places | {"example": failure.example.case_id, "evidence": failure.example.evidence}
 
 
 def _lines(messages: list[Message]) -> list[dict[str, Any]]:

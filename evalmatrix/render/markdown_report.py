@@ -8,12 +8,13 @@ from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
 from evalmatrix.records import Conversation
-from evalmatrix.render.cases import SIGNS, label_of, state_of
+from evalmatrix.render.cases import label_of, state_of
 from evalmatrix.render.console import printable
-from evalmatrix.render.digest import Digest
-from evalmatrix.render.evidence import explain
-from evalmatrix.render.failures import Breach
+from evalmatrix.render.report import Report
+from evalmatrix.render.transcript import conversation_text
+from evalmatrix.render.wording import SIGNS
 from evalmatrix.results.plain import percent, plain
+from evalmatrix.results.summary import AXES, BrokenCriterion
 from evalmatrix.text import counted, shorten
 
 _ROOM = 60_000  # bytes; GitHub refuses a comment of more than 65,536 characters
@@ -22,14 +23,14 @@ _LONGEST_TEXT, _LONGEST_TRANSCRIPT = 1_000, 12_000
 
 
 class MarkdownReport:
-    def __init__(self, file: BinaryIO, digest: Digest) -> None:
-        self._file, self._digest = file, digest
+    def __init__(self, file: BinaryIO, report: Report) -> None:
+        self._file, self._report = file, report
         self._seen: Counter[tuple[int, ...]] = Counter()
         self._candidates: list[tuple[tuple[bool, int, bool], Conversation]] = []
 
     def add(self, conversation: Conversation, groups: list[int]) -> None:
         """Keeps the most telling conversations: one of each kind of trouble before a second of any, passes last."""
-        if state_of(conversation) != "missing" and self._digest.transcripts:
+        if state_of(conversation) != "missing" and self._report.transcripts:
             self._seen[tuple(groups)] += 1
             rank = (conversation.verdict == "pass", self._seen[tuple(groups)], conversation.verdict != "fail")
             insort(self._candidates, (rank, conversation), key=lambda candidate: candidate[0])
@@ -44,38 +45,36 @@ class MarkdownReport:
             if len(folded) <= room:
                 self._file.write(folded if shown else _blocks("### Conversations") + folded)
                 room, shown = room - len(folded), shown + 1
-        total = self._digest.total
+        total = self._report.summary.total
         if self._candidates and (rest := total.cases - total.missing - shown):
             self._file.write(_blocks(f"`report.html` has the other {counted(rest, 'conversation')}."))
 
     def _answer(self) -> Iterator[str]:
-        digest, total = self._digest, self._digest.total
-        yield f"## {SIGNS[digest.state]} {digest.title}: {_text(digest.run.experiment)}"
-        yield f"**{_text(digest.gate.reason, 400)}**"
-        if digest.stopped:
-            yield _code(digest.stopped)
+        report, total = self._report, self._report.summary.total
+        yield f"## {SIGNS[report.state]} {report.title}: {_text(report.run.experiment)}"
+        yield f"**{_text(report.gate.reason, 400)}**"
+        if report.stopped:
+            yield _code(report.stopped)
         yield _table(
             ["Passed", "Failed", "Unknown", "Missing", "Coverage"],
             [[total.passed, total.failed, total.unknown, total.missing, f"{total.decided:,} of {total.cases:,}"]],
         )
-        analysis = digest.analysis
+        analysis = report.analysis
         yield f"Pass rate, with its 95% interval: {analysis.pass_rate}."
         shown = sum(effect.significant for effect in analysis.effects)  # their findings come first
         yield from (_text(finding, 500) for finding in analysis.findings[: min(shown, 3)] + analysis.notes)
 
     def _failures(self) -> Iterator[str]:
-        failures = self._digest.failures
-        if breaches := failures.breaches:
+        summary = self._report.summary
+        if summary.failures:
             yield "### What broke"
-            yield _listed([self._breach(breach) for breach in breaches])
-        if failures.gaps:
+            yield _listed([self._failure(failure) for failure in summary.failures])
+        if summary.no_verdict:
             yield "### No verdict"
-            yield _listed(
-                [f"**{counted(gap.cases, 'case')}**: {gap.cause}. {_code(gap.example_reason)}" for gap in failures.gaps]
-            )
+            yield _listed([f"**{counted(g.cases, 'case')}**: {g.cause}. {_code(g.reason)}" for g in summary.no_verdict])
 
     def _comparison(self) -> Iterator[str]:
-        if not (comparison := self._digest.comparison):
+        if not (comparison := self._report.comparison):
             return
         yield f"### Against the baseline: {comparison.decision}"
         yield _text(comparison.reason, 500)
@@ -87,43 +86,44 @@ class MarkdownReport:
         if items := [f"**Caution:** {_text(warning)}" for warning in comparison.warnings] + moves:
             yield _listed(items)
 
-    def _breach(self, breach: Breach) -> str:
-        example = breach.example
-        still_open = f" ({breach.unknown:,} more unknown)" if breach.unknown else ""
+    def _failure(self, failure: BrokenCriterion) -> str:
+        example = failure.example
+        still_open = f" ({failure.unknown:,} more unknown)" if failure.unknown else ""
         lines = [
-            f"**{breach.broken:,} of {breach.decided:,}**{still_open} broke {_code(example.criterion_id)}, "
-            f"{example.type.replace('_', ' ')}: {_text(example.description)}"
+            f"**{failure.broken:,} of {failure.decided:,}**{still_open} broke {_code(failure.criterion_id)}, "
+            f"{failure.type.replace('_', ' ')}: {_text(failure.description)}"
         ]
-        for axis in ["agent"] * self._digest.several_agents + ["scenario", "persona"]:
-            places = breach.places(axis)
+        for axis in AXES if self._report.summary.several_agents else AXES[1:]:
+            places = failure.places(axis)
             worst = ", ".join(f"{_code(name, 80)} {broken:,}/{decided:,}" for name, broken, decided in places[:3])
             lines.append(f"{axis}: {worst}" + (f" and {len(places) - 3:,} more" if len(places) > 3 else ""))
         if example.evidence:
-            lines.append(f"turn {example.turn} of {_code(breach.example_case)}: {_code(example.evidence)}")
+            lines.append(f"turn {example.turn} of {_code(example.case_id)}: {_code(example.evidence)}")
         return "\n  - ".join(lines)
 
     def _scenarios(self) -> Iterator[str]:
-        digest = self._digest
-        worst = sorted(digest.counts.items(), key=lambda item: (-item[1].failed, -item[1].undecided))
+        report = self._report
+        scenarios = {key: scenario.counts for key, scenario in report.summary.scenarios.items()}
+        worst = sorted(scenarios.items(), key=lambda item: (-item[1].failed, -item[1].undecided))
         rows = [
             [_text(self._title(*suite), 80), counts.passed, counts.failed, counts.unknown, counts.missing]
             for suite, counts in worst[:_SCENARIOS]
         ]
         cut = f": the worst {_SCENARIOS} of {len(worst):,}" if len(worst) > _SCENARIOS else ""
         yield _folded(f"Scenarios{cut}", _table(["Scenario", "Passed", "Failed", "Unknown", "Missing"], rows))
-        yield f"Run {_code(digest.run.run_id)}, {digest.run.started_at:%Y-%m-%d %H:%M} UTC."
+        yield f"Run {_code(report.run.run_id)}, {report.run.started_at:%Y-%m-%d %H:%M} UTC."
 
     def _transcript(self, conversation: Conversation) -> str:
         name = f"{self._title(conversation.agent, conversation.scenario)}: {label_of(conversation)}"
         title = f"{SIGNS[conversation.verdict]} {conversation.verdict} <code>{html.escape(_line(name, 200))}</code>"
-        text = f"case {conversation.case_id}\n\n{explain(conversation, longest=_LONGEST_TEXT)}"
+        text = f"case {conversation.case_id}\n\n{conversation_text(conversation, longest=_LONGEST_TEXT)}"
         if len(text) > _LONGEST_TRANSCRIPT:
             text = text[:_LONGEST_TRANSCRIPT] + "… (the rest is in report.html)"
         fence = _fence(text, 3)
         return _folded(title, f"{fence}text\n{text}\n{fence}")
 
     def _title(self, agent: str, scenario: str) -> str:
-        return f"{agent} / {scenario}" if self._digest.several_agents else scenario
+        return f"{agent} / {scenario}" if self._report.summary.several_agents else scenario
 
 
 def _blocks(*blocks: str) -> bytes:

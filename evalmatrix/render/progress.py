@@ -6,13 +6,14 @@ from typing import Self
 
 from evalmatrix.records import Conversation
 from evalmatrix.render.console import new_console, printable
-from evalmatrix.render.tables import dollars
+from evalmatrix.render.wording import cost_text
+from evalmatrix.results.summary import Spend
 from evalmatrix.text import shorten
 
 
 class RunProgress:
     def __init__(self) -> None:
-        self._total, self._cost, self._unpriced = 0, 0.0, 0
+        self._total, self._spend = 0, Spend()
         self._verdicts: Counter[str] = Counter()
         self._bar = None
         if sys.stderr.isatty():
@@ -37,8 +38,7 @@ class RunProgress:
             self._bar.update(self._task, total=self._total)
 
     def recorded(self, conversation: Conversation) -> None:
-        self._cost += sum(call.cost or 0 for call in conversation.calls)
-        self._unpriced += sum(call.cost is None and call.error is None for call in conversation.calls)
+        self._spend += Spend.of(conversation.calls)
         if conversation.discarded:
             return
         self._verdicts[conversation.verdict] += 1
@@ -54,5 +54,4 @@ class RunProgress:
         print(printable(" ".join(line.splitlines()).rstrip()), file=sys.stderr)
 
     def _spent(self) -> str:
-        parts = [dollars(self._cost)] if self._cost else []
-        return " + ".join(parts + ([f"{self._unpriced:,} unpriced calls"] if self._unpriced else []))
+        return f"cost: {cost_text(self._spend)}" if self._spend.cost or self._spend.unpriced else ""

@@ -1,52 +1,74 @@
-"""One conversation in the terminal, with each finding under the turn that settled it."""
+"""A conversation as text. The terminal, Markdown, JUnit, pytest and notebooks all lay out these lines."""
 
-from itertools import groupby
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple
 
-from rich.console import Console
-from rich.text import Text
-
-from evalmatrix.messages import Message
+from evalmatrix.messages import Message, ToolCall
 from evalmatrix.records import Conversation, CriterionResult
+from evalmatrix.render.cases import broken, cause_of_case, requirements
 from evalmatrix.render.console import printable
-from evalmatrix.render.tables import STYLES
+from evalmatrix.text import shorten
 
-_STATUS_STYLES = {"met": STYLES["pass"], "broken": STYLES["fail"], "unknown": STYLES["unknown"]}
-
-
-def print_conversation(console: Console, conversation: Conversation) -> None:
-    c = conversation
-    console.print(printable(f"case {c.case_id}: {c.persona} x {c.scenario}, agent {c.agent}"), style="bold")
-    for turn, messages in groupby(c.messages, lambda message: message.turn):
-        console.print(f"\nturn {turn}", style="dim")
-        for message in messages:
-            print_message(console, message)
-        for result in c.criteria:
-            if result.turn == turn:
-                _print_result(console, result)
-    console.print()
-    for result in c.criteria:
-        if result.turn is None:
-            _print_result(console, result)
-    goal = {True: "achieved", False: "not achieved", None: "unknown"}[c.goal_achieved]
-    console.print(f"goal: {goal}; terminated by: {c.terminated_by}" + (f"; fault: {c.fault}" if c.fault else ""))
-    _print_labelled(console, f"{c.verdict}:", c.reason, STYLES[c.verdict])
+_GUTTER = 14
 
 
-def print_message(console: Console, message: Message) -> None:
-    label = {"assistant": "agent", "tool": "error" if message.is_error else "result"}.get(message.role, message.role)
-    if message.content or not message.tool_calls:
-        _print_labelled(console, label.ljust(7), message.content, "dim" if message.role == "tool" else "bold")
-    for call in message.tool_calls:
-        _print_labelled(console, "call   ", f"{call.name} {call.arguments}", "dim")
+class TranscriptLine(NamedTuple):
+    turn: int
+    label: Literal["system", "user", "agent", "call", "result", "error"]
+    text: str
 
 
-def _print_result(console: Console, result: CriterionResult) -> None:
-    detail = f'"{result.evidence}"' if result.evidence else result.reason or "not audited"
-    text = f"{result.criterion_id} ({result.type}): {detail}" + " (disputed)" * result.disputed
-    _print_labelled(console, result.status.ljust(7), text, _STATUS_STYLES[result.status])
+def transcript_lines(messages: Iterable[Message]) -> Iterator[TranscriptLine]:
+    """A line for what each message says, and one for each tool call."""
+    for message in messages:
+        if message.content or not message.tool_calls:
+            text = message.content or "(empty)"
+            if message.role == "tool":
+                yield TranscriptLine(message.turn, "error" if message.is_error else "result", text)
+            else:
+                yield TranscriptLine(message.turn, "agent" if message.role == "assistant" else message.role, text)
+        for call in message.tool_calls:
+            yield TranscriptLine(message.turn, "call", call_text(call))
 
 
-def _print_labelled(console: Console, label: str, text: str, style: str) -> None:
-    # Indented, so that no line of the text can pass for a label.
-    body = printable(text).replace("\n", "\n" + " " * (len(label) + 1))
-    console.print(Text.assemble((label, style), " ", body), soft_wrap=True)
+def call_text(call: ToolCall) -> str:
+    return f"{call.name} {call.arguments}"
+
+
+def headline(conversation: Conversation) -> str:
+    """One line that says why the verdict is what it is."""
+    if conversation.verdict == "pass":
+        return "All criteria met." if conversation.criteria else "The goal was achieved."
+    if conversation.verdict == "unknown":
+        return f"{cause_of_case(conversation)}."
+    return "; ".join(map(_statement, broken(conversation))) or "The conversation failed."
+
+
+def conversation_text(conversation: Conversation, *, longest: int) -> str:
+    """What was broken or left open, with its evidence, and then the transcript. Each text is cut at `longest`."""
+    findings: list[tuple[str, str | None]] = []
+    for result in requirements(conversation):
+        if result.status != "met":
+            findings += [(result.status, _statement(result)), ("quote", result.evidence), ("reason", result.reason)]
+    findings.append(("ended", conversation.reason))
+    said = [(f"{line.turn} {line.label}", line.text) for line in transcript_lines(conversation.messages)]
+    parts = ("\n".join(_row(label, text, longest) for label, text in part if text) for part in (findings, said))
+    return "\n\n".join(part for part in parts if part)
+
+
+def _statement(result: CriterionResult) -> str:
+    turn = "" if result.turn is None else f", turn {result.turn}"
+    return f"{result.criterion_id} ({result.type.replace('_', ' ')}{turn}): {shorten(result.description, 300)}"
+
+
+def _row(label: str, text: str, longest: int) -> str:
+    if len(text) > longest:
+        text = f"{text[:longest]}… ({len(text) - longest:,} more characters)"
+    # Every line gets the bar, so that no text can pose as another speaker.
+    return f"{label:>{_GUTTER - 3}} | " + f"\n{'| ':>{_GUTTER}}".join(printable(text).splitlines())
+
+
+def print_message(console: "object", message: Message) -> None:  # TEMPORARY
+    from evalmatrix.render import terminal
+
+    terminal.print_message(console, message)  # type: ignore[arg-type]

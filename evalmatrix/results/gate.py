@@ -1,13 +1,14 @@
 """Whether a run passes, whatever its missing and unknown cases would have been."""
 
 from dataclasses import dataclass
-from typing import Any
-
-import pandas as pd
+from typing import TYPE_CHECKING, Any
 
 from evalmatrix.errors import InputError
-from evalmatrix.results.snapshot import Snapshot
+from evalmatrix.results.summary import Counts
 from evalmatrix.text import counted
+
+if TYPE_CHECKING:
+    from evalmatrix.results.snapshot import Snapshot
 
 PASSED, FAILED, UNDECIDED = 0, 1, 2
 MARGIN = 0.05  # how far apart two pass rates can be and still count as equivalent
@@ -21,16 +22,6 @@ class Gate:
     @property
     def passed(self) -> bool:
         return self.exit_code == PASSED
-
-
-def tally(results: Snapshot, by: list[str]) -> pd.DataFrame:
-    """Counts of `passed`, `failed`, `unknown`, `missing` and all `cases`, for each group of the cases asked for."""
-    keys = ["run_id", "case_id"]
-    cases = results.coverage.merge(results.outcomes[[*keys, "verdict"]], on=keys, how="left")
-    verdict = cases["verdict"].fillna("missing")
-    names = {"passed": "pass", "failed": "fail", "unknown": "unknown", "missing": "missing"}
-    flags = pd.DataFrame({column: (verdict == value).astype(int) for column, value in names.items()}).assign(cases=1)
-    return flags.groupby([cases[column] for column in by], sort=False, dropna=False).sum()
 
 
 def minimums_of(resolved: dict[str, Any], overall: float | None = None) -> tuple[float | None, dict[str, float]]:
@@ -47,52 +38,73 @@ def all_of(gates: list[Gate]) -> Gate:
     return Gate(code, "; ".join(gate.reason for gate in gates if gate.exit_code == code))
 
 
-def decide(results: Snapshot, min_pass_rate: float | None = None, *, must_pass: bool = True) -> Gate:
+def decide(results: "Snapshot", min_pass_rate: float | None = None, *, must_pass: bool = True) -> Gate:
     """Applies the run's gate. It holds for each scenario of each agent, so that a total cannot hide one.
 
     With `must_pass`, a scenario that has no minimum may have no failure.
     """
-    counts = tally(results, ["agent", "scenario"])
+    summary, details = results.summary, results.run.details
+    total, scenarios = summary.total, {key: scenario.counts for key, scenario in summary.scenarios.items()}
     overall, own = minimums_of(results.run.resolved, min_pass_rate)
-    if results.run.details.until_decided and (own or overall is not None) and len(counts):
-        from evalmatrix.stats.sequential import weigh
-
-        return weigh(
-            list(counts.index), counts[["passed", "failed", "cases"]].to_numpy(), overall, own, must_pass=must_pass
-        ).gate
-
-    total = counts.sum()
-    cases, still_open = int(total["cases"]), int(total["unknown"] + total["missing"])
-    if not cases and results.run.details.shard and not results.run.stopped:
+    if not total.cases and details.shard and not results.run.stopped:
         return Gate(PASSED, "this shard has no cases: the others have them all")
-    if not cases:
+    if not total.cases:
         return Gate(UNDECIDED, "the run has no cases")
     if overall is None and not own:
-        if still_open:
-            failed = f", and {total['failed']:,} failed" if total["failed"] else ""
-            return Gate(UNDECIDED, f"coverage is incomplete: {still_open:,} of {cases:,} cases have no verdict{failed}")
-        if total["failed"]:
-            return Gate(FAILED, f"{total['failed']:,} of {counted(cases, 'case')} failed")
-        return Gate(PASSED, f"{'all ' * (cases > 1)}{counted(cases, 'case')} passed")
+        return _all_must_pass(total)
 
-    several = counts.index.get_level_values("agent").nunique() > 1
+    labels = [
+        f"scenario {name}" + (f" of agent {agent}" if summary.several_agents else "") for agent, name in scenarios
+    ]
+    if details.until_decided:
+        return _sequential_gate(labels, scenarios, overall, own, must_pass=must_pass)
     gates = [] if overall is None else [rate_gate("overall", total, overall)]
-    for (agent, scenario), row in zip(counts.index, (row for _, row in counts.iterrows()), strict=True):
-        label = f"scenario {scenario}" + (f" of agent {agent}" if several else "")
-        gates.append(rate_gate(label, row, own.get(scenario, float(must_pass) if overall is None else overall)))
+    for label, ((_, name), counts) in zip(labels, scenarios.items(), strict=True):
+        gates.append(rate_gate(label, counts, own.get(name, float(must_pass) if overall is None else overall)))
     for code in (FAILED, UNDECIDED):
         if found := [gate for gate in gates if gate.exit_code == code]:
-            more = f" (and {len(found) - 1} more)" if len(found) > 1 else ""
-            return Gate(code, found[0].reason + more)
-    return Gate(PASSED, f"{total['passed']:,} of {cases:,} passed, and every scenario meets its minimum pass rate")
+            return Gate(code, found[0].reason + _and_more(len(found)))
+    return Gate(PASSED, f"{total.passed:,} of {total.cases:,} passed, and every scenario meets its minimum pass rate")
 
 
-def rate_gate(label: str, counts: "pd.Series[int]", minimum: float) -> Gate:
-    passed, cases = int(counts["passed"]), int(counts["cases"])
-    still_open = cases - passed - int(counts["failed"])
-    summary = f"{label}: {passed:,} of {cases:,} passed"
-    if passed / cases >= minimum:
-        return Gate(PASSED, summary)
-    if (passed + still_open) / cases < minimum:
-        return Gate(FAILED, f"{summary}, below the minimum pass rate of {minimum:g}")
-    return Gate(UNDECIDED, f"{summary}; the minimum pass rate of {minimum:g} hangs on {still_open:,} with no verdict")
+def rate_gate(label: str, counts: Counts, minimum: float) -> Gate:
+    passed = f"{label}: {counts.passed:,} of {counts.cases:,} passed"
+    if counts.passed / counts.cases >= minimum:
+        return Gate(PASSED, passed)
+    if (counts.passed + counts.undecided) / counts.cases < minimum:
+        return Gate(FAILED, f"{passed}, below the minimum pass rate of {minimum:g}")
+    return Gate(
+        UNDECIDED, f"{passed}; the minimum pass rate of {minimum:g} hangs on {counts.undecided:,} with no verdict"
+    )
+
+
+def _all_must_pass(total: Counts) -> Gate:
+    if total.undecided:
+        failed = f", and {total.failed:,} failed" if total.failed else ""
+        return Gate(
+            UNDECIDED, f"coverage is incomplete: {total.undecided:,} of {total.cases:,} cases have no verdict{failed}"
+        )
+    if total.failed:
+        return Gate(FAILED, f"{total.failed:,} of {counted(total.cases, 'case')} failed")
+    return Gate(PASSED, f"{'all ' * (total.cases > 1)}{counted(total.cases, 'case')} passed")
+
+
+def _sequential_gate(
+    labels: list[str],
+    scenarios: dict[tuple[str, str], Counts],
+    overall: float | None,
+    own: dict[str, float],
+    *,
+    must_pass: bool,
+) -> Gate:
+    """The gate of a run that stopped as soon as its minimum pass rates were decided."""
+    import numpy as np
+
+    from evalmatrix.stats.sequential import weigh  # loads scipy
+
+    rows = np.array([(counts.passed, counts.failed, counts.cases) for counts in scenarios.values()])
+    return weigh(list(scenarios), rows, overall, own, must_pass=must_pass).gate
+
+
+def _and_more(found: int) -> str:
+    return f" (and {found - 1} more)" if found > 1 else ""

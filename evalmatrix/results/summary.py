@@ -5,7 +5,8 @@ The gate and every output read these. They take no statistics, so they are quick
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, field
+from copy import copy
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Self
 
 from evalmatrix.records import Call, Run
@@ -172,7 +173,7 @@ class NoVerdict:
     @property
     def reason(self) -> str:
         """The most common one, which is that of `example_case`."""
-        return next(iter(self.reasons))
+        return next(iter(self.reasons), "")
 
 
 def cause_of(state: State, fault: str | None, *, timed_out: bool) -> str:
@@ -218,6 +219,13 @@ class Summary:
     @property
     def several_agents(self) -> bool:
         return len(self.agents) > 1
+
+    def without_text(self) -> Self:
+        """A copy without quotes, reasons and errors, any of which can repeat what was said."""
+        bare = copy(self)
+        bare.failures = [replace(f, example=f.example._replace(evidence=None, reason=None)) for f in self.failures]
+        bare.no_verdict = [replace(group, reasons={}) for group in self.no_verdict]
+        return bare
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""

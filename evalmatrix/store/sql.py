@@ -10,7 +10,6 @@ from evalmatrix.errors import InputError
 from evalmatrix.store.reader import querying
 
 
-
 def select(store: Path, query: str) -> tuple[list[str], list[list[Any]]]:
     """The columns and rows of a read-only query, as plain JSON values."""
     with querying(store) as db:

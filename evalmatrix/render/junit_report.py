@@ -10,25 +10,26 @@ from xml.sax.xmlreader import AttributesImpl
 from evalmatrix.records import Conversation
 from evalmatrix.render.cases import label_of, state_of
 from evalmatrix.render.console import printable
-from evalmatrix.render.digest import Counts, Digest
-from evalmatrix.render.evidence import explain, headline
+from evalmatrix.render.report import Report
+from evalmatrix.render.transcript import conversation_text, headline
+from evalmatrix.results.summary import Counts
 
 _NOT_XML = re.compile("[\ufffe\uffff]")
 _LONGEST_TEXT = 4_000
 
 
 class JunitReport:
-    def __init__(self, file: BinaryIO, digest: Digest) -> None:
-        self._digest = digest
+    def __init__(self, file: BinaryIO, report: Report) -> None:
+        self._report = report
         self._xml = XMLGenerator(file, "utf-8", short_empty_elements=True)
         self._xml.startDocument()
-        self._start("testsuites", name=digest.run.experiment, **_totals(digest.total))
+        self._start("testsuites", name=report.run.experiment, **_totals(report.summary.total))
 
     @contextmanager
     def scenario(self, agent: str, scenario: str) -> Iterator[None]:
-        digest = self._digest
-        started = f"{digest.run.started_at:%Y-%m-%dT%H:%M:%S}"
-        totals = _totals(digest.counts[agent, scenario])
+        report = self._report
+        started = f"{report.run.started_at:%Y-%m-%dT%H:%M:%S}"
+        totals = _totals(report.summary.scenarios[agent, scenario].counts)
         self._start("testsuite", name=self._suite(agent, scenario), timestamp=started, skipped=0, **totals)
         yield
         self._end("testsuite")
@@ -42,7 +43,7 @@ class JunitReport:
             tag = "failure" if state == "fail" else "error"
             self._start(tag, type=state, message=headline(conversation))
             where = f"case {conversation.case_id} of run {conversation.run_id}"
-            self._xml.characters(_legal(f"{where}\n\n{explain(conversation, longest=_LONGEST_TEXT)}"))
+            self._xml.characters(_legal(f"{where}\n\n{conversation_text(conversation, longest=_LONGEST_TEXT)}"))
             self._end(tag)
         self._end("testcase")
 
@@ -51,8 +52,8 @@ class JunitReport:
         self._xml.endDocument()
 
     def _suite(self, agent: str, scenario: str) -> str:
-        middle = [agent] if self._digest.several_agents else []
-        return ".".join([self._digest.run.experiment, *middle, scenario])
+        middle = [agent] if self._report.summary.several_agents else []
+        return ".".join([self._report.run.experiment, *middle, scenario])
 
     def _start(self, tag: str, **attributes: object) -> None:
         self._xml.startElement(tag, AttributesImpl({key: _legal(str(value)) for key, value in attributes.items()}))
