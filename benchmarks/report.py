@@ -25,7 +25,7 @@ from evalmatrix.messages import Message, ToolCall
 from evalmatrix.records import Audit, Conversation, CriterionResult, PlannedCase, Run, now
 from evalmatrix.render.export import export
 from evalmatrix.render.files import write_reports
-from evalmatrix.results.results import Results
+from evalmatrix.render.results import Results
 from evalmatrix.spec.matrix import Case, cases_of, cells_of
 from evalmatrix.store.journal import Journal
 

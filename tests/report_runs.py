@@ -5,7 +5,7 @@ from pathlib import Path
 from evalmatrix import Experiment
 from evalmatrix.messages import Message, ToolCall
 from evalmatrix.records import Audit, Call, CriterionResult, Run, now
-from evalmatrix.results.results import Results
+from evalmatrix.render.results import Results
 from evalmatrix.spec.matrix import case_id, cases_of, cells_of
 from evalmatrix.store.journal import Journal
 

@@ -15,9 +15,9 @@ from evalmatrix.records import Call, Conversation
 from evalmatrix.render.console import STYLES, printable, table_of
 from evalmatrix.render.terminal import print_conversation
 from evalmatrix.render.wording import cost_sentence
-from evalmatrix.results.plain import some
+from evalmatrix.results.formatting import some
 from evalmatrix.results.snapshot import Snapshot
-from evalmatrix.results.summary import Spend
+from evalmatrix.results.summary import Usage
 from evalmatrix.text import counted
 
 _MOST_REPLAYS_READ = 1000
@@ -125,7 +125,7 @@ def _dropped(reasons: list[str]) -> Iterator[str]:
 
 def _cost(calls: list[Call]) -> Iterator[str]:
     if calls:
-        yield cost_sentence(Spend.of(calls))
+        yield cost_sentence(Usage.of(calls))
 
 
 def _say(console: Console, text: str, style: str | None = None, indent: int = 0) -> None:

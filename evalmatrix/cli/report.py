@@ -26,12 +26,12 @@ def report(
     """Write report.html, report.md, report.json and junit.xml."""
     from evalmatrix.render.console import printable
     from evalmatrix.render.files import write_reports
+    from evalmatrix.render.results import Results
     from evalmatrix.render.wording import gate_line
-    from evalmatrix.results.results import Results
 
     results, base = Results(store, run), None
     if baseline:
-        from evalmatrix.results.compare import load_baseline
+        from evalmatrix.render.results import load_baseline
 
         base = load_baseline(baseline, store)
     gate = results.gate(min_pass_rate, base, allow_inconclusive=allow_inconclusive)

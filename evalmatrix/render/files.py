@@ -12,8 +12,8 @@ from evalmatrix.render.junit_report import JunitReport
 from evalmatrix.render.markdown_report import MarkdownReport
 from evalmatrix.render.output import replacing
 from evalmatrix.render.report import Report
+from evalmatrix.render.results import Results
 from evalmatrix.results.gate import Gate
-from evalmatrix.results.results import Results
 
 NAMES = ("report.html", "report.md", "report.json", "junit.xml")
 

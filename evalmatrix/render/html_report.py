@@ -17,7 +17,7 @@ from evalmatrix.render.curves import curves_of
 from evalmatrix.render.report import Report
 from evalmatrix.render.transcript import call_text
 from evalmatrix.render.wording import SIGNS
-from evalmatrix.results.plain import percent, plain, points
+from evalmatrix.results.formatting import json_data, percent, points
 from evalmatrix.spec.criterion import GOAL
 from evalmatrix.text import counted, shorten
 
@@ -57,7 +57,7 @@ class HtmlReport:
             loader=jinja2.FileSystemLoader(_PAGE), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
         )
         templates.filters.update(number="{:,}".format, counted=counted, shorten=shorten)
-        templates.filters.update(percent=percent, plain=plain, points=points)
+        templates.filters.update(percent=percent, json_data=json_data, points=points)
         page = templates.get_template("report.html").generate(
             report=report,
             curves=curves_of(report.results, report.analysis.effects),

@@ -14,7 +14,7 @@ from evalmatrix.records import Conversation, CriterionResult
 from evalmatrix.render.cases import state_of
 from evalmatrix.render.report import Report
 from evalmatrix.render.transcript import headline
-from evalmatrix.results.plain import plain
+from evalmatrix.results.formatting import json_data
 from evalmatrix.results.summary import AXES, BrokenCriterion, Counts
 from evalmatrix.text import parsed
 
@@ -50,7 +50,7 @@ class JsonReport:
             "stopped": report.stopped,
             "transcripts": report.transcripts,
             "gate": {"passed": _PASSED[report.state], "exit_code": gate.exit_code, "reason": gate.reason},
-            "analysis": {name: plain(getattr(report.analysis, name)) for name in _FIGURES},
+            "analysis": {name: json_data(getattr(report.analysis, name)) for name in _FIGURES},
             "comparison": report.comparison and report.comparison.to_dict(),
         }
         self._open(top, "runs")

@@ -13,7 +13,7 @@ from evalmatrix.render.console import printable
 from evalmatrix.render.report import Report
 from evalmatrix.render.transcript import conversation_text
 from evalmatrix.render.wording import SIGNS
-from evalmatrix.results.plain import percent, plain
+from evalmatrix.results.formatting import json_data, percent
 from evalmatrix.results.summary import AXES, BrokenCriterion
 from evalmatrix.text import counted, shorten
 
@@ -81,7 +81,7 @@ class MarkdownReport:
         moves = [
             f"{_code(row['criterion_id'])} in {_code(self._title(row.get('agent', ''), row['scenario']))}: "
             f"met in {percent(row['base'])}, now {percent(row['new'])}"
-            for row in plain(comparison.criteria)
+            for row in json_data(comparison.criteria)
         ]
         if items := [f"**Caution:** {_text(warning)}" for warning in comparison.warnings] + moves:
             yield _listed(items)

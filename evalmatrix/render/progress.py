@@ -4,16 +4,17 @@ import sys
 from collections import Counter
 from typing import Self
 
-from evalmatrix.records import Conversation
+from evalmatrix.records import Conversation, Run
 from evalmatrix.render.console import new_console, printable
 from evalmatrix.render.wording import cost_text
-from evalmatrix.results.summary import Spend
+from evalmatrix.results.summary import Usage
 from evalmatrix.text import shorten
 
 
 class RunProgress:
     def __init__(self) -> None:
-        self._total, self._spend = 0, Spend()
+        self.run: Run | None = None
+        self._total, self._usage = 0, Usage()
         self._verdicts: Counter[str] = Counter()
         self._bar = None
         if sys.stderr.isatty():
@@ -32,13 +33,16 @@ class RunProgress:
         if self._bar:
             self._bar.stop()
 
+    def started(self, run: Run) -> None:
+        self.run = run
+
     def planned(self, count: int) -> None:
         self._total += count
         if self._bar:
             self._bar.update(self._task, total=self._total)
 
     def recorded(self, conversation: Conversation) -> None:
-        self._spend += Spend.of(conversation.calls)
+        self._usage += Usage.of(conversation.calls)
         if conversation.discarded:
             return
         self._verdicts[conversation.verdict] += 1
@@ -54,4 +58,4 @@ class RunProgress:
         print(printable(" ".join(line.splitlines()).rstrip()), file=sys.stderr)
 
     def _spent(self) -> str:
-        return f"cost: {cost_text(self._spend)}" if self._spend.cost or self._spend.unpriced else ""
+        return f"cost: {cost_text(self._usage)}" if self._usage.cost or self._usage.unpriced else ""

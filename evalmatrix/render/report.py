@@ -12,13 +12,13 @@ from evalmatrix.results.snapshot import Snapshot
 from evalmatrix.results.summary import BrokenCriterion, NoVerdict, State, Summary
 
 if TYPE_CHECKING:
-    from evalmatrix.results.analyze import Analysis
-    from evalmatrix.results.compare import Comparison
+    from evalmatrix.render.analysis import Analysis
+    from evalmatrix.render.comparison import Comparison
 
 
 @dataclass
 class Report:
-    """Without `transcripts`, nothing read from here quotes a conversation, apart from `results`, `run` and `analysis`."""
+    """Without `transcripts`, its `gate`, `summary`, `stopped` and briefs quote no conversation."""
 
     results: Snapshot
     gate: Gate

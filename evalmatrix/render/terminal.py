@@ -124,9 +124,9 @@ def _examples(examples: list[str], cases: int) -> str:
 
 
 def _notes(summary: Summary, kind: str) -> Iterator[str]:
-    if summary.spend.calls:
-        silent = kind != "audit" and "agent" not in summary.spend_by_role
-        yield cost_sentence(summary.spend) + ("; the agent reported no usage" if silent else "")
+    if summary.usage.calls:
+        silent = kind != "audit" and "agent" not in summary.usage_by_role
+        yield cost_sentence(summary.usage) + ("; the agent reported no usage" if silent else "")
     if summary.unseen_tools and summary.total.missing < summary.total.cases:
         yield f"tools: listed but never called: {', '.join(summary.unseen_tools)}"
     if summary.superseded:

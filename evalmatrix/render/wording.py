@@ -1,7 +1,7 @@
 """The phrases that several outputs share: the cost, and the gate's verdict."""
 
 from evalmatrix.results.gate import FAILED, PASSED, UNDECIDED, Gate
-from evalmatrix.results.summary import Spend, State
+from evalmatrix.results.summary import State, Usage
 from evalmatrix.text import counted
 
 SIGNS = {"pass": "✓", "fail": "✕", "unknown": "?", "missing": "–"}
@@ -20,14 +20,14 @@ def dollars(amount: float) -> str:
     return f"${amount:.4f}" if amount >= 0.0001 else "under $0.0001"
 
 
-def cost_text(spend: Spend) -> str:
+def cost_text(usage: Usage) -> str:
     """The amount alone. It never passes a part off as the whole."""
-    if spend.cost is None:
-        return "unknown" if spend.unpriced else dollars(0)
-    return ("at least " if spend.unpriced else "") + dollars(spend.cost)
+    if usage.cost is None:
+        return "unknown" if usage.unpriced else dollars(0)
+    return ("at least " if usage.unpriced else "") + dollars(usage.cost)
 
 
-def cost_sentence(spend: Spend) -> str:
+def cost_sentence(usage: Usage) -> str:
     """As in `cost: at least $0.0312 for 9 model calls and 4,100 tokens; 2 unpriced`."""
-    used = f"{counted(spend.calls, 'model call')} and {counted(spend.tokens, 'token')}"
-    return f"cost: {cost_text(spend)} for {used}" + (f"; {spend.unpriced:,} unpriced" if spend.unpriced else "")
+    used = f"{counted(usage.calls, 'model call')} and {counted(usage.tokens, 'token')}"
+    return f"cost: {cost_text(usage)} for {used}" + (f"; {usage.unpriced:,} unpriced" if usage.unpriced else "")

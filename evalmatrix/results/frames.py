@@ -6,13 +6,10 @@ import duckdb
 import orjson
 import pandas as pd
 
-from evalmatrix.files.documents import collector_paused
-
 _DTYPES: dict[str, Any] = {"BOOLEAN": "boolean", "INTEGER": "Int64", "BIGINT": "Int64", "DOUBLE": "Float64"}
 _VECTORS_A_CHUNK = 8  # of 2,048 rows each
 
 
-@collector_paused()
 def read_frame(db: duckdb.DuckDBPyConnection, query: str, *values: object) -> pd.DataFrame:
     kinds = {name: str(kind) for name, kind, *_ in db.execute(query, values).description}
     chunks = [_typed(db.fetch_df_chunk(_VECTORS_A_CHUNK), kinds)]

@@ -69,13 +69,12 @@ def decide(results: "Snapshot", min_pass_rate: float | None = None, *, must_pass
 
 def rate_gate(label: str, counts: Counts, minimum: float) -> Gate:
     passed = f"{label}: {counts.passed:,} of {counts.cases:,} passed"
+    needed = f"the minimum pass rate of {minimum:g}"
     if counts.passed / counts.cases >= minimum:
         return Gate(PASSED, passed)
     if (counts.passed + counts.undecided) / counts.cases < minimum:
-        return Gate(FAILED, f"{passed}, below the minimum pass rate of {minimum:g}")
-    return Gate(
-        UNDECIDED, f"{passed}; the minimum pass rate of {minimum:g} hangs on {counts.undecided:,} with no verdict"
-    )
+        return Gate(FAILED, f"{passed}, below {needed}")
+    return Gate(UNDECIDED, f"{passed}; {needed} hangs on {counts.undecided:,} with no verdict")
 
 
 def _all_must_pass(total: Counts) -> Gate:
@@ -100,10 +99,18 @@ def _sequential_gate(
     """The gate of a run that stopped as soon as its minimum pass rates were decided."""
     import numpy as np
 
-    from evalmatrix.stats.sequential import weigh  # loads scipy
+    from evalmatrix.stats.sequential import decide_minimums  # loads scipy
 
     rows = np.array([(counts.passed, counts.failed, counts.cases) for counts in scenarios.values()])
-    return weigh(list(scenarios), rows, overall, own, must_pass=must_pass).gate
+    test = decide_minimums(rows, [own.get(name) for _, name in scenarios], overall, must_pass=must_pass)
+    found = test.refuted or test.undecided
+    first = found[0] if found else -1  # the last row is the total
+    passed = f"{test.passed[first]:,} of {test.cases[first]:,} passed"
+    if not found:
+        return Gate(PASSED, f"{passed}, which shows every minimum pass rate to hold")
+    state = "shown to be below" if test.refuted else "not enough to decide"
+    reason = f"{[*labels, 'overall'][first]}: {passed}, {state} the minimum pass rate of {test.minimums[first]:g}"
+    return Gate(FAILED if test.refuted else UNDECIDED, reason + _and_more(len(found)))
 
 
 def _and_more(found: int) -> str:

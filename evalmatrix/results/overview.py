@@ -4,9 +4,9 @@ from dataclasses import dataclass, make_dataclass
 from typing import Any
 
 from evalmatrix.results.snapshot import Snapshot
-from evalmatrix.store.counts import SPEND
+from evalmatrix.store.counts import USAGE as _USAGE
 
-USAGE = f"FROM ({SPEND})"
+USAGE = f"FROM ({_USAGE})"
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A run in counts: verdicts, failures by criterion, cases with no verdict by cause, and spend.
+"""A run in counts: verdicts, failures by criterion, cases with no verdict by cause, and usage.
 
 The gate and every output read these. They take no statistics, so they are quick at any size.
 """
@@ -51,7 +51,7 @@ class Counts:
 
 
 @dataclass(frozen=True, slots=True)
-class Spend:
+class Usage:
     """Model calls and what they used. A figure is None if no call gave one."""
 
     calls: int = 0
@@ -75,8 +75,8 @@ class Spend:
     def tokens(self) -> int:
         return (self.tokens_in or 0) + (self.tokens_out or 0)
 
-    def __add__(self, other: "Spend") -> "Spend":
-        return Spend(
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
             self.calls + other.calls,
             _sum([self.tokens_in, other.tokens_in]),
             _sum([self.tokens_out, other.tokens_out]),
@@ -209,8 +209,8 @@ class Summary:
 
         self.superseded = superseded
         # Superseded executions are included: they were paid for too.
-        self.spend_by_role = {role: Spend(*figures) for role, *figures in fetch(sql.SPEND)}
-        self.spend = sum(self.spend_by_role.values(), Spend())
+        self.usage_by_role = {role: Usage(*figures) for role, *figures in fetch(sql.USAGE)}
+        self.usage = sum(self.usage_by_role.values(), Usage())
 
         listed = [tool for run in runs for tool in run.resolved.get("tools") or []]
         called = {tool for (tool,) in fetch(sql.TOOLS_CALLED)} if listed else set()
@@ -243,7 +243,7 @@ class Summary:
             "rules_held": self.rules_held,
             "gaps": [asdict(group) for group in self.no_verdict],
             "superseded": self.superseded,
-            "usage": [{"role": role, **asdict(spend)} for role, spend in self.spend_by_role.items()],
+            "usage": [{"role": role, **asdict(usage)} for role, usage in self.usage_by_role.items()],
             "unseen_tools": self.unseen_tools,
         }
 

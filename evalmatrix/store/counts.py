@@ -6,7 +6,9 @@ _VERDICTS = """
 
 RUN_LIST = f"""
     SELECT run_id, experiment, kind, started_at, finished_at, {_VERDICTS}, stopped
-    FROM runs LEFT JOIN planned_cases USING (run_id) LEFT JOIN conversations USING (run_id, case_id)
+    FROM (SELECT * EXCLUDE (cases) FROM runs) LEFT JOIN (
+        SELECT run_id, case_id, verdict FROM planned_cases LEFT JOIN conversations USING (run_id, case_id)
+    ) USING (run_id)
     GROUP BY ALL ORDER BY started_at DESC"""
 
 # Every case asked for. One that is missing has no verdict.
@@ -61,7 +63,7 @@ BROKEN_CASES = f"""
     SELECT {_CRITERION}, agent, scenario, persona, case_id, verdict, status FROM {_FINDINGS} WHERE status <> 'unknown'
     QUALIFY bool_or(status = 'broken') OVER (PARTITION BY {_CRITERION}, agent) ORDER BY turns, case_id"""
 
-SPEND = """
+USAGE = """
     SELECT role, count(*) AS calls, sum(tokens_in)::BIGINT AS tokens_in, sum(tokens_out)::BIGINT AS tokens_out,
            sum(cost) AS cost, count(*) FILTER (cost IS NULL AND error IS NULL) AS unpriced
     FROM calls GROUP BY role ORDER BY role"""
