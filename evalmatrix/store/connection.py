@@ -31,15 +31,33 @@ def is_made(store: Path) -> bool:
     return store.exists() and (store.is_dir() or store.stat().st_size > 0)
 
 
+def create(store: Path) -> None:
+    """Makes a missing store, whole or not at all: half a header, left by a crash, could never be opened again."""
+    if is_made(store):
+        return
+    target = store.resolve()
+    draft = journal_folder(target) / "draft.duckdb"
+    with _one_at_a_time, _explained(store):
+        draft.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(draft.with_suffix(".lock")):
+            if is_made(target):
+                return
+            for suffix in ("", ".wal"):
+                Path(f"{draft}{suffix}").unlink(missing_ok=True)
+            # Without this, DuckDB 1.x cannot open a file that a later version made.
+            with _offline(duckdb.connect(draft, config={"storage_compatibility_version": "v1.0.0"})) as db:
+                migrate(db)
+                db.checkpoint()  # closing would hide a full disk
+            draft.replace(target)
+
+
 @contextmanager
 def writing(store: Path, patience: float) -> Iterator[duckdb.DuckDBPyConnection]:
     """The store at the current format, created if need be. Waits `patience` seconds for a lock."""
-    with _one_at_a_time, _explained(store):
-        if not is_made(store):
-            _create(store)
-        with _connect(store, patience, read_only=False) as db:
-            migrate(db)
-            yield db
+    create(store)
+    with _one_at_a_time, _explained(store), _connect(store, patience, read_only=False) as db:
+        migrate(db)
+        yield db
 
 
 @contextmanager
@@ -81,19 +99,6 @@ def _connect(store: Path, patience: float, *, read_only: bool) -> duckdb.DuckDBP
             if time.monotonic() >= deadline:
                 raise StoreLockedError(f"{store} is open in another program") from None
             time.sleep(0.05)
-
-
-def _create(store: Path) -> None:
-    """Whole or not at all: half a header, left by a crash or a full disk, could never be opened again."""
-    store = store.resolve()
-    draft = journal_folder(store) / "draft.duckdb"
-    draft.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(draft.with_suffix(".lock")):
-        if not is_made(store):
-            draft.unlink(missing_ok=True)
-            # Without this, DuckDB 1.x cannot open a file that a later version made.
-            duckdb.connect(draft, config={"storage_compatibility_version": "v1.0.0"}).close()
-            draft.replace(store)
 
 
 def _open(store: Path, read_only: bool) -> duckdb.DuckDBPyConnection:

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from evalmatrix.errors import StoreError
 from evalmatrix.records import Annotation, Conversation, PlannedCase, Run, new_id, now
-from evalmatrix.store.connection import StoreLockedError, is_made, journal_folder, writing
+from evalmatrix.store.connection import StoreLockedError, create, journal_folder, writing
 from evalmatrix.store.fold import fold_segment
 
 log = logging.getLogger(__name__)
@@ -93,9 +93,8 @@ class Journal:
 
     def _keep(self) -> None:
         """Syncs and folds off the event loop. Only this thread closes files, so it never syncs a closed one."""
-        if not is_made(self._store):  # now, while the run waits on models, and not after it
-            with suppress(StoreError), writing(self._store, patience=0):
-                pass
+        with suppress(StoreError):  # now, while the run waits on models, and not after it
+            create(self._store)
         while self._full or not self._closing:
             if not self._full:
                 self._wake.wait()
