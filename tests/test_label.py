@@ -7,7 +7,7 @@ from model_server import finding
 from support import must_not, run_one, saying
 
 import evalmatrix as em
-from evalmatrix.results.correction import correct
+from evalmatrix.stats.agreement import corrected_rate
 
 RUDE = must_not("rude", "idiot")
 
@@ -82,6 +82,6 @@ def test_the_corrected_interval_covers_the_true_rate(truth, misses, false_alarms
         fails = random.random(400) > truth
         judged = random.random(400) < np.where(fails, 1 - misses, false_alarms)
         table = np.bincount(3 * judged[:50] + fails[:50], minlength=6).reshape(2, 3)
-        found = correct(1 - judged.mean(), 400, table)
+        found = corrected_rate(1 - judged.mean(), 400, table)
         covered.append(found["low"] <= truth <= found["high"])
     assert np.mean(covered) >= 0.92

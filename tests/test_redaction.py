@@ -9,7 +9,7 @@ from agent_support import never_says, never_uses, outline, scripted, stored_text
 from support import calling, must, saying
 
 import evalmatrix as em
-from evalmatrix.results.compare import compare
+from evalmatrix.results.comparison import compare
 
 CARD, OTHER_CARD = "4111111111111111", "5500000000000004"
 
