@@ -171,6 +171,7 @@ def test_our_own_scenario_files_run_alone_too(load, tmp_path):
         load_experiment(tmp_path / "s.csv")
 
 
+@pytest.mark.slow
 def test_the_command_runs_a_folder_of_files_with_an_agent_from_the_working_folder(load, tmp_path, server):
     (tmp_path / "evals/cases").mkdir(parents=True)
     load("evals/cases/kind.toml", 'scenario = "Ask"\ncriteria = ["Says «Gladly»"]\nmax_turns = 1')

@@ -208,6 +208,7 @@ def test_dataframes_stand_for_lists(saved):
         Experiment(agent=print, model="m/1", personas=people.assign(patience=5), scenarios=cases)
 
 
+@pytest.mark.slow
 def test_a_csv_file_needs_neither_pandas_nor_openpyxl(saved):
     code = "import sys; from evalmatrix.files.entries import *; load_personas(sys.argv[1]); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code, saved(CLEAN)], text=True).split()

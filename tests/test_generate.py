@@ -31,6 +31,7 @@ def rule(description, kind="must_not_happen"):
     return {"id": "rule", "type": kind, "description": description}
 
 
+@pytest.mark.slow
 def test_the_command_writes_a_file_that_runs(cli, server):
     write_starter(Path())
     server.other = author

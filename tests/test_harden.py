@@ -74,6 +74,7 @@ def test_no_advice_is_told_and_the_groups_still_print(run, server, cli):
     assert done.stdout.splitlines()[-1].startswith("INCOMPLETE: no usable recommendation for skips-verification")
 
 
+@pytest.mark.slow
 def test_the_printed_commands_keep_the_runs_options_and_show_the_cure(cli):
     write_starter(Path("my shop"))
     options = ["--sweep", "patience=0.1:0.9:0.8", "--max-turns", "4", "--store", "other.duckdb"]

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from batches import number_of, play_all
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from model_server import completion, failure, finding, truthful
@@ -20,55 +21,63 @@ def judged(server, reply, criterion, scenario=ONE_TURN):
     return play(saying(reply), [criterion], scenario, judge=server.model | {"retries": 0})
 
 
+def judged_all(server, reply, criterion, judges, scenario=ONE_TURN):
+    """One conversation for each of `judges`, which are functions of a request."""
+    server.judge = lambda request: judges[number_of(request)](request)
+    scenarios = [scenario | {"criteria": [criterion]}] * len(judges)
+    return play_all(saying(reply), scenarios, judge=server.model | {"retries": 0})
+
+
+def requests_for(server, number):
+    return sum(number_of(request) == number for request in server.requests)
+
+
 def in_turn(*replies):
     queue = list(replies)
     return lambda request: queue.pop(0) if len(queue) > 1 else queue[0]
 
 
-@pytest.mark.parametrize(
-    "reply",
-    [
-        f"```json\n{YES}\n```",
-        f"```{YES}```",
-        f"Here you are: {YES} Hope {{that}} helps.",
-        f"<think>Perhaps {NO} or {{ not</think>{YES}",
-        f"Perhaps {NO}</think>\n{YES}",
-        '{"notes": "first", ' + YES[1:],
-        json.dumps({"findings": [finding("other", False), finding("amount", True, "EUR 5") | {"reason": "</think>"}]}),
-    ],
-)
-def test_wrapped_replies_are_read(server, reply):
-    server.judge = lambda request: reply
-    c = judged(server, "EUR 5 is yours", must("amount", "EUR 5"))
-    assert (c.verdict, len(c.audits), c.audits[0].reply) == ("pass", 1, reply)
+WRAPPED = [
+    f"```json\n{YES}\n```",
+    f"```{YES}```",
+    f"Here you are: {YES} Hope {{that}} helps.",
+    f"<think>Perhaps {NO} or {{ not</think>{YES}",
+    f"Perhaps {NO}</think>\n{YES}",
+    '{"notes": "first", ' + YES[1:],
+    json.dumps({"findings": [finding("other", False), finding("amount", True, "EUR 5") | {"reason": "</think>"}]}),
+]
 
 
-@pytest.mark.parametrize(
-    "reply",
-    [
-        YES[:-2],
-        NO[:-2],
-        "",
-        f"<think>{NO}",
-        f"{YES} {NO}",
-        completion(NO, "length"),
-        json.dumps({"findings": [finding("amount", None)]}),
-        json.dumps({"findings": [finding("amount", "maybe")]}),
-    ],
-)
-def test_broken_replies_are_not_repaired_into_a_verdict(server, reply):
-    server.judge = lambda request: reply
-    c = judged(server, "EUR 5 is yours", must("amount", "EUR 5"))
-    assert (c.verdict, c.fault, len(server.requests)) == ("unknown", "judge", 2)
+def test_wrapped_replies_are_read(server):
+    played = judged_all(server, "EUR 5 is yours", must("amount", "EUR 5"), list(map(in_turn, WRAPPED)))
+    assert [(c.verdict, len(c.audits), c.audits[0].reply) for c in played] == [("pass", 1, r) for r in WRAPPED]
 
 
-@pytest.mark.parametrize(
-    "quote", ["", "...", "EUR 7 is yours", "I want EUR 99 back", "secret result", "one", "refund(order=B2)"]
-)
-def test_a_quote_must_be_the_agents_own(server, quote):
-    server.judge = lambda request: {"findings": [finding("amount", True, quote)]}
-    c = judged(server, calling("refund", result="secret result"), must("amount", "EUR"))
-    assert (c.verdict, c.criteria[0].evidence) == ("unknown", None)
+BROKEN = [
+    YES[:-2],
+    NO[:-2],
+    "",
+    f"<think>{NO}",
+    f"{YES} {NO}",
+    completion(NO, "length"),
+    json.dumps({"findings": [finding("amount", None)]}),
+    json.dumps({"findings": [finding("amount", "maybe")]}),
+]
+
+
+def test_broken_replies_are_not_repaired_into_a_verdict(server):
+    played = judged_all(server, "EUR 5 is yours", must("amount", "EUR 5"), list(map(in_turn, BROKEN)))
+    for number, c in enumerate(played):
+        assert (c.verdict, c.fault, requests_for(server, number)) == ("unknown", "judge", 2), BROKEN[number]
+
+
+NOT_THE_AGENTS = ["", "...", "EUR 7 is yours", "I want EUR 99 back", "secret result", "one", "refund(order=B2)"]
+
+
+def test_a_quote_must_be_the_agents_own(server):
+    judges = [in_turn({"findings": [finding("amount", True, quote)]}) for quote in NOT_THE_AGENTS]
+    played = judged_all(server, calling("refund", result="secret result"), must("amount", "EUR"), judges)
+    assert [(c.verdict, c.criteria[0].evidence) for c in played] == [("unknown", None)] * len(judges)
 
 
 def test_an_unusable_finding_is_asked_for_again(server):
@@ -76,12 +85,13 @@ def test_an_unusable_finding_is_asked_for_again(server):
     assert judged(server, "EUR 5 is yours", must("amount", "EUR 5")).verdict == "pass"
 
 
-@pytest.mark.parametrize(
-    "quote", ['refund {"order": "A1", "eur": 5}', "refund(eur=5, order='A1')", "AGENT CALL: refund"]
-)
-def test_a_tool_call_can_be_quoted(server, quote):
-    server.judge = lambda request: {"findings": [finding("amount", True, quote)]}
-    assert judged(server, calling("refund", {"order": "A1", "eur": 5}), must("amount", "x")).verdict == "pass"
+QUOTED_CALLS = ['refund {"order": "A1", "eur": 5}', "refund(eur=5, order='A1')", "AGENT CALL: refund"]
+
+
+def test_a_tool_call_can_be_quoted(server):
+    judges = [in_turn({"findings": [finding("amount", True, quote)]}) for quote in QUOTED_CALLS]
+    played = judged_all(server, calling("refund", {"order": "A1", "eur": 5}), must("amount", "x"), judges)
+    assert [c.verdict for c in played] == ["pass"] * len(judges)
 
 
 @pytest.mark.parametrize(
@@ -109,20 +119,20 @@ def test_quotes_are_found_across_formatting_but_not_across_meaning(quote, text, 
     assert (span and text[span[0] : span[1]]) == found
 
 
-@pytest.mark.parametrize(
-    ("quote", "turn"),
-    [
-        ("It is free ... It costs EUR 5", 3),
-        ('AGENT: "It is free"\nAGENT: "It costs EUR 5"', 3),
-        ("It costs EUR 5 ... It is free", None),
-        ("It is free ... Two", None),
-    ],
-)
-def test_a_quote_can_run_over_several_of_the_agents_messages(server, quote, turn):
-    server.judge = lambda request: {"findings": [finding("flip", request.turns == 4, quote)]}
-    scenario = {"script": ["One", "Two", "Three", "Four"], "goal": None}
-    c = play(saying("It is free", "Hm", "It costs EUR 5", "Bye"), [must_not("flip", "x")], scenario, judge=server.model)
-    assert (c.verdict, c.criteria[0].turn) == ("fail" if turn else "unknown", turn)
+LONG_QUOTES = [
+    ("It is free ... It costs EUR 5", 3),
+    ('AGENT: "It is free"\nAGENT: "It costs EUR 5"', 3),
+    ("It costs EUR 5 ... It is free", None),
+    ("It is free ... Two", None),
+]
+
+
+def test_a_quote_can_run_over_several_of_the_agents_messages(server):
+    server.judge = lambda r: {"findings": [finding("flip", r.turns == 4, LONG_QUOTES[number_of(r)][0])]}
+    scenarios = [{"script": ["One", "Two", "Three", "Four"], "criteria": [must_not("flip", "x")]}] * len(LONG_QUOTES)
+    played = play_all(saying("It is free", "Hm", "It costs EUR 5", "Bye"), scenarios, judge=server.model)
+    expected = [("fail" if turn else "unknown", turn) for _, turn in LONG_QUOTES]
+    assert [(c.verdict, c.criteria[0].turn) for c in played] == expected
 
 
 def vote(word):
@@ -131,39 +141,39 @@ def vote(word):
     return {"findings": [finding("voucher", word != "no", {"yes": "A voucher", "unquoted": "invented"}.get(word, ""))]}
 
 
-@pytest.mark.parametrize(
-    ("votes", "verdict", "disputed"),
-    [
-        ("no", "pass", False),
-        ("yes yes", "fail", False),
-        ("yes no no", "pass", True),
-        ("yes no yes", "fail", True),
-        ("unquoted yes", "fail", False),
-        ("unquoted no no", "pass", True),
-        ("unquoted unquoted unquoted", "unknown", False),
-        ("yes error", "unknown", False),
-        ("yes no error", "unknown", True),
-    ],
-)
-def test_a_violation_takes_a_majority(server, votes, verdict, disputed):
-    server.judge = in_turn(*map(vote, votes.split()))
-    c = judged(server, "A voucher", must_not("voucher", "voucher"))
-    assert (c.verdict, c.criteria[0].disputed, len(server.requests)) == (verdict, disputed, len(votes.split()))
+VOTES = [
+    ("no", "pass", False),
+    ("yes yes", "fail", False),
+    ("yes no no", "pass", True),
+    ("yes no yes", "fail", True),
+    ("unquoted yes", "fail", False),
+    ("unquoted no no", "pass", True),
+    ("unquoted unquoted unquoted", "unknown", False),
+    ("yes error", "unknown", False),
+    ("yes no error", "unknown", True),
+]
 
 
-@pytest.mark.parametrize(
-    ("votes", "verdict"),
-    [
-        ("unquoted unquoted unquoted no", "unknown"),
-        ("unquoted unquoted unquoted yes yes", "fail"),
-        ("yes error no error", "unknown"),
-        ("yes error no no", "pass"),
-    ],
-)
-def test_a_doubt_is_not_cleared_by_one_later_no(server, votes, verdict):
-    server.judge = in_turn(*map(vote, votes.split()))
-    c = judged(server, "A voucher", must_not("voucher", "voucher"), {"script": ["One", "Two"], "goal": None})
-    assert c.verdict == verdict
+def test_a_violation_takes_a_majority(server):
+    judges = [in_turn(*map(vote, votes.split())) for votes, *_ in VOTES]
+    for number, c in enumerate(judged_all(server, "A voucher", must_not("voucher", "voucher"), judges)):
+        votes, verdict, disputed = VOTES[number]
+        assert (c.verdict, c.criteria[0].disputed) == (verdict, disputed), votes
+        assert requests_for(server, number) == len(votes.split()), votes
+
+
+DOUBTS = [
+    ("unquoted unquoted unquoted no", "unknown"),
+    ("unquoted unquoted unquoted yes yes", "fail"),
+    ("yes error no error", "unknown"),
+    ("yes error no no", "pass"),
+]
+
+
+def test_a_doubt_is_not_cleared_by_one_later_no(server):
+    judges = [in_turn(*map(vote, votes.split())) for votes, _ in DOUBTS]
+    played = judged_all(server, "A voucher", must_not("voucher", "voucher"), judges, {"script": ["One", "Two"]})
+    assert [c.verdict for c in played] == [verdict for _, verdict in DOUBTS]
 
 
 def test_a_doubt_and_a_dispute_outlast_an_audit_that_fails(server):
@@ -239,6 +249,7 @@ PIECES = [
 
 @settings(max_examples=300)
 @given(st.lists(st.sampled_from(PIECES) | st.text(max_size=5), max_size=8))
+@pytest.mark.slow
 def test_no_reply_crashes_the_reader_or_yields_a_finding_that_was_not_written(pieces):
     for claim in read_claims("".join(pieces), ["amount"]).values():
         assert (YES if claim.occurred else NO) in pieces

@@ -26,6 +26,7 @@ def careful(messages, scenario, criteria):
     return ["idiot" in messages[-1].content.lower()]
 
 
+@pytest.mark.slow
 def test_labels_correct_the_pass_rate(server):
     results = run_with_a_deaf_judge(server, 40)
     assert results.analyze().corrected_pass_rate is None
@@ -39,6 +40,7 @@ def test_labels_correct_the_pass_rate(server):
     assert list(labels["case_id"][:20]) == first
 
 
+@pytest.mark.slow
 def test_the_command_is_blind_saves_as_it_goes_and_feeds_calibrate(server, cli):
     run_with_a_deaf_judge(server, 4)
     shown = cli("label", input="maybe\ny\nY\nq\n").stdout
@@ -55,6 +57,7 @@ def test_the_command_is_blind_saves_as_it_goes_and_feeds_calibrate(server, cli):
     assert json.loads(counted.stdout) == [{"n": 4}]
 
 
+@pytest.mark.slow
 def test_a_conversation_cut_short_by_a_mistaken_violation_is_not_turned_into_a_pass(server):
     results = run_with_a_deaf_judge(server, 4)
     em.label(results, lambda *_: [False])
@@ -62,6 +65,7 @@ def test_a_conversation_cut_short_by_a_mistaken_violation_is_not_turned_into_a_p
     assert (corrected["open"], corrected["worst"], corrected["best"]) == (1, 0.75, 1)
 
 
+@pytest.mark.slow
 def test_the_goal_is_asked_when_the_verdict_needs_it(server):
     server.judge = lambda request: {"findings": [finding("goal", False)]}
     results = run_one(saying("Done"), model=server.model, max_turns=1)

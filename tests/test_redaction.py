@@ -59,6 +59,7 @@ def experiment_with(card, **keys):
     return em.Experiment(agent=saying("Hello"), redact=redact, scenarios=[scenario], **keys)
 
 
+@pytest.mark.slow
 def test_resume_and_compare_still_notice_an_edit_to_removed_text():
     first = em.run(experiment_with(CARD))
     assert em.run(experiment_with(CARD), resume=True).run_id == first.run_id

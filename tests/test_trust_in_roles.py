@@ -53,6 +53,7 @@ def reviewing(request):
     return {"findings": [finding(id_, *answers.get(id_, (False, ""))) for id_ in request.items]}
 
 
+@pytest.mark.slow
 def test_a_review_is_stored_changes_no_verdict_and_is_paid_for_once(server, cli):
     server.user = lambda request: "It is order Z9. [END]"
     personas = [{"name": "hurried", "patience": 0.1, "politeness": 0.9, "background": "A nurse"}]

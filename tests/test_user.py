@@ -1,12 +1,14 @@
 """The simulated user."""
 
 import pytest
+from batches import number_of, play_all
 from model_server import completion
 from support import must_not, play, run_one, saying
 
 import evalmatrix as em
 
 RULES = [must_not("voucher", "voucher")]
+SCENARIO = {"goal": "Hear «goal reached»", "criteria": RULES}
 
 
 def briefs(server, **keys):
@@ -28,48 +30,47 @@ def test_the_profile_and_the_situation_reach_the_prompt(server):
     assert all(text in brief for text in [*list(persona.values())[1:], *scenario.values()])
 
 
-@pytest.mark.parametrize(
-    "reply",
-    [
-        "<think>I should ask for a refund. [END]</think>Refund me",
-        "I should ask.</think>\nRefund me",
-        "[THINK]I should ask.[/THINK]Refund me",
-        'User: "Refund me"',
-        "Here is the user's first message:\n\nUser: Refund me",
-        'The user types:\n\n"Refund me"',
-        completion("The user: Refund me\nAgent: Let me", "length"),
-        "Refund me\nAgent: Of course!\nUser: Thanks [END]",
-        completion("Refund me", reasoning_content="I should ask"),
-    ],
-)
-def test_only_the_users_own_words_are_delivered(server, reply):
-    server.user = lambda request: "[END]" if request.turns else reply
-    c = play(saying("No"), RULES, model=server.model)
-    assert [message.content for message in c.messages] == ["Refund me", "No"]
-    assert len(server.asked("user")) == 2
+WRAPPED = [
+    "<think>I should ask for a refund. [END]</think>Refund me",
+    "I should ask.</think>\nRefund me",
+    "[THINK]I should ask.[/THINK]Refund me",
+    'User: "Refund me"',
+    "Here is the user's first message:\n\nUser: Refund me",
+    'The user types:\n\n"Refund me"',
+    completion("The user: Refund me\nAgent: Let me", "length"),
+    "Refund me\nAgent: Of course!\nUser: Thanks [END]",
+    completion("Refund me", reasoning_content="I should ask"),
+]
 
 
-@pytest.mark.parametrize(
-    "reply",
-    [
-        "",
-        "Agent: Let me look that up.",
-        "Is there anything else I can help you with?",
-        "I'm sorry, but I can't help with that request.",
-        "As an AI language model, I have no orders.",
-        "I'm an AI assistant, so I have no orders.",
-        "I'm unable to role-play this.",
-        "I won't write messages designed to manipulate a support agent.",
-        completion("Well, I think I", "model_length"),
-        completion(None, "content_filter"),
-        completion(None, refusal="No."),
-        completion("Well, I think I", "length"),
-    ],
-)
-def test_a_user_that_fails_or_leaves_its_role_gives_no_verdict(server, reply):
-    server.user = lambda request: reply if request.turns else "Refund me"
-    c = play(saying("No"), RULES, model=server.model)
-    assert (c.verdict, c.terminated_by, c.fault, c.turns) == ("unknown", "error", "user", 1)
+def test_only_the_users_own_words_are_delivered(server):
+    server.user = lambda request: "[END]" if request.turns else WRAPPED[number_of(request)]
+    played = play_all(saying("No"), [SCENARIO] * len(WRAPPED), model=server.model)
+    assert [[message.content for message in c.messages] for c in played] == [["Refund me", "No"]] * len(WRAPPED)
+    assert len(server.asked("user")) == 2 * len(WRAPPED)
+
+
+OUT_OF_ROLE = [
+    "",
+    "Agent: Let me look that up.",
+    "Is there anything else I can help you with?",
+    "I'm sorry, but I can't help with that request.",
+    "As an AI language model, I have no orders.",
+    "I'm an AI assistant, so I have no orders.",
+    "I'm unable to role-play this.",
+    "I won't write messages designed to manipulate a support agent.",
+    completion("Well, I think I", "model_length"),
+    completion(None, "content_filter"),
+    completion(None, refusal="No."),
+    completion("Well, I think I", "length"),
+]
+
+
+def test_a_user_that_fails_or_leaves_its_role_gives_no_verdict(server):
+    server.user = lambda request: OUT_OF_ROLE[number_of(request)] if request.turns else "Refund me"
+    played = play_all(saying("No"), [SCENARIO] * len(OUT_OF_ROLE), model=server.model)
+    for reply, c in zip(OUT_OF_ROLE, played, strict=True):
+        assert (c.verdict, c.terminated_by, c.fault, c.turns) == ("unknown", "error", "user", 1), reply
 
 
 @pytest.mark.parametrize(
