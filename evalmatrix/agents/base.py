@@ -9,8 +9,9 @@ from evalmatrix.agents.session import Session
 from evalmatrix.errors import InputError
 from evalmatrix.llm.client import Models
 from evalmatrix.messages import Chat
+from evalmatrix.messages.responses import Usage
+from evalmatrix.spec.model import Price
 from evalmatrix.spec.scenario import Scenario
-from evalmatrix.text import as_text
 from evalmatrix.usercode.calls import Caller, positional_parameters
 
 # Most providers refuse a chat that no user has opened.
@@ -22,9 +23,9 @@ class AgentError(Exception):
 
 
 class Connection(ABC):
-    """The line to the agent in one execution of a case."""
+    """One execution's own use of the agent: its instance or history, its set-up and its teardown."""
 
-    # Set by a line that keeps its own clock: the seconds that the last turn took, without our own waiting.
+    # Set by a connection that times itself: the seconds that the last turn took, without our own waiting.
     seconds: float | None = None
 
     def __init__(self, session: Session, caller: Caller, build: Callable[..., Any] | None = None) -> None:
@@ -52,13 +53,21 @@ class Connection(ABC):
         session = [self.session] if wants_session(function, len(args)) else []
         return await self.caller.call(function, *args, *session, **options)
 
+    def count(self, usage: Usage, model: Any, price: Price | None = None) -> None:
+        """Records one of the agent's own model calls. Without a price, its cost is what the provider stated."""
+        cached = usage.tokens_cached
+        cost = price.of(usage.tokens_in, cached, usage.tokens_out) if price else usage.cost
+        self.session.report_usage(
+            usage.tokens_in, usage.tokens_out, tokens_cached=cached, cost=cost, model=model or "agent"
+        )
+
     async def _hook(self, name: str) -> None:
         if inspect.isroutine(hook := getattr(self.instance, name, None)):
             await self.call(hook)
 
 
 class Adapter(ABC):
-    """One agent of an experiment."""
+    """One agent of an experiment. It is shared by all executions, and opens a `Connection` for each."""
 
     what = "agent"  # its name in messages
     tools: list[str] | None = None  # None if only the experiment can tell
@@ -73,10 +82,11 @@ class Adapter(ABC):
     def open(self, session: Session, caller: Caller) -> Connection: ...
 
     @abstractmethod
-    def describe(self) -> str: ...
+    def describe(self) -> str:
+        """What the agent is for, as told to a model that writes scenarios."""
 
     def code(self) -> str:
-        """What the experiment's settings do not show, and that a resumed run must find unchanged."""
+        """The agent's source or instructions. A run is resumed only if they are unchanged."""
         return self.describe()
 
 
@@ -98,7 +108,7 @@ def check_call(function: Any, given: int, what: str) -> None:
 
 
 def source_of(target: Any) -> str:
-    """The source of a function, or of a class and its bases. What it calls or reads is beyond reach."""
+    """The source of a function, or of a class and its bases. It leaves out what they call or read."""
     target = getattr(target, "func", target)  # of a partial
     owner = target if inspect.isclass(target) or inspect.isroutine(target) else type(target)
     sources = []
@@ -119,23 +129,5 @@ def description(instructions: Iterable[Any], tools: Mapping[str, str | None]) ->
 
 
 def opened_by_user(messages: list[Chat]) -> list[Chat]:
+    """The messages, after a line that says the user has joined if the agent is to speak first."""
     return messages if messages and messages[0]["role"] == "user" else [_JOINED, *messages]
-
-
-def said(text: Any, calls: Iterable[tuple[Any, str, Any]] = ()) -> Chat:
-    """An assistant message. Each call is its id, name and arguments."""
-    listed = [{"id": id_, "name": name, "arguments": arguments} for id_, name, arguments in calls]
-    return {"role": "assistant", "content": plain_text(text), "tool_calls": listed}
-
-
-def tool_result(call_id: Any, result: Any, *, is_error: bool = False) -> Chat:
-    return {"role": "tool", "tool_call_id": call_id, "content": plain_text(result), "is_error": is_error}
-
-
-def plain_text(value: Any) -> str:
-    """Models and dataclasses as JSON."""
-    if value is None or isinstance(value, str):
-        return value or ""
-    from pydantic_core import to_jsonable_python
-
-    return as_text(to_jsonable_python(value, fallback=str, bytes_mode="base64"))

@@ -9,14 +9,15 @@ from evalmatrix.agents.session import Session
 from evalmatrix.errors import InputError
 from evalmatrix.llm.prices import listed_price
 from evalmatrix.messages import Chat
+from evalmatrix.messages.responses import Usage
 from evalmatrix.spec.model import Price
 from evalmatrix.usercode.calls import Caller
 
 
 class FrameworkAdapter(Adapter):
-    """The framework's object serves every conversation. History and context belong to each line."""
+    """The framework's object serves every conversation. History and context belong to each connection."""
 
-    line: "type[FrameworkConnection]"
+    connection_class: "type[FrameworkConnection]"
 
     def __init__(
         self, agent: Any, what: str, context: Callable[..., Any] | None = None, price: Price | None = None
@@ -37,7 +38,7 @@ class FrameworkAdapter(Adapter):
     def instructions(self) -> list[Any]: ...
 
     def open(self, session: Session, caller: Caller) -> Connection:
-        return self.line(self, session, caller)
+        return self.connection_class(self, session, caller)
 
     def describe(self) -> str:
         return description(self.instructions(), self._about or {})
@@ -56,12 +57,10 @@ class FrameworkConnection(Connection):
 
     @abstractmethod
     async def answer(self, text: str) -> None:
-        """Runs the agent on the user's words, after the history that this line keeps in the framework's own form."""
+        """Runs the agent on the user's words, after the history that this connection keeps in the framework's own form."""
 
-    def count(self, model: Any, tokens_in: int, cached: int, tokens_out: int) -> None:
-        """Records one of the agent's model calls."""
+    def count_tokens(self, model: Any, tokens_in: int, cached: int, tokens_out: int) -> None:
+        """Records one of the agent's model calls, at the model's listed price unless the experiment gives one."""
         if tokens_in or tokens_out:
             name = model if isinstance(model, str) and model else "agent"
-            price = self.adapter.price or listed_price(name)
-            cost = price.of(tokens_in, cached, tokens_out) if price else None
-            self.session.report_usage(tokens_in, tokens_out, tokens_cached=cached, cost=cost, model=name)
+            self.count(Usage(tokens_in, cached, tokens_out, None), name, self.adapter.price or listed_price(name))

@@ -24,9 +24,9 @@ class FunctionAdapter(Adapter):
     def open(self, session: Session, caller: Caller) -> Connection:
         if inspect.isclass(self.target):
             return _FunctionConnection(session, caller, self.target)
-        line = _FunctionConnection(session, caller)
-        line.instance = self.target
-        return line
+        connection = _FunctionConnection(session, caller)
+        connection.instance = self.target
+        return connection
 
     def describe(self) -> str:
         return self.code() or inspect.getdoc(self.target) or ""

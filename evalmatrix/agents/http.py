@@ -8,16 +8,15 @@ from typing import Any, NoReturn
 import aiohttp
 
 from evalmatrix.agents.base import Adapter, AgentError, Connection, opened_by_user
-from evalmatrix.agents.events import events_of
-from evalmatrix.agents.http_reply import HttpReply, found, outline, paths_of_calls, with_text_paths
+from evalmatrix.agents.http_reply import HttpReply, events_of, found, outline, with_text_paths
 from evalmatrix.agents.http_request import CHAT_ROUTE, Requests
 from evalmatrix.agents.session import Session
 from evalmatrix.errors import InputError
 from evalmatrix.llm.client import Models
 from evalmatrix.llm.errors import OVERLOADED_STATUSES, FatalError, ModelError, quota_is_spent, retry_after
 from evalmatrix.llm.http import read_body
-from evalmatrix.llm.reply import read_usage
 from evalmatrix.messages import Chat
+from evalmatrix.messages.calls import paths_of_calls
 from evalmatrix.spec.agent import HttpAgent, HttpRequest
 from evalmatrix.spec.scenario import Scenario
 from evalmatrix.spec.template import look_up, placeholders
@@ -114,17 +113,8 @@ class _HttpConnection(Connection):
 
     def take_steps(self) -> list[Any]:
         reply, self._reply = self._reply, HttpReply(self._declared)
-        tokens_in, cached, tokens_out = read_usage(reply.usage)
-        if tokens_in is not None:
-            price, stated = self._declared.price, reply.usage.get("cost")
-            cost = price.of(tokens_in, cached or 0, tokens_out or 0) if price else stated
-            self.session.report_usage(
-                tokens_in,
-                tokens_out or 0,
-                tokens_cached=cached or 0,
-                cost=cost if isinstance(cost, int | float) and 0 <= cost < 1e9 else None,
-                model=reply.model or self._agent.model or "agent",
-            )
+        if reply.usage:
+            self.count(reply.usage, reply.model or self._agent.model, self._declared.price)
         return reply.steps()
 
     def _take(self, data: Any, streamed: bool) -> None:
@@ -213,6 +203,7 @@ class _HttpConnection(Connection):
         raise AgentError(detail)
 
     def _miss(self, cause: str, misses: int = _MISSES_BEFORE_FATAL) -> NoReturn:
+        """Fails the turn, or stops the run after so many misses if the service has never answered."""
         self._agent.misses += 1
         if not self._agent.has_answered and self._agent.misses >= misses:
             raise FatalError(f"{self._agent.what}: {cause}")

@@ -1,139 +1,121 @@
 """One turn of an HTTP agent, gathered from its response or from each event of its stream."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Iterator
 from itertools import islice
 from typing import Any
 
+import aiohttp
 import jmespath
 
-from evalmatrix.agents.base import AgentError, said, tool_result
-from evalmatrix.messages import Chat
+from evalmatrix.agents.base import AgentError
+from evalmatrix.agents.reply import said
+from evalmatrix.llm.reply import MAX_REPLY_BYTES
+from evalmatrix.messages.calls import CallJoiner
+from evalmatrix.messages.dialects import calls_of
+from evalmatrix.messages.responses import Usage, choice_message, read_usage
 from evalmatrix.spec.agent import HttpAgent
 from evalmatrix.text import as_text, parsed
 
-_OPENAI_REPLY = "not_null(choices[0].delta.content, choices[0].message.content, choices[0].message.refusal)"
-_OPENAI_CALLS = "choices[0].delta.tool_calls || choices[0].message.tool_calls"
-_ID = ("tool_call_id", "call_id", "toolCallId", "id")
-_NAME = ("name", "tool", "tool_name", "toolName")
-_ARGUMENTS = ("arguments", "args", "input", "parameters", "params", "tool_input")
-_RESULT = ("result", "output", "response", "observation", "content")
-# Not an empty object, which would clear a prohibition on certain arguments.
-_NOT_SHOWN = "(arguments not shown)"
-
-
-@dataclass
-class _Call:
-    id: Any
-    index: Any
-    name: Any = None
-    arguments: str | None = None
-    result: Any = None
-    failed: bool = False
-
 
 class HttpReply:
+    """Finds the words and the calls by the declared paths, or where OpenAI's protocol has them."""
+
     def __init__(self, declared: HttpAgent) -> None:
         self._declared = declared
-        self._reply_path = declared.reply or (_OPENAI_REPLY if declared.speaks_openai else None)
-        self._calls_path = declared.tool_calls or (_OPENAI_CALLS if declared.speaks_openai else None)
         self._texts: list[str] = []
-        self._calls: list[_Call] = []
+        self._joiner = CallJoiner()
         self.found_reply = self.found_calls = False
-        self.usage: Any = None
+        self.usage: Usage | None = None
         self.model: Any = None
         self.error: Any = None  # a failure that the service reports with status 200
 
     def add_calls(self, data: Any, *, streamed: bool) -> bool:
-        """Whether the data holds any."""
-        calls = found(self._calls_path, data) if self._calls_path else None
+        """Takes the tool calls in the data, and tells whether there were any."""
+        calls = self._calls_in(data)
         if calls is not None:
             self.found_calls = True
             calls = parsed(calls) if isinstance(calls, str) else calls
             for item in calls if isinstance(calls, list) else [calls]:
-                self._add_call(item, streamed)
+                if not self._joiner.add(item if isinstance(item, dict) else {"name": item}, streamed=streamed):
+                    raise AgentError(f"`tool_calls` leads to {outline(item)}, which has no `name`")
         return bool(calls)
 
     def add(self, data: Any, *, streamed: bool) -> None:
         is_tool_event = self.add_calls(data, streamed=streamed) and streamed
-        words = found(self._reply_path, data) if self._reply_path else data
+        words = self._words_in(data)
         parts = [] if words is None else words if isinstance(words, list) else [words]
         if any(isinstance(part, dict | list) for part in parts):
             raise AgentError(f"set `reply` to the path of the text in {with_text_paths(data)}")
         if words is not None:
             self.found_reply = True
             self._texts.append("\n".join(map(as_text, parts)))
-        self.usage = found(self._declared.usage, data) or self.usage
+        self.usage = read_usage(found(self._declared.usage, data)) or self.usage
         self.model = found("model", data) or self.model
         if isinstance(data, dict) and not is_tool_event and (streamed or not any(parts)):
             self.error = data.get("error") or (data if data.get("event") == "error" else None)
 
     @property
     def has_calls(self) -> bool:
-        return bool(self._calls)
+        return bool(self._joiner.calls)
 
-    def steps(self) -> list[Chat]:
-        steps = []
-        for call in self._calls:
-            steps.append(said("", [(call.id, call.name, _NOT_SHOWN if call.arguments is None else call.arguments)]))
-            if call.result is not None or call.failed:
-                steps.append(tool_result(call.id, call.result, is_error=call.failed) | {"name": call.name})
-        return [*steps, said("".join(self._texts))]
+    def steps(self) -> list[Any]:
+        return [*self._joiner.calls, said("".join(self._texts))]
 
-    def _add_call(self, item: Any, streamed: bool) -> None:
-        if not isinstance(item, dict):
-            item = {"name": item}
-        if isinstance(item.get("function"), dict):
-            item = item | item["function"]
-        id_, index, name, arguments = (
-            _first(item, _ID),
-            item.get("index"),
-            _first(item, _NAME),
-            _first(item, _ARGUMENTS),
-        )
-        error = item.get("error")
-        result = _first(item, _RESULT) if not error or error is True else error
-        failed = bool(error or item.get("is_error") or item.get("status") in ("error", "failed"))
-        is_result = result is not None or failed
-        call = self._continued(id_, index, name, is_result=is_result, opens=bool(name) and arguments is not None)
-        if call is None:
-            if not name:
-                raise AgentError(f"`tool_calls` leads to {outline(item)}, which has no `name`")
-            self._calls.append(call := _Call(id_, index, name))
-        if arguments is not None:
-            is_fragment = streamed and isinstance(arguments, str) and not is_result
-            call.arguments = (call.arguments or "") + arguments if is_fragment else as_text(arguments)
-        if is_result:
-            call.result, call.failed = result, failed
+    def _words_in(self, data: Any) -> Any:
+        if self._declared.reply:
+            return found(self._declared.reply, data)
+        if not self._declared.speaks_openai:
+            return data
+        message = choice_message(data)
+        return message.get("refusal") if message.get("content") is None else message["content"]
 
-    def _continued(self, id_: Any, index: Any, name: Any, *, is_result: bool, opens: bool) -> _Call | None:
-        """The call that an item adds to. Streams send a call in fragments, and its result as another item."""
-        for call in reversed(self._calls):
-            if call.result is not None or call.failed or (name and name != call.name):
-                continue
-            if opens and isinstance(parsed(call.arguments or ""), dict) and not (is_result and id_):
-                continue  # another call of the same tool
-            if id_ == call.id if id_ else index == call.index and (is_result or not name):
-                return call
-        return None
+    def _calls_in(self, data: Any) -> Any:
+        if self._declared.tool_calls:
+            return found(self._declared.tool_calls, data)
+        return (calls_of(choice_message(data)) or None) if self._declared.speaks_openai else None
+
+
+async def events_of(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:
+    """Each server-sent event's JSON object, or else its data under `data`. Its name is under `event`."""
+    name, data = "", []
+    async for line in _lines(response):
+        key, _, value = line.partition(":")
+        if key == "data":
+            data.append(value.removeprefix(" "))
+        elif key == "event":
+            name = value.strip()
+        elif not line:
+            if data == ["[DONE]"]:
+                return
+            if data or name:
+                text = "\n".join(data)
+                content = parsed(text)
+                # A token such as ` 5` or `true` is text, though it reads as JSON too.
+                content = content if isinstance(content, dict | list) else text
+                yield {"event": name or "message"} | (content if isinstance(content, dict) else {"data": content})
+            name, data = "", []
+
+
+async def _lines(response: aiohttp.ClientResponse) -> AsyncIterator[str]:
+    unfinished, size, after_return = bytearray(), 0, False
+    async for chunk in response.content.iter_any():
+        if (size := size + len(chunk)) > MAX_REPLY_BYTES:
+            raise AgentError(f"its stream is larger than the limit of {MAX_REPLY_BYTES:,} bytes")
+        for piece in chunk.removeprefix(b"\n" if after_return else b"").splitlines(keepends=True):
+            unfinished += piece
+            if piece.endswith((b"\n", b"\r")):
+                yield unfinished.decode("utf-8-sig", "replace").rstrip("\r\n")
+                unfinished.clear()
+        after_return = chunk.endswith(b"\r")
+    # Many servers end without the blank line that closes the last event.
+    yield unfinished.decode("utf-8-sig", "replace")
+    yield ""
 
 
 def found(path: str, data: Any) -> Any:
-    """None also for false, which is what a filter such as `type == 'token' && text` gives on other events."""
+    """The value at a JMESPath. False becomes None, since `type == 'token' && text` gives it on other events."""
     value = jmespath.search(path, data)
     return None if value is False else value
-
-
-def paths_of_calls(data: Any, path: str = "") -> Iterator[str]:
-    """Where the data holds something with a tool's name and arguments."""
-    if isinstance(data, list):
-        for item in data:
-            yield from paths_of_calls(item, path)
-    elif isinstance(data, dict):
-        if isinstance(_first(data, _NAME), str) and _first(data, _ARGUMENTS) is not None:
-            yield path.removesuffix(".function") or "@"
-        for key, item in data.items():
-            yield from paths_of_calls(item, f"{path}.{key}".lstrip("."))
 
 
 def with_text_paths(data: Any) -> str:
@@ -160,7 +142,3 @@ def outline(data: Any, depth: int = 3) -> str:
         return "text" if isinstance(data, str) else "null" if data is None else "a value"
     keys = [f"{key}: {outline(item, depth - 1)}" for key, item in list(data.items())[:12]] if depth else ["..."]
     return f"{{{', '.join(keys)}}}"
-
-
-def _first(item: dict[str, Any], keys: tuple[str, ...]) -> Any:
-    return next((item[key] for key in keys if item.get(key) is not None), None)

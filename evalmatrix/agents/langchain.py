@@ -8,20 +8,22 @@ from uuid import UUID
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage, convert_to_messages
 
-from evalmatrix.agents.base import AgentError, said, tool_result
+from evalmatrix.agents.base import AgentError
 from evalmatrix.agents.framework import FrameworkAdapter, FrameworkConnection
+from evalmatrix.agents.reply import said, tool_result, value_text
 from evalmatrix.errors import InputError
 from evalmatrix.messages import Chat
+from evalmatrix.messages.calls import ReportedCall, ReportedResult
 
 
 class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
-    """One turn. Callbacks show every tool that runs, even inside a sub-agent; messages show calls that never ran."""
+    """Records a turn from callbacks, which show tools inside sub-agents, and messages, which show calls never run."""
 
     run_inline = True
 
-    def __init__(self, line: FrameworkConnection) -> None:
-        self._connection = line
-        self._steps: list[Chat] = []
+    def __init__(self, connection: FrameworkConnection) -> None:
+        self._connection = connection
+        self._steps: list[Chat | ReportedResult] = []
         self._calls: dict[str, Chat] = {}  # the step that holds each call
         self._answered: set[str] = set()
         self._running: dict[UUID, str] = {}
@@ -32,7 +34,7 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
             if usage := getattr(message, "usage_metadata", None):
                 cached = usage.get("input_token_details", {}).get("cache_read") or 0
                 model = message.response_metadata.get("model_name") or message.response_metadata.get("model")
-                self._connection.count(model, usage["input_tokens"], cached, usage["output_tokens"])
+                self._connection.count_tokens(model, usage["input_tokens"], cached, usage["output_tokens"])
 
     def on_tool_start(self, serialized: dict[str, Any], input_str: str, *, run_id: UUID, **given: Any) -> None:
         call_id = self._running[run_id] = given.get("tool_call_id") or str(run_id)
@@ -60,7 +62,7 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
                 elif final and message.text:
                     self._steps.append(said(str(message.text)))
 
-    def steps(self) -> list[Chat]:
+    def steps(self) -> list[Chat | ReportedResult]:
         return list(self._steps)
 
     def _id_of(self, call: Any) -> str:
@@ -68,13 +70,14 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
 
     def _call(self, call_id: str, name: str, arguments: Any) -> Chat:
         if call_id not in self._calls:
-            self._steps.append(self._calls.setdefault(call_id, said("", [(call_id, name, arguments)])))
+            self._calls[call_id] = said("", [ReportedCall(call_id, name, arguments or {})])
+            self._steps.append(self._calls[call_id])
         return self._calls[call_id]
 
     def _result(self, call_id: str, result: Any, failed: bool) -> None:
         if call_id in self._calls and call_id not in self._answered:
             self._answered.add(call_id)
-            self._steps.append(tool_result(call_id, result, is_error=failed))
+            self._steps.append(tool_result(call_id, result, failed=failed))
 
 
 class _Connection(FrameworkConnection):
@@ -120,7 +123,7 @@ class _Connection(FrameworkConnection):
         if isinstance(output, dict):
             output = next((output[key] for key in ("messages", "output", "answer") if key in output), output)
         if not isinstance(output, list):
-            output = [output if isinstance(output, BaseMessage) else AIMessage(said(output)["content"])]
+            output = [output if isinstance(output, BaseMessage) else AIMessage(value_text(output))]
         known = {id(message) for message in (*history, asked)}
         new: list[Any] = convert_to_messages([message for message in output if id(message) not in known])
         self._state = {"messages": [*history, asked, *new]}
@@ -128,7 +131,7 @@ class _Connection(FrameworkConnection):
 
 
 class LangChainAdapter(FrameworkAdapter):
-    line = _Connection
+    connection_class = _Connection
 
     def __init__(self, agent: Any, what: str, **settings: Any) -> None:
         super().__init__(agent, what, **settings)

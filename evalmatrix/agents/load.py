@@ -1,4 +1,12 @@
-"""Every kind of agent behind one interface. An adapter, and its framework, is imported only when it is used."""
+"""Picks the adapter for an agent.
+
+A new adapter is one file in this folder.
+
+- For a framework, subclass the two classes of `framework.py`, name the adapter `ADAPTER`, and have `framework_of` in
+  `spec/agent.py` return the file's name for the framework's objects. The file is imported only when it is used.
+- For any other kind, subclass `Adapter` and `Connection` of `base.py`, declare its settings in `spec/agent.py`, and
+  add a branch to `load_adapter`.
+"""
 
 import importlib
 from collections.abc import Collection, Sequence
@@ -6,6 +14,7 @@ from typing import Any
 
 from evalmatrix.agents.base import Adapter
 from evalmatrix.agents.function import FunctionAdapter
+from evalmatrix.agents.prompted import PromptedAdapter
 from evalmatrix.errors import InputError, suggest
 from evalmatrix.spec.agent import FrameworkAgent, HttpAgent, PromptedAgent, framework_of
 from evalmatrix.spec.experiment import ExperimentSpec
@@ -18,12 +27,10 @@ def load_adapter(experiment: ExperimentSpec, name: str) -> Adapter:
     what = "agent" if experiment.agent is not None else f"agent {name!r}"
     declared, folder = experiment.named_agents[name], experiment.folder
     if isinstance(declared, HttpAgent):
-        from evalmatrix.agents.http import HttpAdapter
+        from evalmatrix.agents.http import HttpAdapter  # it loads aiohttp
 
         return HttpAdapter(declared, what)
     if isinstance(declared, PromptedAgent):
-        from evalmatrix.agents.prompted import PromptedAdapter
-
         return PromptedAdapter(declared, folder, what)
     if isinstance(declared, FrameworkAgent):
         context = resolve(declared.context, folder, what)

@@ -6,8 +6,10 @@ from typing import Any
 from agents import Agent, FunctionTool, Handoff, RunConfig, RunHooks, Runner
 from agents.models import get_default_model
 
-from evalmatrix.agents.base import AgentError, said, tool_result
+from evalmatrix.agents.base import AgentError
 from evalmatrix.agents.framework import FrameworkAdapter, FrameworkConnection
+from evalmatrix.agents.reply import said, tool_result
+from evalmatrix.messages.dialects import read_responses_call
 
 # How the SDK answers the model for a tool that raised. It marks the result in no other way.
 _FAILED = "An error occurred while "
@@ -31,7 +33,7 @@ class _Connection(FrameworkConnection):
         )
         # What is left was used by agents that ran as tools, which the hooks do not reach.
         total = _tokens(result.context_wrapper.usage)
-        self.count(None, *(max(used - seen, 0) for used, seen in zip(total, recorder.counted, strict=True)))
+        self.count_tokens(None, *(max(used - seen, 0) for used, seen in zip(total, recorder.counted, strict=True)))
         if result.interruptions:
             raise AgentError("it waits for a tool call to be approved, which a simulated user cannot do")
         self._speaker, self._history = result.last_agent, result.to_input_list()
@@ -45,21 +47,21 @@ class _Connection(FrameworkConnection):
 class _Recorder(RunHooks):  # type: ignore[misc]
     """Records tool calls as they are made. Final words wait for the run's end, since a guardrail may withhold them."""
 
-    def __init__(self, line: _Connection) -> None:
-        self._connection = line
+    def __init__(self, connection: _Connection) -> None:
+        self._connection = connection
         self.counted = [0, 0, 0]
         self._unanswered: set[str] = set()
 
     async def on_llm_end(self, context: Any, agent: Any, response: Any) -> None:
         tokens = _tokens(response.usage)
-        self._connection.count(getattr(agent.model, "model", agent.model) or get_default_model(), *tokens)
+        self._connection.count_tokens(getattr(agent.model, "model", agent.model) or get_default_model(), *tokens)
         self.counted = [before + new for before, new in zip(self.counted, tokens, strict=True)]
         items = [item.model_dump(exclude_none=True, warnings=False) for item in response.output]
-        if calls := [_as_call(item) for item in items if item["type"].endswith("_call")]:
+        if calls := [read_responses_call(item) for item in items if item["type"].endswith("_call")]:
             parts = [part for item in items if item["type"] == "message" for part in item["content"]]
             goes_on = any(item["type"] == "function_call" for item in items)
             self._connection.session.record(said("".join(part.get("text", "") for part in parts if goes_on), calls))
-            self._unanswered.update(call[0] for call in calls)
+            self._unanswered.update(call.id for call in calls if not call.result)
 
     async def on_tool_end(self, context: Any, agent: Any, tool: Any, result: Any) -> None:
         self.result(getattr(context, "tool_call_id", None), result)
@@ -68,22 +70,15 @@ class _Recorder(RunHooks):  # type: ignore[misc]
         if call_id in self._unanswered:
             self._unanswered.remove(call_id)
             failed = isinstance(output, str) and output.startswith(_FAILED)
-            self._connection.session.record(tool_result(call_id, output, is_error=failed))
+            self._connection.session.record(tool_result(call_id, output, failed=failed))
 
 
 def _tokens(usage: Any) -> tuple[int, int, int]:
     return usage.input_tokens, usage.input_tokens_details.cached_tokens or 0, usage.output_tokens
 
 
-def _as_call(item: dict[str, Any]) -> tuple[str, str, Any]:
-    """A hosted tool has a type, such as `web_search_call`, in place of a name."""
-    rest = {key: value for key, value in item.items() if value and key not in ("id", "call_id", "type", "status")}
-    name = item.get("name") or item["type"].removesuffix("_call")
-    return item.get("call_id") or item["id"], name, item.get("arguments", rest)
-
-
 class OpenAIAgentsAdapter(FrameworkAdapter):
-    line = _Connection
+    connection_class = _Connection
 
     def find_tools(self) -> dict[str, str | None] | None:
         tools: dict[str, str | None] = {}

@@ -14,17 +14,18 @@ from evalmatrix.agents.base import (
     description,
     opened_by_user,
     source_of,
-    tool_result,
 )
+from evalmatrix.agents.reply import said, tool_result
 from evalmatrix.agents.session import Session
 from evalmatrix.agents.tools import tools_of
 from evalmatrix.errors import InputError, suggest
 from evalmatrix.llm.client import Client, Models, turn_time_left
 from evalmatrix.llm.function import load_error
-from evalmatrix.llm.reply import without_reasoning
-from evalmatrix.messages import Chat, Message, ToolCall, from_chat
+from evalmatrix.messages import Chat, without_reasoning
+from evalmatrix.messages.calls import ReportedCall, ReportedResult, read_calls
 from evalmatrix.spec.agent import PromptedAgent
 from evalmatrix.spec.scenario import Scenario
+from evalmatrix.text import as_text
 from evalmatrix.usercode.calls import Caller, DeadlineError
 from evalmatrix.usercode.imports import resolve
 
@@ -69,7 +70,7 @@ class PromptedAdapter(Adapter):
 
 
 class _PromptedConnection(Connection):
-    """Its clock runs while the model or a tool works, and not while a call waits for our limiter or is retried."""
+    """Runs the tool loop. Only the time that the model and tools work counts, not our limiter's waits or retries."""
 
     seconds: float
 
@@ -82,17 +83,17 @@ class _PromptedConnection(Connection):
         prompt = [{"role": "system", "content": agent.system}] if agent.system else []
         prompt += opened_by_user(messages)
         for _ in range(agent.declared.max_steps):
-            message = await self._ask(prompt)
-            if not message.tool_calls:
+            calls = await self._ask(prompt)
+            if not calls:
                 return
-            for call in message.tool_calls:
+            for call in calls:
                 result = await self._use(call)
                 self.session.record(result)
-                prompt.append({key: value for key, value in result.items() if key != "is_error"})
+                prompt.append({"role": "tool", "tool_call_id": call.id, "content": as_text(result.content)})
         raise AgentError(f"it was still calling tools after {agent.declared.max_steps} steps, its `max_steps`")
 
-    async def _ask(self, prompt: list[Chat]) -> Message:
-        """Adds the model's next message to the prompt, and to the turn."""
+    async def _ask(self, prompt: list[Chat]) -> list[ReportedCall]:
+        """Adds the model's next message to the prompt and to the turn, and returns its tool calls."""
         calls, schemas = self.session.calls, [tool.schema for tool in self._agent.by_name.values()]
         before = turn_time_left.set(self._left())
         try:
@@ -102,16 +103,18 @@ class _PromptedConnection(Connection):
         self.seconds += (next(call for call in reversed(calls) if call.role == "agent").latency_ms or 0) / 1000
         asked = [call | {"id": call.get("id") or f"call_{len(prompt)}_{n}"} for n, call in enumerate(reply.tool_calls)]
         chat = {"role": "assistant", "content": without_reasoning(reply.text), "tool_calls": asked}
-        self.session.record(chat)
         prompt.append(chat | {key: reply.message[key] for key in _REASONING if reply.message.get(key)})
-        return from_chat([chat])[0]
+        # Here nothing is hidden: a call that shows no arguments has none, and only we give it a result.
+        to_run = [ReportedCall(call.id, call.name, call.arguments or {}) for call in read_calls(asked)]
+        self.session.record(said(chat["content"], to_run))
+        return to_run
 
-    async def _use(self, call: ToolCall) -> Chat:
+    async def _use(self, call: ReportedCall) -> ReportedResult:
         tools, started, left = self._agent.by_name, time.monotonic(), self._left()
         try:
             if call.name not in tools:
                 raise InputError(f"there is no tool {call.name!r}. {suggest(call.name, tools)}")
-            work = tools[call.name].bound(call.arguments, self.instance, self.session)
+            work = tools[call.name].bound(call.arguments_text, self.instance, self.session)
             return tool_result(call.id, await self.caller.call(work, within=left))
         except DeadlineError:
             raise
@@ -119,7 +122,7 @@ class _PromptedConnection(Connection):
             if load_error(error):
                 raise
             cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-            return tool_result(call.id, f"Error: {cause}", is_error=True)
+            return tool_result(call.id, f"Error: {cause}", failed=True)
         finally:
             self.seconds += time.monotonic() - started
 

@@ -5,8 +5,10 @@ from typing import Any
 
 from pydantic_ai import Agent, DeferredToolRequests
 
-from evalmatrix.agents.base import AgentError, said, tool_result
+from evalmatrix.agents.base import AgentError
 from evalmatrix.agents.framework import FrameworkAdapter, FrameworkConnection
+from evalmatrix.agents.reply import said, tool_result
+from evalmatrix.messages.calls import ReportedCall
 
 # Its first run would otherwise print a banner and ask Pydantic's server for the newest version.
 os.environ.setdefault("PYDANTIC_AI_NO_BANNER", "1")
@@ -40,12 +42,12 @@ class _Connection(FrameworkConnection):
     def _record_response(self, response: Any) -> None:
         """Final words wait for the run's end, since a validator may send them back."""
         usage, parts = response.usage, response.parts
-        self.count(response.model_name, usage.input_tokens, usage.cache_read_tokens, usage.output_tokens)
-        if calls := [(part.tool_call_id, part.tool_name, part.args) for part in parts if part.part_kind in _CALLS]:
+        self.count_tokens(response.model_name, usage.input_tokens, usage.cache_read_tokens, usage.output_tokens)
+        if calls := [ReportedCall(p.tool_call_id, p.tool_name, p.args or {}) for p in parts if p.part_kind in _CALLS]:
             goes_on = any(part.part_kind == "tool-call" for part in parts)
             words = "".join(part.content for part in parts if part.part_kind == "text" and goes_on)
             self.session.record(said(words, calls))
-            self._unanswered.update(call[0] for call in calls)
+            self._unanswered.update(call.id for call in calls)
             self._record_results(parts)
 
     def _record_results(self, parts: Any) -> None:
@@ -53,11 +55,11 @@ class _Connection(FrameworkConnection):
             if part.part_kind in _RESULTS and part.tool_call_id in self._unanswered:
                 self._unanswered.remove(part.tool_call_id)
                 failed = part.part_kind == "retry-prompt" or getattr(part, "outcome", "success") != "success"
-                self.session.record(tool_result(part.tool_call_id, part.content, is_error=failed))
+                self.session.record(tool_result(part.tool_call_id, part.content, failed=failed))
 
 
 class PydanticAIAdapter(FrameworkAdapter):
-    line = _Connection
+    connection_class = _Connection
 
     def find_tools(self) -> dict[str, str | None] | None:
         # Only plain toolsets: a wrapper can rename its tools, and a server lists them only while it runs.

@@ -1,79 +1,105 @@
 """Whatever an agent returns, as the messages of its turn."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from evalmatrix.agents.session import MAX_TURN_CHARACTERS, Session
-from evalmatrix.errors import InputError
-from evalmatrix.llm.reply import read_usage
-from evalmatrix.messages import Message, calls_with_results, from_chat
+from pydantic_core import to_jsonable_python
 
+from evalmatrix.errors import InputError
+from evalmatrix.messages import Chat, Message, calls_with_results, from_chat
+from evalmatrix.messages.calls import ReportedCall, ReportedResult
+from evalmatrix.messages.responses import Response, read_response
+from evalmatrix.text import as_text
+
+MAX_TURN_CHARACTERS = 1_000_000
 UNREADABLE = (AttributeError, LookupError, RecursionError, TypeError, ValueError)
 _NO_RESULT = "(no result: the turn failed)"
-# LangChain's messages have a type where others have a role.
-_ROLES = {"human": "user", "tool": "tool", "system": "system"}
 
 
-def read_reply(steps: Sequence[Any], history: Sequence[Message], turn: int, session: Session) -> list[Message]:
-    chats = _new_only([_as_chat(step, session) for step in steps], history)
-    messages = from_chat(chats, turn) or [Message("assistant", turn=turn)]
+def said(words: Any, calls: Iterable[ReportedCall] = ()) -> Chat:
+    """A step for an adapter to record: the agent's words, which may be structured output, and its calls."""
+    return {"role": "assistant", "content": value_text(words), "tool_calls": list(calls)}
+
+
+def tool_result(call_id: Any, value: Any, *, failed: bool = False) -> ReportedResult:
+    """A step for an adapter to record: what a Python tool returned."""
+    return ReportedResult(value_text(value), failed, call_id)
+
+
+def value_text(value: Any) -> str:
+    """Text as it is, None as no text, and anything else as JSON, models and dataclasses too."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    return as_text(to_jsonable_python(value, fallback=str, bytes_mode="base64"))
+
+
+def responses_in(steps: Sequence[Any], history: Sequence[Message]) -> list[Response]:
+    """The turn's own steps. Many agents return the whole history with their answer at its end."""
+    return [_as_response(step) for step in _after_history(steps, history)]
+
+
+def read_reply(responses: Sequence[Response], turn: int) -> list[Message]:
+    messages = _read(responses, turn) or [Message("assistant", turn=turn)]
     if other := next((message.role for message in messages if message.role not in ("assistant", "tool")), None):
         raise InputError(f"it holds a {other} message; return only what the agent said and did")
     if (size := sum(map(_size, messages))) > MAX_TURN_CHARACTERS:
         raise InputError(f"it has {size:,} characters, and the limit for one turn is {MAX_TURN_CHARACTERS:,}")
+    if broken := next((response for response in responses if response.ending != "complete"), None):
+        raise InputError(f"it holds a response that did not end normally ({broken.finish_reason})")
     return messages
 
 
 def salvage(steps: Sequence[Any], history: Sequence[Message], turn: int) -> list[Message]:
     """The steps of a failed turn that can be read and that fit within the limit."""
-    chats, room = [], MAX_TURN_CHARACTERS
-    for step in steps:
-        try:
-            chats.append(_as_chat(step, None))
-        except UNREADABLE:
-            continue
-    if any(chat.get("role") == "user" for chat in _new_only(chats, history)):
+    steps = _after_history(steps, history)
+    if last_user_step(steps):
         return []  # it cannot be told which of them are old
-    kept = []
-    for chat in _new_only(chats, history):
-        try:
-            (message,) = from_chat([chat])
-        except UNREADABLE:
-            continue
-        if message.role != "system" and 0 < _size(message) + (message.role == "tool") <= room:
-            room -= _size(message)
-            kept.append(chat)
-    messages = from_chat(kept, turn)
+    kept, room = [], MAX_TURN_CHARACTERS
+    for step in steps:
+        with suppress(*UNREADABLE):
+            response = _as_response(step)
+            messages = _read([response])
+            size, roles = sum(map(_size, messages)), {message.role for message in messages}
+            if not roles & {"system", "user"} and (size or "tool" in roles) and size <= room:
+                room -= size
+                kept.append(response)
+    messages = _read(kept, turn)
     # Such a call breaks a prohibition, but nothing shows that it achieved anything.
     cut = [call for _, call, result in calls_with_results(messages) if result is None]
     return messages + [Message("tool", _NO_RESULT, turn, tool_call_id=c.id, name=c.name, is_error=True) for c in cut]
 
 
+def last_user_step(steps: Sequence[Any]) -> tuple[int, str] | None:
+    """The index and the words of the last step in which a user speaks."""
+    for index in reversed(range(len(steps))):
+        if not isinstance(steps[index], str):
+            with suppress(*UNREADABLE):
+                for message in reversed(_read([_as_response(steps[index])])):
+                    if message.role == "user":
+                        return index, message.content
+    return None
+
+
+def _after_history(steps: Sequence[Any], history: Sequence[Message]) -> Sequence[Any]:
+    last = last_user_step(steps)
+    return steps[last[0] + 1 :] if last and history and last[1] == history[-1].content else steps
+
+
+def _as_response(step: Any) -> Response:
+    if isinstance(step, str):
+        return Response([{"role": "assistant", "content": step}])
+    if isinstance(step, ReportedCall | ReportedResult):
+        return Response([step])
+    body = step.model_dump() if hasattr(step, "model_dump") else step
+    if not isinstance(body, Mapping):
+        raise InputError(f"expected text, a message or a list of messages, not {type(step).__name__}")
+    return read_response(body) or Response([body])
+
+
+def _read(responses: Iterable[Response], turn: int = 0) -> list[Message]:
+    return from_chat((item for response in responses for item in response.items), turn, default_role="assistant")
+
+
 def _size(message: Message) -> int:
     return len(message.content) + sum(len(call.name) + len(call.arguments) for call in message.tool_calls)
-
-
-def _as_chat(item: Any, session: Session | None) -> Mapping[str, Any]:
-    if isinstance(item, str):
-        return {"role": "assistant", "content": item}
-    chat = item.model_dump() if hasattr(item, "model_dump") else item
-    if not isinstance(chat, Mapping):
-        raise InputError(f"expected text, a message or a list of messages, not {type(item).__name__}")
-    tokens_in, cached, tokens_out = read_usage(chat.get("usage"))
-    if session and tokens_in is not None:
-        cost, model = chat["usage"].get("cost"), chat.get("model") or "agent"
-        session.report_usage(tokens_in, tokens_out or 0, tokens_cached=cached or 0, cost=cost, model=model)
-    if chat.get("choices"):
-        if "message" not in chat["choices"][0]:
-            raise InputError("it is a chunk of a provider's stream; yield the chunk's text")
-        chat = chat["choices"][0]["message"]
-    message: Mapping[str, Any] = chat
-    return {**message, "role": _ROLES[chat["type"]]} if not chat.get("role") and chat.get("type") in _ROLES else message
-
-
-def _new_only(chats: list[Mapping[str, Any]], history: Sequence[Message]) -> list[Mapping[str, Any]]:
-    """Many agents return the whole history with their answer at its end."""
-    users = [index for index, chat in enumerate(chats) if chat.get("role") == "user"]
-    if users and history and chats[users[-1]].get("content") == history[-1].content:
-        return chats[users[-1] + 1 :]
-    return chats

@@ -1,13 +1,12 @@
-"""What an agent can ask for as its second argument."""
+"""The session, which an agent gets if it takes a second argument."""
 
 import uuid
 from dataclasses import dataclass, field
 from typing import Any
 
+from evalmatrix.agents.reply import MAX_TURN_CHARACTERS, last_user_step
 from evalmatrix.errors import InputError
 from evalmatrix.records import Call
-
-MAX_TURN_CHARACTERS = 1_000_000
 
 
 @dataclass
@@ -59,8 +58,8 @@ class Session:
         self.record()
         if answer is not None or not self._steps:
             items = answer if isinstance(answer, list | tuple) else [answer]
-            users = [index for index, item in enumerate(items) if isinstance(item, dict) and item.get("role") == "user"]
-            start = users[-1] + 1 if users else 0  # it may begin with the history
+            last = last_user_step(items)
+            start = last[0] + 1 if last else 0  # it may begin with the history
             new = items[start:]
             self._steps = [*items[:start], *(step for step in self._steps if step not in new), *new]
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from evalmatrix.agents.base import Adapter, AgentError
-from evalmatrix.agents.reply import UNREADABLE, read_reply, salvage
+from evalmatrix.agents.reply import UNREADABLE, read_reply, responses_in, salvage
 from evalmatrix.agents.session import Session
 from evalmatrix.errors import InputError
 from evalmatrix.faults import OVERLOADED, RoleFault
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 class Agent:
-    """A turn is never tried twice, since its tools may have acted."""
+    """Plays the agent's turns. A turn is never tried twice, since its tools may have acted."""
 
     def __init__(
         self, adapter: Adapter, limiter: Limiter, timeout: float, setup: dict[str, Any], calls: list[Call]
@@ -37,7 +37,7 @@ class Agent:
 
     @property
     def instance(self) -> Any:
-        """What a Python check gets."""
+        """The user's own object, which a Python check gets."""
         return self._connection.instance
 
     async def reply(self, history: Sequence[Message], turn: int) -> list[Message]:
@@ -61,7 +61,11 @@ class Agent:
             self._limiter.release()
         steps = self._connection.take_steps()
         try:
-            messages = read_reply(steps, history, turn, self._session)
+            responses = responses_in(steps, history)
+            for response in responses:
+                if response.usage:
+                    self._connection.count(response.usage, response.model)
+            messages = read_reply(responses, turn)
         except UNREADABLE as error:
             reason = f"the agent's reply on turn {turn} cannot be read: {error}"
             raise RoleFault("agent", reason, partial=_stamped(salvage(steps, history, turn))) from None
@@ -71,13 +75,13 @@ class Agent:
     async def tear_down(self) -> None:
         try:
             if self._started:
-                await (self._tear_down_in_turn() if self._is_service else self._connection.tear_down())
+                await (self._tear_down_within_cap() if self._is_service else self._connection.tear_down())
         except Exception as error:
             log.warning("The agent's teardown failed: %s", _cause(error))
         finally:
             self.caller.close()
 
-    async def _tear_down_in_turn(self) -> None:
+    async def _tear_down_within_cap(self) -> None:
         """A service's cap covers every request that it gets."""
         await self._limiter.acquire()
         try:

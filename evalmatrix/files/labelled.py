@@ -13,7 +13,7 @@ from evalmatrix.files.exchanges import read_exchange
 from evalmatrix.files.limits import MAX_RECORDED_BYTES
 from evalmatrix.files.locations import Location, Locations
 from evalmatrix.files.mistakes import validated
-from evalmatrix.messages import Message, from_chat
+from evalmatrix.messages import Message
 from evalmatrix.spec.scenario import Scenario
 from evalmatrix.text import as_text
 
@@ -65,7 +65,7 @@ def _labelled(record: Any, number: int, default_type: str) -> Labelled:
     if not isinstance(record, dict):
         raise InputError("expected one JSON object a line, with `messages` and `criteria`")
     given = validated(_Record.model_validate, record, Locations())
-    messages = from_chat(read_exchange(record)[0])
+    messages = read_exchange(record)[0]
     if not any(message.role == "assistant" and message.turn for message in messages):
         raise InputError("the conversation has no reply of the agent's to a user")
     criteria = [

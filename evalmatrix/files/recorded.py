@@ -1,8 +1,13 @@
-"""Conversations that took place elsewhere: production logs, benchmark results and fixed data sets."""
+"""Conversations that took place elsewhere: production logs, benchmark results and fixed data sets.
+
+A file holds records, and `exchanges.py` reads each as a conversation. A new log format is a function that rewords it
+as such records, like those of `tau.py`, and a row in `_FILE_FORMATS` or `_RECORD_FORMATS`. A new form of message
+belongs in `evalmatrix.messages`, where live replies get it too.
+"""
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,9 +29,15 @@ from evalmatrix.files.limits import MAX_RECORDED_BYTES, too_deep
 from evalmatrix.files.locations import Location
 from evalmatrix.files.tables import TABLE_SUFFIXES, read_table
 from evalmatrix.files.tau import from_tau2, from_tau_bench
-from evalmatrix.messages import Message, from_chat
+from evalmatrix.messages import Message
 from evalmatrix.messages.dialects import is_message
 from evalmatrix.text import as_text, parsed, shorten
+
+Record = dict[str, Any]
+
+# By the key that marks the format: of a whole JSON file, and of one record in any file.
+_FILE_FORMATS: dict[str, Callable[[Record], list[Record]]] = {"simulations": from_tau2}
+_RECORD_FORMATS: dict[str, Callable[[Record], Record]] = {"traj": from_tau_bench}
 
 _SUFFIXES = (".json", *LINE_SUFFIXES, *TABLE_SUFFIXES)
 _TASK_KEYS = ("task_id", "task", "scenario")
@@ -51,41 +62,41 @@ def load_recorded(path: Path | str) -> list[LoggedConversation]:
     """Every conversation in a file or folder. No two share an agent, a name and a trial."""
     path = Path(path)
     by_file = {file: _read_file(file) for file in files_in(path, _SUFFIXES)}
-    recordings = [recording for found in by_file.values() for recording in found]
-    if not any(message.role == "assistant" for recording in recordings for message in recording.messages):
+    conversations = [logged for found in by_file.values() for logged in found]
+    if not any(message.role == "assistant" for logged in conversations for message in logged.messages):
         raise InputError(f"{path}: holds no reply of an agent's. Replies go under `output`, or among `messages`")
-    if len({(recording.agent, recording.name, recording.trial) for recording in recordings}) < len(recordings):
+    if len({(logged.agent, logged.name, logged.trial) for logged in conversations}) < len(conversations):
         # Task 0 of one file need not be task 0 of another.
         for file, found in by_file.items():
-            for recording in found:
-                recording.name = f"{file.relative_to(path).as_posix()}/{recording.name}"
-    if len({recording.agent for recording in recordings}) == 1:
-        for recording in recordings:
-            recording.agent = None
-    return recordings
+            for logged in found:
+                logged.name = f"{file.relative_to(path).as_posix()}/{logged.name}"
+    if len({logged.agent for logged in conversations}) == 1:
+        for logged in conversations:
+            logged.agent = None
+    return conversations
 
 
 def _read_file(path: Path) -> list[LoggedConversation]:
     records = _group_messages(_records(path))
-    recordings: dict[tuple[str | None, str, int], LoggedConversation] = {}
+    conversations: dict[tuple[str | None, str, int], LoggedConversation] = {}
     seen: Counter[tuple[str | None, str]] = Counter()
     for number, (location, record) in enumerate(records, 1):
         with _located(location):
             record = {"messages": record} if isinstance(record, list) else record
             if not isinstance(record, dict):
                 raise InputError(f"expected a conversation, not {shorten(as_text(record), 40)!r}")
-            record = from_tau_bench(record) if "traj" in record else record
-            recording = _recording(record, path.stem if len(records) == 1 else f"{path.stem}-{number}")
-            earlier = seen[recording.agent, recording.name]
-            seen[recording.agent, recording.name] += 1
+            record = next((reword(record) for key, reword in _RECORD_FORMATS.items() if key in record), record)
+            logged = _conversation(record, path.stem if len(records) == 1 else f"{path.stem}-{number}")
+            earlier = seen[logged.agent, logged.name]
+            seen[logged.agent, logged.name] += 1
             if record.get("trial") in (None, "") and earlier:
                 if first(record, _TASK_KEYS) is None:
-                    recording.name += f" ({earlier + 1})"
+                    logged.name += f" ({earlier + 1})"
                 else:
-                    recording.trial = earlier
-            if recordings.setdefault((recording.agent, recording.name, recording.trial), recording) is not recording:
-                raise InputError(f"trial {recording.trial} of {recording.name!r} is in the file twice")
-    return list(recordings.values())
+                    logged.trial = earlier
+            if conversations.setdefault((logged.agent, logged.name, logged.trial), logged) is not logged:
+                raise InputError(f"trial {logged.trial} of {logged.name!r} is in the file twice")
+    return list(conversations.values())
 
 
 @contextmanager
@@ -109,9 +120,9 @@ def _records(path: Path) -> list[tuple[Location, Any]]:
     if path.suffix.lower() != ".json":
         raise InputError(f"{path}: expected a file that ends in one of {', '.join(_SUFFIXES)}")
     data = _parse(text, Location(path))
-    if isinstance(data, dict) and "simulations" in data:
+    if isinstance(data, dict) and (mark := next((key for key in _FILE_FORMATS if key in data), None)):
         with _located(Location(path)):
-            data = from_tau2(data)
+            data = _FILE_FORMATS[mark](data)
     elif isinstance(data, dict):
         listed = first(data, ("conversations", "data"))
         if not isinstance(listed, list) or any(map(is_message, listed)):
@@ -123,6 +134,8 @@ def _records(path: Path) -> list[tuple[Location, Any]]:
 
 def _typed_cells(row: dict[str, Any]) -> dict[str, Any]:
     switches = {key: row[key].lower() in ("true", "yes", "y", "1") for key in ("finished", "is_error") if key in row}
+    if row.get("error", "").lower() in ("false", "no", "n", "0"):  # any other text is the error itself
+        switches["error"] = False
     return switches | {key: parsed(row[key]) for key in ("tool_calls", "tools_called") if key in row}
 
 
@@ -162,9 +175,8 @@ def _refuse_unclear_sessions(records: list[tuple[Location, Any]]) -> None:
                 )
 
 
-def _recording(record: dict[str, Any], default_name: str) -> LoggedConversation:
-    chats, whole = read_exchange(record)
-    messages = from_chat(chats)
+def _conversation(record: dict[str, Any], default_name: str) -> LoggedConversation:
+    messages, whole = read_exchange(record)
     finished = record.get("finished")
     if not isinstance(finished, bool):
         # A log that stops anywhere but on the agent's reply may have lost its end.

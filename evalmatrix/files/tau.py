@@ -56,7 +56,7 @@ def _tau2_messages(given: Any) -> list[dict[str, Any]]:
             elif message.get("role") != "tool":
                 messages.append(message)
             elif message.get("requestor") != "user":
-                messages.append(message | {"tool_call_id": message.get("id"), "is_error": message.get("error")})
+                messages.append(message | {"tool_call_id": message.get("id")})
     return messages
 
 

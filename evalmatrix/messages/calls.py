@@ -1,0 +1,147 @@
+"""Tool calls and their results, under the keys that any protocol gives them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from evalmatrix.errors import InputError
+from evalmatrix.text import as_text, parsed
+
+_LINK_KEYS = ("tool_call_id", "tool_use_id", "call_id", "toolCallId")  # from a result to its call
+_ID_KEYS = (*_LINK_KEYS, "id")
+_NAME_KEYS = ("name", "tool", "tool_name", "toolName")
+_ARGUMENT_KEYS = (
+    *("arguments", "args", "input", "parameters", "params"),
+    *("tool_input", "input_parameters", "inputParameters"),
+)
+_RESULT_KEYS = ("result", "output", "response", "observation", "content")
+_FAILED_STATUSES = ("error", "failed")
+# Not an empty object, which would clear a prohibition on certain arguments.
+_NOT_SHOWN = "(arguments not shown)"
+
+
+@dataclass(slots=True)
+class ReportedResult:
+    content: Any
+    failed: bool = False
+    call_id: Any = None
+    name: Any = None
+
+
+@dataclass(slots=True)
+class ReportedCall:
+    """A tool call as its source gives it, which may be without an id and may be with its result."""
+
+    id: Any
+    name: Any
+    arguments: Any  # None if the source does not show them
+    result: ReportedResult | None = None
+
+    @property
+    def arguments_text(self) -> str:
+        return _NOT_SHOWN if self.arguments is None else as_text(self.arguments or {})
+
+
+def read_call(item: Any) -> ReportedCall:
+    if isinstance(item, ReportedCall):
+        return item
+    call = _read_fragment(item) if isinstance(item, Mapping) else None
+    if call is None or not call.name:
+        raise InputError("a tool call needs a function name")
+    return call
+
+
+def read_calls(items: Any) -> list[ReportedCall]:
+    if not isinstance(items, list | tuple):
+        raise InputError("`tool_calls` must be a list")
+    return [read_call(item) for item in items]
+
+
+def read_result(item: Mapping[str, Any], content: Any) -> ReportedResult:
+    """The result that a message or a part holds. Its own `id` is not the call's."""
+    error = item.get("error")
+    if content is None and error and error is not True:
+        content = error
+    return ReportedResult(content, has_failed(item, content), _first(item, _LINK_KEYS), _name(item))
+
+
+def has_failed(item: Mapping[str, Any], content: Any) -> bool:
+    """Whether a result is marked as a failure, by the item that holds it or in its content."""
+    if item.get("is_error") or item.get("error") or item.get("status") in _FAILED_STATUSES:
+        return True
+    return isinstance(content, Mapping) and str(content.get("type")).endswith("_error")
+
+
+def call_id(item: Mapping[str, Any]) -> Any:
+    return _first(item, _ID_KEYS)
+
+
+def paths_of_calls(data: Any, path: str = "") -> Iterator[str]:
+    """The JMESPath of everything in the data that has a tool's name and arguments."""
+    if isinstance(data, list):
+        for item in data:
+            yield from paths_of_calls(item, path)
+    elif isinstance(data, dict):
+        if isinstance(_name(data), str) and _arguments(data) is not None:
+            yield path.removesuffix(".function") or "@"
+        for key, item in data.items():
+            yield from paths_of_calls(item, f"{path}.{key}".lstrip("."))
+
+
+class CallJoiner:
+    """Joins items into calls. A stream sends a call in fragments, and a service may list its result separately."""
+
+    def __init__(self) -> None:
+        self.calls: list[ReportedCall] = []
+        self._indexes: list[Any] = []  # each call's `index`, by which its fragments refer to it
+
+    def add(self, item: Mapping[str, Any], *, streamed: bool) -> bool:
+        """False if the item neither names a tool nor continues a call."""
+        fragment, index = _read_fragment(item), item.get("index")
+        call = self._continued(fragment, index)
+        if call is None:
+            if not fragment.name:
+                return False
+            self.calls.append(call := ReportedCall(fragment.id, fragment.name, None))
+            self._indexes.append(index)
+        if fragment.arguments is not None:
+            appends = streamed and isinstance(fragment.arguments, str) and not fragment.result
+            call.arguments = (call.arguments or "") + fragment.arguments if appends else as_text(fragment.arguments)
+        call.result = fragment.result
+        return True
+
+    def _continued(self, fragment: ReportedCall, index: Any) -> ReportedCall | None:
+        opens = fragment.name and fragment.arguments is not None and not (fragment.result and fragment.id)
+        for call, its_index in zip(reversed(self.calls), reversed(self._indexes), strict=True):
+            if call.result or (fragment.name and fragment.name != call.name):
+                continue
+            if opens and isinstance(parsed(call.arguments or ""), dict):
+                continue  # another call of the same tool
+            if fragment.id == call.id if fragment.id else index == its_index and (fragment.result or not fragment.name):
+                return call
+        return None
+
+
+def _read_fragment(item: Mapping[str, Any]) -> ReportedCall:
+    """Whatever the item holds of a call and its result."""
+    if isinstance(item.get("function"), Mapping):
+        item = {**item, **item["function"]}
+    error = item.get("error")
+    content = error if error and error is not True else _first(item, _RESULT_KEYS)
+    failed = has_failed(item, content)
+    result = ReportedResult(content, failed) if failed or content is not None else None
+    return ReportedCall(call_id(item), _name(item), _arguments(item), result)
+
+
+def _name(item: Mapping[str, Any]) -> Any:
+    name = _first(item, _NAME_KEYS)
+    return name if isinstance(name, str | int) else None
+
+
+def _arguments(item: Mapping[str, Any]) -> Any:
+    given = [item[key] for key in _ARGUMENT_KEYS if item.get(key) is not None]
+    return next(filter(None, given), given[0]) if given else None
+
+
+def _first(item: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
+    return next((item[key] for key in keys if item.get(key) is not None), None)
