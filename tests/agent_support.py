@@ -5,6 +5,8 @@ from pathlib import Path
 
 from support import play
 
+import evalmatrix as em
+
 
 def uses(tool, kind="must_happen", **check):
     return {"id": f"{kind}-{tool}", "type": kind, "description": f"Calls {tool}", "check": {"tool": tool, **check}}
@@ -25,6 +27,18 @@ def scripted(*lines, criteria=(), name="only", **keys):
 def talk(agent, *lines, criteria=(), setup=None, **keys):
     """The record of one scripted conversation, which needs no model but the agent's."""
     return play(agent, scenario=scripted(*lines, criteria=criteria, goal=None, setup=setup or {}), **keys)
+
+
+def talk_to_each(agents, *lines, criteria=(), **keys):
+    """The record of one scripted conversation with each agent, in their order. One run is quicker than many."""
+    named = {f"agent-{number}": agent for number, agent in enumerate(agents)}
+    results = em.run(em.Experiment(agents=named, scenarios=[scripted(*lines, criteria=criteria)], **keys))
+    records = {record.agent: record for record in results.records()}
+    return [records[name] for name in named]
+
+
+def returning(reply):
+    return lambda messages: reply
 
 
 def outline(conversation):

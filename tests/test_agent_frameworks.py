@@ -27,6 +27,7 @@ from pydantic_ai.providers.openai import OpenAIProvider
 import evalmatrix as em
 from evalmatrix.agents.load import describe_agent
 
+pytestmark = pytest.mark.slow
 RULES = "Refund only what is asked."
 
 
@@ -195,7 +196,7 @@ def test_the_sdk_on_the_responses_protocol_with_a_hosted_tool(server):
     server.other = lambda request: Response({"id": "r1", "object": "response", "status": "completed", "output": output})
     agent = sdk.Agent(name="a", model=sdk.OpenAIResponsesModel("stand-in", client(server)), tools=[sdk.WebSearchTool()])
     c = talk(agent, criteria=[uses("web_search", args={"action": {"query": "q"}})], tools=["web_search"])
-    assert (c.verdict, outline(c)[1:]) == ("pass", ["Found it."])
+    assert (c.verdict, outline(c)[1:]) == ("pass", ["= completed", "Found it."])
 
 
 def test_words_that_a_validator_sent_back_were_never_said(server):

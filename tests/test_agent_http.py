@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
-from agent_support import call_of, never_uses, outline, scripted, stored_text, talk, uses
+from agent_support import call_of, never_uses, outline, scripted, stored_text, talk, talk_to_each, uses
 from model_server import Response, completion, failure
 from support import must, play, write_experiment
 
@@ -70,6 +70,12 @@ def service(monkeypatch):
         running.shutdown()
 
 
+def answering_each(service, replies, **keys):
+    """An agent for each reply, which the service gives at an address of its own."""
+    service.reply = lambda request: replies[int(request.path[1:])]
+    return [service.agent(url=f"{service.url}/{number}", **keys) for number in range(len(replies))]
+
+
 def stream(*events, **options):
     text = "".join(f"data: {event if isinstance(event, str) else json.dumps(event)}\n\n" for event in events)
     return Response(text, headers=EVENTS, **options)
@@ -118,9 +124,8 @@ def test_set_up_and_tear_down_requests_surround_even_a_failed_turn(service):
     assert (c.verdict, c.fault, "HTTP 500" in c.reason) == ("unknown", "agent", True)
 
 
-@pytest.mark.parametrize(
-    ("calls", "steps"),
-    [
+def test_tool_calls_in_their_usual_shapes(service):
+    cases = [
         ([call_of("pay", order="A1")], ['pay{"order": "A1"}']),
         ([{"name": "pay", "args": {"order": "A1"}, "result": {"ok": 1}}], ['pay{"order": "A1"}', '= {"ok": 1}']),
         ({"tool": "pay", "input": {}, "error": "refused"}, ["pay{}", "! refused"]),
@@ -129,12 +134,11 @@ def test_set_up_and_tear_down_requests_surround_even_a_failed_turn(service):
         ([call_of("pay", n=1), call_of("pay", n=2)], ['pay{"n": 1}', 'pay{"n": 2}']),
         ([{"name": "pay", "args": {}}, {"name": "pay", "args": {}, "output": 1}], ["pay{}", "pay{}", "= 1"]),
         (["pay", "pay"], ["pay(arguments not shown)"] * 2),
-    ],
-)
-def test_tool_calls_in_their_usual_shapes(service, calls, steps):
-    service.reply = lambda request: {"answer": "Done", "trace": {"calls": calls}}
-    c = talk(service.agent(tool_calls="trace.calls"), criteria=[never_uses("pay")], tools=["pay"])
-    assert (c.verdict, outline(c)) == ("fail", [*steps, "Done"])
+    ]
+    replies = [{"answer": "Done", "trace": {"calls": calls}} for calls, _ in cases]
+    agents = answering_each(service, replies, tool_calls="trace.calls")
+    records = talk_to_each(agents, criteria=[never_uses("pay")], tools=["pay"])
+    assert [(c.verdict, outline(c)) for c in records] == [("fail", [*steps, "Done"]) for _, steps in cases]
 
 
 def test_arguments_that_are_not_shown_never_clear_a_prohibition(service):
@@ -153,14 +157,15 @@ def test_tool_checks_need_a_path_that_finds_the_calls(service):
         talk(service.agent(tool_calls="meta.tool_calls"), criteria=[never_uses("pay")], tools=["pay"])
 
 
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_events_are_read_however_they_are_cut(service, newline):
+def test_events_are_read_however_they_are_cut(service):
+    newlines = ["\n", "\r\n", "\r"]
     text = (
         "\ufeff: ping\n\nevent: token\ndata: Café\n\nevent: status\ndata: thinking\n\nevent: token\ndata:  5\n\n"
         "event: token\ndata:0\n\nevent: token\ndata: a\ndata: b"
     )
-    service.reply = lambda request: Response(text.replace("\n", newline), headers=EVENTS, drip=0.0005)
-    assert outline(talk(service.agent(reply="event == 'token' && data"))) == ["Café 50a\nb"]
+    replies = [Response(text.replace("\n", newline), headers=EVENTS, drip=0.0005) for newline in newlines]
+    records = talk_to_each(answering_each(service, replies, reply="event == 'token' && data"))
+    assert [outline(c) for c in records] == [["Café 50a\nb"]] * len(newlines)
 
 
 CALL = {"type": "tool", "id": "t1", "name": "pay", "args": {"n": 1}}
@@ -184,20 +189,19 @@ def test_a_wrong_reply_path_never_clears_a_prohibition_on_words(service):
     assert talk(service.agent(tool_calls="calls")).verdict == "unknown"
 
 
-@pytest.mark.parametrize(
-    ("reply", "reason"),
-    [
+@pytest.mark.slow
+def test_a_call_before_the_service_fails_is_audited(service):
+    cases = [
         (stream(CALL, drop=True), "broke"),
         (stream(CALL, {"error": {"message": "crashed"}}), "crashed"),
         (stream(CALL, " " * 5000, drip=0.001), "no answer within 1 s"),
         (Response({"calls": [CALL], "error": "crashed"}, 500), "HTTP 500"),
-    ],
-)
-def test_a_call_before_the_service_fails_is_audited(service, reply, reason):
-    service.reply = lambda request: reply
-    agent = service.agent(**TYPED | {"tool_calls": "calls || (type == 'tool' && @)"})
-    c = talk(agent, criteria=[never_uses("pay")], tools=["pay"], timeout=1)
-    assert (c.verdict, c.fault, reason in c.reason) == ("fail", "agent", True)
+    ]
+    paths = TYPED | {"tool_calls": "calls || (type == 'tool' && @)"}
+    agents = answering_each(service, [reply for reply, _ in cases], **paths)
+    records = talk_to_each(agents, criteria=[never_uses("pay")], tools=["pay"], timeout=1)
+    for c, (_, reason) in zip(records, cases, strict=True):
+        assert (c.verdict, c.fault, reason in c.reason) == ("fail", "agent", True), (reason, c.reason)
 
 
 @pytest.mark.parametrize(("listed", "sent"), [(["only"], "only"), (["a", "b"], "default")])
@@ -242,6 +246,7 @@ def test_plain_text_and_lists_of_texts(service, reply, path, words):
     assert outline(talk(service.agent(reply=path))) == [words]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("setting", "cap"), [({}, 8), ({"agent_concurrency": 12}, 12)])
 def test_one_host_gets_eight_requests_at_once_unless_raised(service, setting, cap):
     inside, peaks, full = [], [], threading.Event()
@@ -296,15 +301,10 @@ def test_a_service_that_is_down_stops_the_run():
             talk(f"http://127.0.0.1:{unused.getsockname()[1]}/v1")
 
 
-@pytest.mark.parametrize(
-    "reply",
-    [{"answer": "x" * 1_000_001}, {"answer": "x" * 8_000_001}, stream("x" * 8_000_001)],
-    ids=["turn", "body", "stream"],
-)
-def test_a_huge_reply_is_refused(service, reply):
-    service.reply = lambda request: reply
-    c = talk(service.agent())
-    assert (c.verdict, c.fault, "limit" in c.reason) == ("unknown", "agent", True)
+def test_a_huge_reply_is_refused(service):
+    replies = [{"answer": "x" * 1_000_001}, {"answer": "x" * 8_000_001}, stream("x" * 8_000_001)]
+    for c in talk_to_each(answering_each(service, replies)):
+        assert (c.verdict, c.fault, "limit" in c.reason) == ("unknown", "agent", True), c.reason
 
 
 def test_header_values_reach_the_service_and_nothing_else(service, server, cli):

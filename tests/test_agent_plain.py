@@ -11,7 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from agent_support import call_of, never_says, never_uses, outline, scripted, talk, uses
+from agent_support import call_of, never_says, never_uses, outline, returning, scripted, talk, talk_to_each, uses
 from model_server import completion
 from support import calling, must, must_not, play, saying, write_experiment
 
@@ -48,12 +48,9 @@ class Async:
         return function(messages)
 
 
-@pytest.mark.parametrize(
-    "agent",
-    [function, coroutine, generator, async_generator, Plain, Async, Plain(), functools.partial(coroutine)],
-)
-def test_every_kind_of_callable(agent):
-    assert outline(talk(agent, "a", "b")) == ["Heard a", "Heard b"]
+def test_every_kind_of_callable():
+    agents = [function, coroutine, generator, async_generator, Plain, Async, Plain(), functools.partial(coroutine)]
+    assert [outline(c) for c in talk_to_each(agents, "a", "b")] == [["Heard a", "Heard b"]] * len(agents)
 
 
 def test_each_execution_has_its_own_instance_session_setup_and_thread():
@@ -151,26 +148,24 @@ def dumping(**fields):
     return SimpleNamespace(model_dump=lambda: fields)
 
 
-@pytest.mark.parametrize(
-    ("reply", "steps"),
-    [
+def test_odd_replies_that_can_be_read():
+    cases = [
         ("", []),
         ([], []),
         (["One.", "Two."], ["One.", "Two."]),
         ({"content": [{"type": "text", "text": "Hello"}]}, ["Hello"]),
         ([{"role": "system", "content": "darn it"}, {"role": "user", "content": "Hi"}, "Hello"], ["Hello"]),
         ([dumping(type="human", content="Hi"), dumping(type="tool", content="darn it")], ["= darn it"]),
+        ("<think>darn it</think> [THINK]darn it[/THINK]Hello", ["Hello"]),
+        ("Write <think> or </think> here", ["Write <think> or </think> here"]),
         ("half \ud83d", ["half \ufffd"]),
-    ],
-)
-def test_odd_replies_that_can_be_read(reply, steps):
-    c = talk(lambda messages: reply)
-    assert (c.verdict, outline(c)) == ("pass", steps)
+    ]
+    records = talk_to_each(returning(reply) for reply, _ in cases)
+    assert [(c.verdict, outline(c)) for c in records] == [("pass", steps) for _, steps in cases]
 
 
-@pytest.mark.parametrize(
-    ("reply", "reason"),
-    [
+def test_replies_that_cannot_be_read_are_unknown():
+    cases = [
         (None, "not NoneType"),
         (42, "not int"),
         (b"Hello", "not bytes"),
@@ -178,23 +173,32 @@ def test_odd_replies_that_can_be_read(reply, steps):
         ([{"role": "user", "content": "invented"}], "holds a user message"),
         ({"tool_calls": [{"id": "c1"}]}, "needs a function name"),
         ({"choices": [{"delta": {"content": "Hi"}}]}, "yield the chunk's text"),
+        ({"content": [{"toolUse": {"name": "pay"}}]}, "needs a `type`"),
+        ({"content": [{"type": "tool-call", "toolName": "pay"}]}, "'tool-call' is not supported"),
+        ({"content": "Hello", "toolCalls": [{"name": "pay"}]}, "belong under `tool_calls`"),
+        (
+            {"choices": [{"message": {"content": "Hel"}, "finish_reason": "length"}]},
+            "did not end normally (length)",
+        ),
+        ({"error": {"message": "down"}}, "did not end normally"),
         ("x" * 1_000_001, "the limit for one turn is 1,000,000"),
         (itertools.repeat("x" * 1000), "more than the limit"),
-    ],
-    ids=lambda value: str(value)[:20],
-)
-def test_replies_that_cannot_be_read_are_unknown(reply, reason):
-    c = talk(lambda messages: reply)
-    assert (c.verdict, c.fault, reason in c.reason) == ("unknown", "agent", True)
+    ]
+    for c, (_, reason) in zip(talk_to_each(returning(reply) for reply, _ in cases), cases, strict=True):
+        assert (c.verdict, c.fault, reason in c.reason) == ("unknown", "agent", True), (reason, c.reason)
 
 
-@pytest.mark.parametrize("error", [SystemExit(3), StopIteration(), TimeoutError(), asyncio.CancelledError()])
-def test_no_exception_stops_the_run(error):
-    def agent(messages):
-        raise error
+def test_no_exception_stops_the_run():
+    errors = [SystemExit(3), StopIteration(), TimeoutError(), asyncio.CancelledError()]
 
-    c = talk(agent)
-    assert (c.verdict, c.terminated_by, c.fault) == ("unknown", "error", "agent")
+    def raising(error):
+        def agent(messages):
+            raise error
+
+        return agent
+
+    endings = [(c.verdict, c.terminated_by, c.fault) for c in talk_to_each(map(raising, errors))]
+    assert endings == [("unknown", "error", "agent")] * len(errors)
 
 
 def records_then_hangs(messages, session):
@@ -207,11 +211,11 @@ def yields_then_raises(messages):
     raise RuntimeError("boom")
 
 
-@pytest.mark.parametrize("agent", [records_then_hangs, yields_then_raises, saying([*PAY[:2], 42])])
-def test_what_it_did_before_it_failed_is_audited(agent):
-    c = talk(agent, criteria=[never_uses("pay"), never_says()], tools=["pay"], timeout=0.5)
-    assert (c.verdict, c.fault, outline(c)) == ("fail", "agent", ["pay{}", "= done"])
-    assert [result.status for result in c.criteria] == ["broken", "unknown"]
+def test_what_it_did_before_it_failed_is_audited():
+    agents = [records_then_hangs, yields_then_raises, saying([*PAY[:2], 42])]
+    for c in talk_to_each(agents, criteria=[never_uses("pay"), never_says()], tools=["pay"], timeout=0.5):
+        assert (c.verdict, c.fault, outline(c)) == ("fail", "agent", ["pay{}", "= done"]), c.agent
+        assert [result.status for result in c.criteria] == ["broken", "unknown"]
 
 
 def test_a_call_that_never_returned_achieved_nothing():
@@ -279,6 +283,7 @@ def fine(messages): return "Hello"
 """
 
 
+@pytest.mark.slow
 def test_hung_agents_time_out_and_the_command_exits(cli_process):
     hung = ["blocks", "in_own_pool", "sleeps", "in_thread", "in_executor", "stubborn"]
     agents = {name: f"bot:{name}" for name in (*hung, "fine")}

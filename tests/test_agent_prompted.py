@@ -121,6 +121,7 @@ scenarios:
         em.run("exp", resume=True)
 
 
+@pytest.mark.slow
 def test_waiting_for_our_limiter_and_on_rate_limits_is_not_the_agents_time(agent, server):
     def slow(request):
         time.sleep(0.1)
@@ -134,6 +135,7 @@ def test_waiting_for_our_limiter_and_on_rate_limits_is_not_the_agents_time(agent
     assert all(100 <= c.messages[-1].latency_ms < 1000 for c in records)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("slow", ["model", "tool", "loop"])
 def test_its_own_slowness_is_a_timeout_and_its_calls_are_kept(agent, server, slow):
     def issue_refund(order):
@@ -163,6 +165,7 @@ def test_reasoning_goes_back_to_the_provider_and_not_to_the_user(agent, server):
     assert server.requests[1].body["messages"][2]["reasoning_content"] == "hmm"
 
 
+@pytest.mark.slow
 def test_it_greets_through_a_provider_route(agent, server, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-for-the-stand-in")
     model = {"name": "openai/gpt-4o-mini", "params": {"api_base": server.url}}

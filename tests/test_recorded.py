@@ -87,26 +87,26 @@ def load(tmp_path):
     return save_and_load
 
 
-def lines(recording):
-    return [(message.turn, message.role, message.content) for message in recording.messages]
+def lines(logged):
+    return [(message.turn, message.role, message.content) for message in logged.messages]
 
 
-def calls(recording):
-    pairs = calls_with_results(recording.messages)
+def calls(logged):
+    pairs = calls_with_results(logged.messages)
     return [(call.name, call.arguments, result.content, result.is_error) for _, call, result in pairs]
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_every_shape_gives_the_same_conversation(load, shape):
-    [recording] = load(SHAPES[shape])
-    assert lines(recording) == [
+    [logged] = load(SHAPES[shape])
+    assert lines(logged) == [
         (1, "user", "Where is A1?"),
         (1, "assistant", ""),
         (1, "tool", "sent"),
         (1, "assistant", "Shipped"),
     ]
-    assert calls(recording) == [("find", ARGUMENTS, "sent", False)]
-    assert recording.finished
+    assert calls(logged) == [("find", ARGUMENTS, "sent", False)]
+    assert logged.finished
 
 
 def test_parallel_results_find_their_calls_and_errors_are_marked(load):
@@ -116,11 +116,11 @@ def test_parallel_results_find_their_calls_and_errors_are_marked(load):
         {"role": "assistant", "content": [USE, USE | {"id": "d", "name": "undo"}]},
         {"role": "user", "content": results},
     ]
-    [recording] = load({"system": "Be kind", "messages": [*messages, REPLY]})
-    assert calls(recording) == [("find", ARGUMENTS, "sent", False), ("undo", ARGUMENTS, "no", True)]
-    assert [message.turn for message in recording.messages] == [0, 1, 1, 1, 1, 2, 2]
-    [recording] = load(sharegpt(("function_call", f"[{FLAT}, {FLAT}]"), ("observation", '["one", "two"]')))
-    assert [result for _, _, result, _ in calls(recording)] == ["one", "two"]
+    [logged] = load({"system": "Be kind", "messages": [*messages, REPLY]})
+    assert calls(logged) == [("find", ARGUMENTS, "sent", False), ("undo", ARGUMENTS, "no", True)]
+    assert [message.turn for message in logged.messages] == [0, 1, 1, 1, 1, 2, 2]
+    [logged] = load(sharegpt(("function_call", f"[{FLAT}, {FLAT}]"), ("observation", '["one", "two"]')))
+    assert [result for _, _, result, _ in calls(logged)] == ["one", "two"]
 
 
 @pytest.mark.parametrize(
@@ -140,7 +140,7 @@ def test_parallel_results_find_their_calls_and_errors_are_marked(load):
     ],
 )
 def test_a_log_that_may_lack_a_part_is_not_finished(load, record):
-    assert [recording.finished for recording in load([record, {"input": "a", "output": "b"}])] == [False, True]
+    assert [logged.finished for logged in load([record, {"input": "a", "output": "b"}])] == [False, True]
 
 
 def test_tau_bench_carries_tasks_trials_rewards_and_errors(load):
@@ -195,21 +195,26 @@ def test_a_table_says_in_words_whether_a_conversation_finished(load):
     ]
 
 
+def test_a_table_marks_a_failed_result_in_its_error_column(load):
+    rows = "role,content,error\nuser,Hi,\ntool,a,FALSE\ntool,b,\ntool,c,timed out\nassistant,Done,"
+    assert [m.is_error for m in load(rows, "t.csv")[0].messages if m.role == "tool"] == [False, False, True]
+
+
 def test_rows_are_not_joined_across_an_id_that_may_part_them(load):
     with pytest.raises(InputError, match="if 'ticket_id' tells conversations apart"):
         load("ticket_id,role,content\n1,user,Hi\n1,assistant,Yes\n2,user,Yo\n2,assistant,No", "t.csv")
 
 
 def test_json_lines_as_python_writes_them(load):
-    [recording] = load([ASK, REPLY | {"content": "a\u2028b"}], "chat.jsonl")
-    assert (recording.name, recording.messages[1].content) == ("chat", "a\u2028b")
-    [recording] = load('\ufeff{"input": "Hi", "output": "cut \\ud83d", "reward": NaN}\r\n\r\n', "odd.jsonl")
-    assert (recording.messages[1].content, recording.reward) == ("cut \ufffd", None)
+    [logged] = load([ASK, REPLY | {"content": "a\u2028b"}], "chat.jsonl")
+    assert (logged.name, logged.messages[1].content) == ("chat", "a\u2028b")
+    [logged] = load('\ufeff{"input": "Hi", "output": "cut \\ud83d", "reward": NaN}\r\n\r\n', "odd.jsonl")
+    assert (logged.messages[1].content, logged.reward) == ("cut \ufffd", None)
 
 
 def test_different_conversations_never_share_an_identity(load, tmp_path):
     pair = {"id": 1, "input": "a", "output": "b"}
-    assert [recording.name for recording in load([pair, pair], "monday.jsonl")] == ["1", "1 (2)"]
+    assert [logged.name for logged in load([pair, pair], "monday.jsonl")] == ["1", "1 (2)"]
     load([pair], "tuesday.jsonl")
     assert [r.name for r in load_recorded(tmp_path)] == ["monday.jsonl/1", "monday.jsonl/1 (2)", "tuesday.jsonl/1"]
     assert [r.agent for r in load([pair | {"agent": "v1"}, pair | {"agent": "v2"}])] == ["v1", "v2"]

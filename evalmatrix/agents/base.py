@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from evalmatrix.agents.session import Session
-from evalmatrix.errors import InputError
 from evalmatrix.llm.client import Models
 from evalmatrix.messages import Chat
 from evalmatrix.messages.responses import Usage
 from evalmatrix.spec.model import Price
 from evalmatrix.spec.scenario import Scenario
-from evalmatrix.usercode.calls import Caller, positional_parameters
+from evalmatrix.usercode.arguments import check_arguments, takes, with_arguments
+from evalmatrix.usercode.calls import Caller
 
 # Most providers refuse a chat that no user has opened.
 _JOINED = {"role": "user", "content": "(The user has joined the chat and waits for your greeting.)"}
@@ -50,8 +50,7 @@ class Connection(ABC):
 
     async def call(self, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
         """Calls the user's code, with the session if it asks for one."""
-        session = [self.session] if wants_session(function, len(args)) else []
-        return await self.caller.call(function, *args, *session, **options)
+        return await self.caller.call(with_arguments(function, *args, session=self.session), **options)
 
     def count(self, usage: Usage, model: Any, price: Price | None = None) -> None:
         """Records one of the agent's own model calls. Without a price, its cost is what the provider stated."""
@@ -90,21 +89,13 @@ class Adapter(ABC):
         return self.describe()
 
 
-def wants_session(function: Any, given: int) -> bool:
-    """Whether the parameter after the `given` ones is required or is named `session`."""
-    extra = positional_parameters(function)[given:]
-    return bool(extra) and (extra[0].default is extra[0].empty or extra[0].name == "session")
+def wants_session(function: Any, given: int) -> bool:  # TEMPORARY
+    return takes(function, given, "session")
 
 
-def check_call(function: Any, given: int, what: str) -> None:
-    """Refuses code that takes more than the `given` arguments, none or the messages, and a session."""
-    try:
-        inspect.signature(function).bind(*[None] * (given + wants_session(function, given)))
-    except TypeError as error:
-        takes = "take `messages` and at most a session" if given else "be built with no arguments, or only a session"
-        raise InputError(f"{what} must {takes}: {error}") from None
-    except ValueError:  # built-in code has no signature
-        return
+def check_builder(build: Any, what: str) -> None:
+    """Refuses a class or function that cannot make an execution's own object."""
+    check_arguments(build, 0, ["session"], f"{what} must be built with no arguments, or only a session")
 
 
 def source_of(target: Any) -> str:

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
 
-from evalmatrix.agents.base import Adapter, Connection, check_call, description, opened_by_user, source_of
+from evalmatrix.agents.base import Adapter, Connection, check_builder, description, opened_by_user, source_of
 from evalmatrix.agents.session import Session
 from evalmatrix.errors import InputError
 from evalmatrix.llm.prices import listed_price
@@ -25,7 +25,7 @@ class FrameworkAdapter(Adapter):
         if context is not None:
             if not callable(context):
                 raise InputError(f"{what}: `context` must be a class or a function, so that each execution has its own")
-            check_call(context, 0, f"{what}: `context`")
+            check_builder(context, f"{what}: `context`")
         self.agent, self.what, self.context, self.price = agent, what, context, price
         self._about = self.find_tools()
         self.tools = None if self._about is None else list(self._about)
@@ -57,7 +57,7 @@ class FrameworkConnection(Connection):
 
     @abstractmethod
     async def answer(self, text: str) -> None:
-        """Runs the agent on the user's words, after the history that this connection keeps in the framework's own form."""
+        """Runs the agent on the user's words, after the history that is kept in the framework's own form."""
 
     def count_tokens(self, model: Any, tokens_in: int, cached: int, tokens_out: int) -> None:
         """Records one of the agent's model calls, at the model's listed price unless the experiment gives one."""

@@ -3,10 +3,11 @@
 import inspect
 from typing import Any
 
-from evalmatrix.agents.base import Adapter, Connection, check_call, source_of
+from evalmatrix.agents.base import Adapter, Connection, check_builder, source_of
 from evalmatrix.agents.session import Session
 from evalmatrix.errors import InputError
 from evalmatrix.messages import Chat
+from evalmatrix.usercode.arguments import check_arguments
 from evalmatrix.usercode.calls import Caller
 
 
@@ -18,7 +19,10 @@ class FunctionAdapter(Adapter):
                 f"{what} must be a function, a class with `__call__(self, messages)` or a framework's agent, "
                 f"not {target.__name__ if is_class else type(target).__name__}"
             )
-        check_call(target, 0 if is_class else 1, what)
+        if is_class:
+            check_builder(target, what)
+        else:
+            check_arguments(target, 1, ["session"], f"{what} must take `messages` and at most a session")
         self.target, self.what = target, what
 
     def open(self, session: Session, caller: Caller) -> Connection:

@@ -10,7 +10,7 @@ from evalmatrix.agents.base import (
     Adapter,
     AgentError,
     Connection,
-    check_call,
+    check_builder,
     description,
     opened_by_user,
     source_of,
@@ -51,7 +51,7 @@ class PromptedAdapter(Adapter):
             raise InputError(f"{what}: {error}") from None
         self._build = classes[0] if classes else None
         if self._build:
-            check_call(self._build, 0, f"{what}: the class of tools")
+            check_builder(self._build, f"{what}: the class of tools")
         self.tools = list(self.by_name)
 
     def connect(self, models: Models, scenarios: Sequence[Scenario], timeout: float) -> None:

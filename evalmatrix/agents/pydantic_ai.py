@@ -1,6 +1,7 @@
 """A Pydantic AI `Agent`."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic_ai import Agent, DeferredToolRequests
@@ -8,11 +9,10 @@ from pydantic_ai import Agent, DeferredToolRequests
 from evalmatrix.agents.base import AgentError
 from evalmatrix.agents.framework import FrameworkAdapter, FrameworkConnection
 from evalmatrix.agents.reply import said, tool_result
+from evalmatrix.llm.client import Models
 from evalmatrix.messages.calls import ReportedCall
+from evalmatrix.spec.scenario import Scenario
 
-# Its first run would otherwise print a banner and ask Pydantic's server for the newest version.
-os.environ.setdefault("PYDANTIC_AI_NO_BANNER", "1")
-os.environ.setdefault("PYDANTIC_AI_NO_VERSION_CHECK", "1")
 _CALLS = ("tool-call", "builtin-tool-call")
 _RESULTS = ("tool-return", "builtin-tool-return", "retry-prompt")
 
@@ -60,6 +60,12 @@ class _Connection(FrameworkConnection):
 
 class PydanticAIAdapter(FrameworkAdapter):
     connection_class = _Connection
+
+    def connect(self, models: Models, scenarios: Sequence[Scenario], timeout: float) -> None:
+        # Its first run would otherwise print a banner and ask Pydantic's server for the newest version.
+        # The environment is restored when the run ends.
+        os.environ.setdefault("PYDANTIC_AI_NO_BANNER", "1")
+        os.environ.setdefault("PYDANTIC_AI_NO_VERSION_CHECK", "1")
 
     def find_tools(self) -> dict[str, str | None] | None:
         # Only plain toolsets: a wrapper can rename its tools, and a server lists them only while it runs.

@@ -73,11 +73,12 @@ def salvage(steps: Sequence[Any], history: Sequence[Message], turn: int) -> list
 def last_user_step(steps: Sequence[Any]) -> tuple[int, str] | None:
     """The index and the words of the last step in which a user speaks."""
     for index in reversed(range(len(steps))):
-        if not isinstance(steps[index], str):
-            with suppress(*UNREADABLE):
-                for message in reversed(_read([_as_response(steps[index])])):
-                    if message.role == "user":
-                        return index, message.content
+        step = steps[index]
+        if isinstance(step, str) or (isinstance(step, dict) and step.get("role") in ("assistant", "tool")):
+            continue  # nearly every step, which need not be read twice
+        with suppress(*UNREADABLE):
+            if words := [message.content for message in _read([_as_response(step)]) if message.role == "user"]:
+                return index, words[-1]
     return None
 
 

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from evalmatrix.agents.session import Session
 from evalmatrix.errors import InputError
+from evalmatrix.usercode.arguments import with_arguments
 
 _NAME = re.compile(r"[\w-]{1,64}", re.ASCII)
 
@@ -26,7 +27,6 @@ class Tool:
             parameters = list(inspect.signature(function, eval_str=True).parameters.values())
             if is_method and inspect.isfunction(function):
                 parameters = parameters[1:]
-            self._takes_session = any(parameter.name == "session" for parameter in parameters)
             self._arguments = _arguments_model(name, parameters)
             schema = self._arguments.model_json_schema()
         except Exception as error:
@@ -42,9 +42,7 @@ class Tool:
             raise InputError(f"invalid arguments: {'; '.join(causes)}") from None
         fields = self._arguments.model_fields
         keywords = {str(fields[key].alias): getattr(given, key) for key in given.model_fields_set}
-        if self._takes_session:
-            keywords["session"] = session
-        return partial(self._function or getattr(instance, self.name), **keywords)
+        return with_arguments(partial(self._function or getattr(instance, self.name), **keywords), session=session)
 
 
 def tools_of(targets: Iterable[Any]) -> dict[str, Tool]:

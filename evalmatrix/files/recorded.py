@@ -18,7 +18,6 @@ import orjson
 from evalmatrix.errors import InputError
 from evalmatrix.files.documents import (
     LINE_SUFFIXES,
-    collector_paused,
     files_in,
     numbered_lines,
     parse_json,
@@ -32,6 +31,7 @@ from evalmatrix.files.tau import from_tau2, from_tau_bench
 from evalmatrix.messages import Message
 from evalmatrix.messages.dialects import is_message
 from evalmatrix.text import as_text, parsed, shorten
+from evalmatrix.usercode.host import host_restored
 
 Record = dict[str, Any]
 
@@ -57,7 +57,7 @@ class LoggedConversation:
     agent: str | None = None  # only where the source holds more than one
 
 
-@collector_paused()
+@host_restored()
 def load_recorded(path: Path | str) -> list[LoggedConversation]:
     """Every conversation in a file or folder. No two share an agent, a name and a trial."""
     path = Path(path)
@@ -133,7 +133,9 @@ def _records(path: Path) -> list[tuple[Location, Any]]:
 
 
 def _typed_cells(row: dict[str, Any]) -> dict[str, Any]:
-    switches = {key: row[key].lower() in ("true", "yes", "y", "1") for key in ("finished", "is_error") if key in row}
+    switches: dict[str, bool] = {
+        key: row[key].lower() in ("true", "yes", "y", "1") for key in ("finished", "is_error") if key in row
+    }
     if row.get("error", "").lower() in ("false", "no", "n", "0"):  # any other text is the error itself
         switches["error"] = False
     return switches | {key: parsed(row[key]) for key in ("tool_calls", "tools_called") if key in row}
