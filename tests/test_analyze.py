@@ -38,8 +38,9 @@ def test_unknown_and_missing_cases_are_neither_passes_nor_failures_and_cells_wei
         0.5,
         1,
     ]  # one left open by the early stop
-    causes = [(gap.state, gap.cause, gap.cases) for gap in analysis.coverage.causes]
+    causes = [(group.state, group.reason, group.cases) for group in analysis.coverage.causes]
     assert causes == [("missing", "the run has not finished", 2), ("unknown", "HTTP 500", 1)]
+    assert analysis.coverage.sentences()[2].startswith("1 unknown. The judge failed: HTTP 500. For example ")
 
 
 @pytest.mark.parametrize("outcome", ["unknown", "missing"])
@@ -110,4 +111,4 @@ def test_a_call_with_no_price_makes_the_cost_unknown(second_price, total):
         journal.write_all([run, PlannedCase(**case), Conversation(**case, verdict="pass", calls=calls, cost=total)])
     analysis = em.load().analyze()
     assert (analysis.cost["total"], analysis.scorecard[0]["mean_cost"]) == (total, total)
-    assert ("cost $0.7500" if total else "is unknown: 1 have no price") in analysis._repr_html_()
+    assert ("cost: $0.7500 for 2" if total else "cost: at least $0.5000 for 2") in analysis._repr_html_()

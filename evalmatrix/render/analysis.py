@@ -8,10 +8,12 @@ import pandas as pd
 from rich.console import Console
 
 from evalmatrix.render.sections import MOST_ROWS, Section, cell_text, print_sections, sections_html, table_section
+from evalmatrix.render.wording import cost_sentence, dollars
 from evalmatrix.results.analysis import AnalysisData, analyze
 from evalmatrix.results.coverage import ENOUGH_VERDICTS, CoverageData
 from evalmatrix.results.formatting import change_text, interval_text, json_data, percent, points, some
 from evalmatrix.results.snapshot import Snapshot
+from evalmatrix.results.summary import Usage
 from evalmatrix.results.tables import Rate, RunTables, overall_rate
 from evalmatrix.stats.effects import Effect
 from evalmatrix.stats.rates import rate_table
@@ -26,10 +28,11 @@ class Coverage(CoverageData):
 
     def sentences(self) -> list[str]:
         lines = [f"{self.complete:,} of {counted(self.cases, 'case')} have a verdict."]
-        for gap in self.causes[:_MOST_CAUSES]:
-            lines.append(f"{gap.cases:,} {gap.state}: {shorten(gap.cause, 160)}. For example {gap.examples[0]}.")
+        for group in self.causes[:_MOST_CAUSES]:
+            why = f"{group.cause}: {shorten(group.reason, 160)}"
+            lines.append(f"{group.cases:,} {group.state}. {why}. For example {group.examples[0]}.")
         if rest := self.causes[_MOST_CAUSES:]:
-            lines.append(f"{sum(gap.cases for gap in rest):,} more have {counted(len(rest), 'other cause')}.")
+            lines.append(f"{sum(group.cases for group in rest):,} more have {counted(len(rest), 'other cause')}.")
         if self.never_audited:
             lines.append(f"Criteria never audited: {some(self.never_audited)}.")
         for trait, spans in self.untried_ranges.items():
@@ -92,7 +95,7 @@ def print_analysis(console: Console, analysis: Analysis) -> None:
 def rates_html(results: Snapshot) -> str:
     """A run's pass rates for a notebook, without the rest of the analysis."""
     cells = RunTables(results).cells
-    by = ["agent", "scenario"] if cells["agent"].nunique() > 1 else ["scenario"]
+    by = ["agent", "scenario"] if results.summary.several_agents else ["scenario"]
     lines = [f"Pass rate, with a 95% interval for this matrix run again: {overall_rate(cells)}"]
     title = f"Run {results.run_id} of {results.run.experiment}"
     return sections_html([Section(title, lines), _rates("", rate_table(cells, by))])
@@ -208,7 +211,7 @@ def _violations(counts: pd.DataFrame) -> Section:
 def _scorecard(analysis: Analysis) -> Section:
     def measures(agent: dict[str, Any]) -> dict[str, Any]:
         latency, cost = agent["latency_ms"], agent["mean_cost"]
-        price = "unknown" if cost is None else f"${cost:.4f}"
+        price = "unknown" if cost is None else dollars(cost)
         return {
             "passed": agent["pass_rate"],
             "goal achieved": agent["goal_rate"],
@@ -228,10 +231,6 @@ def _scorecard(analysis: Analysis) -> Section:
         for name in next(iter(columns.values()), {})
         if any(values[name] is not None for values in columns.values())
     ]
-    cost, lines = analysis.cost, []
-    if cost["roles"]:
-        calls = counted(sum(role["calls"] for role in cost["roles"]), "model call")
-        priced = f", and the others cost ${cost['priced']:.4f}" if cost["priced"] else ""
-        unpriced = f"The cost of {calls} is unknown: {cost['unpriced_calls']:,} have no price{priced}."
-        lines.append(unpriced if cost["total"] is None else f"{calls} cost ${cost['total']:.4f}.")
+    roles = [Usage(**{name: value for name, value in row.items() if name != "role"}) for row in analysis.cost["roles"]]
+    lines = [cost_sentence(sum(roles, Usage()))] if roles else []
     return Section("Scorecard", lines, rows)

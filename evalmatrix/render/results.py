@@ -3,12 +3,13 @@
 Statistics and plots are imported on first use, so that a plain run loads neither scipy nor matplotlib.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from evalmatrix.errors import InputError
-from evalmatrix.render.html_parts import block, tag
+from evalmatrix.records import Conversation
+from evalmatrix.render.notebook import block, displayed, tag
 from evalmatrix.results.gate import MARGIN, Gate, decide
 from evalmatrix.results.snapshot import Snapshot
 from evalmatrix.store.reader import exists, past_replays
@@ -93,11 +94,14 @@ class Results(Snapshot):
     ) -> "Figure":
         return self.compare(other, agents=agents).plot()
 
+    def records(self, case_ids: Iterable[str] | None = None) -> Iterator[Conversation]:
+        """Whole conversations, which a notebook shows as tables."""
+        return map(displayed, super().records(case_ids))
+
     def __repr__(self) -> str:
-        verdicts = self.outcomes["verdict"].value_counts()
-        counts = ", ".join(f"{verdicts.get(name, 0):,} {name}" for name in ("pass", "fail", "unknown"))
-        missing = len(self.coverage) - len(self.outcomes)
-        return f"<Results of {', '.join(self.runs['run_id'])}: {counts}, {missing:,} missing>"
+        total = self.summary.total
+        counts = f"{total.passed:,} pass, {total.failed:,} fail, {total.unknown:,} unknown, {total.missing:,} missing"
+        return f"<Results of {', '.join(self.runs['run_id'])}: {counts}>"
 
     def _repr_html_(self) -> str:
         if len(self.runs) != 1 or self.coverage.empty:

@@ -4,13 +4,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
-from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
-from evalmatrix.render.console import printable
-from evalmatrix.render.html_parts import block, table, tag
+from evalmatrix.render.console import printable, table_of
+from evalmatrix.render.notebook import block, table, tag
 from evalmatrix.results.formatting import json_data
 from evalmatrix.text import counted
 
@@ -63,12 +61,9 @@ def print_sections(console: Console, sections: list[Section]) -> None:
         for line in section.lines:
             console.print(one_line(line), soft_wrap=True)
         if section.rows:
-            grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-            for name in section.columns:
-                grid.add_column(one_line(name), overflow="fold")
-            for row in section.rows:
-                grid.add_row(*(one_line(row[name]) for name in section.columns))
-            console.print(grid)
+            columns = section.columns
+            rows = [[one_line(row[name]) for name in columns] for row in section.rows]
+            console.print(table_of([one_line(name).plain for name in columns], rows))
         if section.left_out:
             console.print(f"and {section.left_out:,} more, which --json lists")
 

@@ -4,18 +4,17 @@ import math
 import shlex
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from evalmatrix.errors import InputError
-from evalmatrix.files.documents import collector_paused
 from evalmatrix.results.coverage import CoverageData, coverage_of
 from evalmatrix.results.formatting import json_data
-from evalmatrix.results.overview import USAGE
 from evalmatrix.results.snapshot import Snapshot
+from evalmatrix.results.summary import Summary
 from evalmatrix.results.tables import (
     CriterionTables,
     Rate,
@@ -31,6 +30,7 @@ from evalmatrix.stats.effects import Design, Effect, trait_effects
 from evalmatrix.stats.intervals import Interval
 from evalmatrix.stats.rates import CELL, COUNTS, pooled, rate_of_similar_scenarios, rate_table, reliability
 from evalmatrix.store.analysis import JUDGED_AGAINST_LABELLED, LATENCY_BY_AGENT
+from evalmatrix.usercode.host import host_restored
 
 _VERDICTS = ("pass", "fail", "unknown")
 
@@ -73,14 +73,14 @@ class AnalysisData:
         return dict(zip(self.reliability["k"], self.reliability["pass_hat_k"], strict=True))
 
 
-@collector_paused()
+@host_restored()  # collects garbage less often meanwhile, which large runs need
 def analyze(results: Snapshot, by: str | Sequence[str] | None = None) -> AnalysisData:
     tables = RunTables(results)
     cases, cells = tables.cases, tables.cells
     if cases.empty:
         raise InputError(f"run {results.run_id} has no cases to analyze")
     asked = list(dict.fromkeys([by] if isinstance(by, str) else by or []))
-    grouping = asked or (["agent", "scenario"] if cells["agent"].nunique() > 1 else ["scenario"])
+    grouping = asked or (["agent", "scenario"] if results.summary.several_agents else ["scenario"])
     criteria, goals = CriterionTables(tables), _goals(tables)
     design, confounded = _design(tables)
     effects = trait_effects(cells, design)
@@ -101,7 +101,7 @@ def analyze(results: Snapshot, by: str | Sequence[str] | None = None) -> Analysi
         flaky_cells=cells.loc[(cells["passed"] > 0) & (cells["failed"] > 0), CELL + COUNTS].reset_index(drop=True),
         violations_by_turn=criteria.violations_by_turn(),
         scorecard=_scorecard(tables, criteria, goals),
-        cost=_cost(tables),
+        cost=_cost(results.summary),
         effects=effects,
         confounded=confounded,
         coverage=coverage_of(tables, criteria),
@@ -211,13 +211,8 @@ def _scorecard(tables: RunTables, criteria: CriterionTables, goals: pd.DataFrame
     ]
 
 
-def _cost(tables: RunTables) -> dict[str, Any]:
+def _cost(summary: Summary) -> dict[str, Any]:
     """What the model calls cost in dollars, superseded executions included. The total is None if any is unpriced."""
-    roles = tables.results.query(f"{USAGE} ORDER BY role")
-    unpriced, priced = int(roles["unpriced"].sum()), float(roles["cost"].sum())
-    return {
-        "total": None if unpriced else priced,
-        "priced": priced,
-        "unpriced_calls": unpriced,
-        "roles": json_data(roles),
-    }
+    priced, unpriced = summary.usage.cost or 0.0, summary.usage.unpriced
+    roles = [{"role": role, **asdict(usage)} for role, usage in summary.usage_by_role.items()]
+    return {"total": None if unpriced else priced, "priced": priced, "unpriced_calls": unpriced, "roles": roles}

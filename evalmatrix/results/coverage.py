@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from evalmatrix.results.overview import Gap, gaps_by_cause
+from evalmatrix.results.summary import NoVerdict
 from evalmatrix.results.tables import CriterionTables, RunTables
 from evalmatrix.spec.persona import CATEGORICAL_FIELDS
 from evalmatrix.stats.rates import CELL
@@ -23,7 +23,7 @@ class CoverageData:
     complete: int
     unknown: int
     missing: int
-    causes: list[Gap]  # of the cases that have no verdict
+    causes: list[NoVerdict]
     never_audited: list[str]  # criteria
     untried_ranges: dict[str, list[tuple[float, float]]]  # of each trait
     untried_pairs: list[dict[str, str]]  # of two traits' thirds or two fields' values, each tried with something else
@@ -33,8 +33,7 @@ class CoverageData:
 
 
 def coverage_of(tables: RunTables, criteria: CriterionTables) -> CoverageData:
-    cases, cells = tables.cases, tables.cells
-    states = cases["state"].value_counts()
+    cells, summary = tables.cells, tables.results.summary
     verdicts = cells["passed"] + cells["failed"]
     tried = tables.personas[tables.personas.index.isin(cells["persona"][verdicts > 0])]
     audited = criteria.findings.groupby("criterion")["audited"].max()
@@ -45,11 +44,11 @@ def coverage_of(tables: RunTables, criteria: CriterionTables) -> CoverageData:
     unplayed_criteria = [criterion["id"] for scenario in unplayed for criterion in scenario.get("criteria", [])]
     controls = [*tables.scenarios["control"], *(s.get("control") or not s.get("criteria") for s in unplayed)]
     return CoverageData(
-        cases=len(cases),
-        complete=int(states.get("complete", 0)),
-        unknown=int(states.get("unknown", 0)),
-        missing=int(states.get("missing", 0)),
-        causes=gaps_by_cause(tables.results),
+        cases=summary.total.cases,
+        complete=summary.total.decided,
+        unknown=summary.total.unknown,
+        missing=summary.total.missing,
+        causes=summary.no_verdict,
         never_audited=sorted({*criteria.listed["criterion_id"][audited.index[audited == 0]], *unplayed_criteria}),
         untried_ranges=_untried_ranges(tried) if len(tried) else {},
         untried_pairs=_untried_pairs(tried),

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from evalmatrix.results.gate import FAILED, PASSED, UNDECIDED, Gate  # TEMPORARY
 from evalmatrix.stats.intervals import ALPHA, Array
 
 # The true rates tried against a minimum, as shares of the way from it to 0 or to 1. Their likelihoods are averaged.
@@ -69,25 +68,3 @@ def _log_ratio(successes: Array, trials: Array, rate: Array) -> Array:
     win, loss = np.log1p(_ALTERNATIVES[:, None] * (1 / rate - 1)), np.log1p(-_ALTERNATIVES)[:, None]
     ratios = successes * win + (trials - successes) * loss
     return np.asarray(np.logaddexp.reduce(ratios) - math.log(len(_ALTERNATIVES)))
-
-
-# TEMPORARY, from here to the end
-@dataclass(frozen=True)
-class Evidence:
-    gate: Gate
-
-
-def weigh(
-    names: list[tuple[str, str]], counts: Array, overall: float | None, own: dict[str, float], *, must_pass: bool
-) -> Evidence:
-    test = decide_minimums(counts, [own.get(scenario) for _, scenario in names], overall, must_pass=must_pass)
-    if not (found := test.refuted or test.undecided):
-        total = f"{test.passed[-1]:,} of {test.cases[-1]:,} passed"
-        return Evidence(Gate(PASSED, f"{total}, which shows every minimum pass rate to hold"))
-    several, first = len({agent for agent, _ in names}) > 1, found[0]
-    labels = [f"scenario {scenario}" + (f" of agent {agent}" if several else "") for agent, scenario in names]
-    state = "shown to be below" if test.refuted else "not enough to decide"
-    reason = f"{[*labels, 'overall'][first]}: {test.passed[first]:,} of {test.cases[first]:,} passed, {state} "
-    reason += f"the minimum pass rate of {test.minimums[first]:g}"
-    more = f" (and {len(found) - 1} more)" if len(found) > 1 else ""
-    return Evidence(Gate(FAILED if test.refuted else UNDECIDED, reason + more))

@@ -11,7 +11,9 @@ from evalmatrix.files.labelled import Labelled
 from evalmatrix.judging.verdict import occurrence
 from evalmatrix.records import Conversation, cost_of
 from evalmatrix.render.sections import MOST_ROWS, Section, sections_html
+from evalmatrix.render.wording import cost_sentence
 from evalmatrix.results.formatting import interval_text, json_data
+from evalmatrix.results.summary import Usage
 from evalmatrix.stats.agreement import Agreement, Share, agreement_of
 from evalmatrix.stats.intervals import Interval
 from evalmatrix.text import counted, shorten
@@ -51,10 +53,10 @@ class Calibration(Agreement):
 
     def sections(self) -> list[Section]:
         how = "turn by turn" if self.turn_by_turn else "each read whole"
-        cost = "at an unknown cost" if self.cost is None else f"for ${self.cost:.4f}"
+        usage = Usage.of(call for conversation in self.conversations for call in conversation.calls)
+        pairs = f"{counted(self.pairs, 'labelled pair')} in {counted(len(self.conversations), 'conversation')}"
         lines = [
-            f"{counted(self.pairs, 'labelled pair')} in {counted(len(self.conversations), 'conversation')}, {how}: "
-            f"{counted(self.calls, 'call')}, {cost}.",
+            f"{pairs}, {how}; {cost_sentence(usage)}.",
             "Intervals are 95%. An unknown is neither right nor wrong, and is left out unless the row says otherwise.",
         ]
         if self.same_turn.of:
