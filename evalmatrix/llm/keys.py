@@ -5,14 +5,10 @@ import os
 from evalmatrix.errors import InputError
 from evalmatrix.secrets import remember
 from evalmatrix.spec.model import Model
-from evalmatrix.usercode.host import enter_folder
 
 
 class MissingKeyError(InputError):
     """Only a dry run can do without it."""
-
-
-load_environment = enter_folder  # TEMPORARY
 
 
 def named_key(model: Model) -> str | None:

@@ -20,10 +20,12 @@ from evalmatrix.judging.redaction import Redactor
 from evalmatrix.llm.client import Client, Models, Prompt
 from evalmatrix.llm.errors import ModelError
 from evalmatrix.messages import Message
-from evalmatrix.records import Call, Conversation, cost_of
+from evalmatrix.records import Call, Conversation
 from evalmatrix.render.results import Results
 from evalmatrix.render.sections import MOST_ROWS, Section, sections_html
+from evalmatrix.render.wording import cost_sentence
 from evalmatrix.results.formatting import json_data
+from evalmatrix.results.summary import Usage
 from evalmatrix.spec.persona import CATEGORICAL_FIELDS, NEUTRAL, Persona, Trait
 from evalmatrix.store.annotations import REVIEW_FINDINGS
 from evalmatrix.store.journal import Journal
@@ -44,8 +46,15 @@ class Review:
     run_id: str
     model: str
     findings: pd.DataFrame  # all of this model's, from earlier reviews too
-    calls: int
-    cost: float | None
+    usage: Usage  # of this review alone
+
+    @property
+    def calls(self) -> int:
+        return self.usage.calls
+
+    @property
+    def cost(self) -> float | None:
+        return self.usage.cost
 
     @property
     def problems(self) -> pd.DataFrame:
@@ -58,12 +67,10 @@ class Review:
         return flags.groupby(self.findings["subject"]).sum().reset_index()
 
     def to_dict(self) -> dict[str, Any]:
-        return dict(json_data(self) | {"counts": json_data(self.counts)})
+        return dict(json_data(self) | {"calls": self.calls, "cost": self.cost, "counts": json_data(self.counts)})
 
     def sections(self) -> list[Section]:
-        cost = "an unknown cost" if self.cost is None else f"${self.cost:.4f}"
-        line = f"{counted(self.findings['case_id'].nunique(), 'conversation')} reviewed by {self.model}. "
-        line += f"This took {counted(self.calls, 'new call')}, at {cost}."
+        line = f"{counted(self.findings['case_id'].nunique(), 'conversation')} reviewed by {self.model}."
         counts = [{name: str(value) for name, value in row.items()} for row in json_data(self.counts)]
         rows = [
             {"case": row["case_id"][:8]}
@@ -71,7 +78,9 @@ class Review:
             for row in json_data(self.problems.head(MOST_ROWS))
         ]
         problems = Section("Problems", rows=rows, left_out=len(self.problems) - len(rows))
-        return [Section(f"The user in run {self.run_id}", [line], counts)] + [problems] * bool(rows)
+        return [Section(f"The user in run {self.run_id}", [line, cost_sentence(self.usage)], counts)] + [
+            problems
+        ] * bool(rows)
 
     def __repr__(self) -> str:
         return f"<Review of {self.run_id}: {counted(len(self.problems), 'problem')}>"
@@ -111,7 +120,7 @@ def review(
     calls: list[Call] = []
     run_blocking(_review_all(results, Models(folder_of(results.run.resolved)), options, sample, calls))
     name = options.judge.name
-    return Review(results.run_id, name, results.query(REVIEW_FINDINGS, name), len(calls), cost_of(calls))
+    return Review(results.run_id, name, results.query(REVIEW_FINDINGS, name), Usage.of(calls))
 
 
 async def _review_all(
