@@ -1,2 +1,0 @@
-# TEMPORARY
-from evalmatrix.render.analysis import Analysis as Analysis
