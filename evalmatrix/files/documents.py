@@ -15,7 +15,6 @@ from evalmatrix.files.limits import MAX_DEPTH, MAX_FILE_BYTES, MB, too_deep
 from evalmatrix.files.locations import Location, Locations
 from evalmatrix.files.yaml_text import read_yaml
 from evalmatrix.text import storable
-from evalmatrix.usercode.host import host_restored
 
 LINE_SUFFIXES = (".jsonl", ".ndjson")
 DOCUMENT_SUFFIXES = (".yaml", ".yml", ".toml", ".json", *LINE_SUFFIXES)
@@ -24,9 +23,6 @@ _UNREADABLE = (".xls", ".ods", ".numbers", ".parquet", ".gz")
 _DEEP_TOML_KEY = re.compile(
     rf"""(?:^|[{{,])[\[ \t]{{0,20}}(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+') *+\. *+){{{MAX_DEPTH}}}""", re.MULTILINE
 )
-
-
-collector_paused = host_restored  # TEMPORARY
 
 
 def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:

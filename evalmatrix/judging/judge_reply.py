@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from evalmatrix.llm.reply import without_reasoning
+from evalmatrix.messages import without_reasoning
 from evalmatrix.text import parsed, storable
 
 _OBJECT_START = re.compile(r'\{\s*"')

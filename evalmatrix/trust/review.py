@@ -54,7 +54,7 @@ class Review:
 
     @property
     def cost(self) -> float | None:
-        return self.usage.cost
+        return None if self.usage.unpriced else self.usage.cost or 0.0
 
     @property
     def problems(self) -> pd.DataFrame:

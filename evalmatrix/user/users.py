@@ -8,8 +8,7 @@ from typing import Any, Protocol
 from evalmatrix.faults import RoleFault
 from evalmatrix.llm.client import Client
 from evalmatrix.llm.errors import ModelError
-from evalmatrix.llm.reply import without_reasoning
-from evalmatrix.messages import Chat, Message
+from evalmatrix.messages import Chat, Message, without_reasoning
 from evalmatrix.records import Call
 from evalmatrix.spec.persona import Persona, Trait
 from evalmatrix.spec.scenario import Scenario
