@@ -22,6 +22,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_itemcollected(item):
+    if {"browser", "cli_process", "warm_path"} & set(item.fixturenames):
+        item.add_marker("slow")
+
+
 def pytest_collection_finish():
     gc.freeze()  # every full collection would walk all that the frameworks have imported
 

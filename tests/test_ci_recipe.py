@@ -6,7 +6,6 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import pytest
 import yaml
 
 DOC = Path(__file__).parents[1] / "docs" / "ci.md"
@@ -18,7 +17,6 @@ def step(job, name, **environment):
     return subprocess.run(["bash", "-e", "-c", script], env=os.environ | environment, capture_output=True, text=True)
 
 
-@pytest.mark.slow
 def test_a_regression_in_the_merged_shards_fails_the_gate(cli, warm_path, monkeypatch):
     monkeypatch.setenv("PATH", warm_path)
     cli("init", ".")

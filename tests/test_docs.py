@@ -32,7 +32,6 @@ def run_page(warm_path):
     return run
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_run(page, server, run_page):
     write_starter(Path())
@@ -42,7 +41,6 @@ def test_the_examples_run(page, server, run_page):
         pytest.fail(done.stdout[-6000:], pytrace=False)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "runs"),
     [
@@ -82,6 +80,7 @@ def test_the_links_between_pages_resolve():
     assert not broken
 
 
+@pytest.mark.slow
 def test_the_command_reference_is_current():
     command = [sys.executable, "-m", "typer", "evalmatrix.cli", "utils", "docs", "--name", "evalmatrix"]
     generated = subprocess.run([*command, "--title", "Commands"], capture_output=True, text=True, check=True).stdout

@@ -2,12 +2,9 @@
 
 import os
 
-import pytest
-
 HEAVY = {"aiohttp", "duckdb", "litellm", "matplotlib", "numpy", "pandas", "pydantic", "scipy"}
 
 
-@pytest.mark.slow
 def test_help_imports_no_heavy_package(cli_process):
     done = cli_process("--help", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in done.stderr.splitlines()}

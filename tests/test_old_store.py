@@ -237,6 +237,7 @@ def test_calibrate(answer, model, unchanged):
     assert_holds(answer("calibrate", IDS["judged"])["counts"], OLD["calibration"]["counts"])
 
 
+@pytest.mark.slow
 def test_label_has_the_old_labels_and_asks_nothing_again(cli):
     assert cli("label", IDS["judged"], "--export", "labels.jsonl").returncode == 0
     lines = map(json.loads, Path("labels.jsonl").read_text("utf-8").splitlines())

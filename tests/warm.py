@@ -12,6 +12,7 @@ import sys
 STREAMS = (0, 1, 2)
 
 
+# The other imports are inside functions, so that the caller's side starts in milliseconds.
 def run(address, *arguments):
     with socket.socket(socket.AF_UNIX) as server:
         server.connect(address)
@@ -25,13 +26,13 @@ def run(address, *arguments):
 def serve(address):
     import gc
     import importlib
-    import pkgutil
     import signal
 
     import evalmatrix
 
-    own = [module.name for module in pkgutil.walk_packages(evalmatrix.__path__, "evalmatrix.")]
-    for name in (*own, "matplotlib.pyplot", "scipy.stats"):
+    for name in evalmatrix.__all__:  # each is imported on first use
+        getattr(evalmatrix, name)
+    for name in ("evalmatrix.cli", "evalmatrix.llm.provider", "matplotlib.pyplot", "pandas", "scipy.stats"):
         importlib.import_module(name)
     gc.freeze()  # or each fork's collector would copy every page
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # nobody waits for the forks
