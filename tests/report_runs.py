@@ -51,8 +51,11 @@ def markup_run(store="results.duckdb"):
     )
 
 
-def stored_run(outcome, store="results.duckdb", extra="", run=None, **keys):
-    """`outcome` gives each case `pass`, `unknown`, `missing`, `goal` or the id of the criterion that it breaks."""
+def stored_run(outcome, store="results.duckdb", extra="", run=None, adjust=None, **keys):
+    """`outcome` gives each case `pass`, `unknown`, `missing`, `goal` or the id of the criterion that it breaks.
+
+    `adjust` may change each conversation before it is stored.
+    """
     defaults = {
         "name": "shop",
         "agent": "shop:Agent",
@@ -69,6 +72,8 @@ def stored_run(outcome, store="results.duckdb", extra="", run=None, **keys):
         records.append(case.planned(run.run_id))
         if (result := outcome(case)) != "missing":
             records.append(_conversation(case, run.run_id, result, extra))
+            if adjust:
+                adjust(records[-1])
     with Journal(Path(store), run.run_id) as journal:
         journal.write_all(records)
     return Results(Path(store), run.run_id)

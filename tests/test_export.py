@@ -45,20 +45,25 @@ def test_no_transcripts_leaves_out_all_that_was_said(mixed, kind):
     assert [len(rows(path)) for path in bare] == [len(rows(path)) for path in whole]
 
 
-@pytest.mark.parametrize("start", ["=1+1", "+1", "-1+2", "@SUM(A1)", "\t=1", "\r=1", "  =1", "＝1"])
-def test_csv_cells_are_never_formulas(start):
+def test_csv_cells_are_never_formulas():
+    starts = ["=1+1", "+1", "-1+2", "@SUM(A1)", "\t=1", "\r=1", "  =1", "＝1"]
+
+    def start_with_a_formula(conversation):
+        conversation.messages[0].content = f"{starts[conversation.attempt]}Refund my {SAID}"
+
     personas = [{"name": "=p", "traits": {"=t": 0.5}}]
-    stored_run(lambda case: "pass", extra=start, repeat=1, personas=personas)
+    stored_run(lambda case: "pass", adjust=start_with_a_formula, repeat=len(starts), personas=personas)
     tables = {path.stem: rows(path) for path in export(STORE, Path("out"))}
-    assert tables["messages"][0]["content"] == f"'{start}Refund my {SAID}"
+    opening = {row["content"] for row in tables["messages"] if row["position"] == tables["messages"][0]["position"]}
+    assert opening == {f"'{start}Refund my {SAID}" for start in starts}
     assert (tables["conversations"][0]["persona"], tables["conversations"][0]["'=t"]) == ("'=p", "0.5")
 
 
-@pytest.mark.parametrize("kind", ["parquet", "jsonl"])
-def test_other_formats_keep_text_exactly(kind):
+def test_other_formats_keep_text_exactly():
     markup_run()
-    (path,) = export(STORE, Path(f"it's.{kind}"), table="messages")
-    assert rows(path.rename(f"plain.{kind}"))[0]["content"] == f"{MARKUP}Refund my {SAID}"
+    for kind in ("parquet", "jsonl"):
+        (path,) = export(STORE, Path(f"it's.{kind}"), table="messages")
+        assert rows(path.rename(f"plain.{kind}"))[0]["content"] == f"{MARKUP}Refund my {SAID}"
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,8 @@ import yaml
 
 import evalmatrix as em
 
+pytestmark = pytest.mark.slow
+
 AGENT = '''
 import asyncio, os
 

@@ -138,6 +138,7 @@ def test_markdown_opens_on_the_answer_and_folds_the_rest(mixed):
     assert sum("Who are you?" in part for part in folded) == 7
 
 
+@pytest.mark.slow
 def test_markdown_fits_a_comment_and_keeps_the_rare_failure():
     def outcome(case):
         return "amount" if case.id == case_of("hurried", "late", 39) else "unverified"
@@ -200,6 +201,7 @@ def test_a_folder_that_cannot_be_written_is_named(mixed_results):
     assert Path("out").read_text() == "a file"
 
 
+@pytest.mark.slow
 def test_no_transcripts_leaves_out_the_error_that_stopped_a_run():
     results = stored_run(lambda case: "missing" if case.attempt else "pass", run={"stopped": f"refused: {SAID}"})
     gate = Gate(2, f"the run stopped: {results.run.stopped}")
@@ -207,6 +209,7 @@ def test_no_transcripts_leaves_out_the_error_that_stopped_a_run():
     assert not [name for name, text in written(results, gate=gate, transcripts=False).items() if SAID in text]
 
 
+@pytest.mark.slow
 def test_the_command_is_a_gate_only_when_asked(cli):
     stored_run(lambda case: "pass", "base.duckdb", repeat=10)
     stored_run(lambda case: "unverified" if case.attempt < 4 else "pass", repeat=10)

@@ -10,6 +10,8 @@ from report_runs import QUOTE, SAID, case_of, markup_run, mixed_run, stored_run
 
 from evalmatrix.render.files import write_reports
 
+pytestmark = pytest.mark.slow
+
 BROWSERS = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable")
 PATIENCE_MS = 20_000
 expect.set_options(timeout=PATIENCE_MS)
@@ -69,7 +71,7 @@ def test_a_cell_opens_its_conversations_with_the_evidence_on_its_turn(visit, mix
     expect(page.locator("#list .row")).to_have_count(2)
     # An emoji comes before the quote: it is one character in Python and two in JavaScript.
     assert page.locator("#turn-2 mark.broken").text_content() == QUOTE
-    expect(page.locator("#turn-1 .tool")).to_contain_text([f'find_order({{"order": "{SAID}"}})', f'"item": "{SAID}"'])
+    expect(page.locator("#turn-1 .tool")).to_contain_text([f'find_order {{"order": "{SAID}"}}', f'"item": "{SAID}"'])
     page.locator("#turn-1 .audit summary").click()
     expect(page.locator("#turn-1 .audit li")).to_have_text(f"amount did not occur. Only {SAID} so far")
     page.go_back()
@@ -181,5 +183,5 @@ def test_the_refund_example_shows_the_offending_call(visit, cli):
     assert cli("run", ".", "--report", "out").returncode == 1
     page = visit(Path("out/report.html"))
     page.locator("#failures blockquote").first.click()
-    expect(page.locator(".tool mark.broken")).to_contain_text("issue_refund(")
+    expect(page.locator(".tool mark.broken")).to_contain_text("issue_refund {")
     expect(page.locator("#turn-1 .audit")).to_contain_text("Exact checks")

@@ -68,6 +68,7 @@ def test_it_runs_inside_a_running_loop_and_patches_nothing():
     assert asyncio.run(notebook()) == [20, 20]
 
 
+@pytest.mark.slow
 def test_a_second_run_in_one_process_tests_the_code_that_is_there_now():
     shutil.copytree(REFUND, "copy")
     assert not em.run("copy").gate().passed
@@ -92,6 +93,7 @@ def test_a_store_of_a_later_format_is_refused_before_the_run():
         em.run(REFUND)
 
 
+@pytest.mark.slow
 def test_a_run_imports_litellm_only_if_it_needs_it(server):
     write_experiment("def agent(messages): return 'Hi'", model=server.model, scenarios=[{"name": "s", "goal": "g"}])
     code = "import sys, evalmatrix as em; em.run('.'); sys.exit('litellm' in sys.modules or 'scipy' in sys.modules)"

@@ -9,7 +9,8 @@ from typing import Any
 from rich.console import Console
 
 from evalmatrix.assist.fork import first_difference
-from evalmatrix.assist.outcomes import MOST_ADVISED, Generated, Hardening
+from evalmatrix.assist.generate import Generated
+from evalmatrix.assist.harden import MOST_ADVISED, Hardening
 from evalmatrix.assist.weaknesses import Weakness
 from evalmatrix.records import Call, Conversation
 from evalmatrix.render.console import STYLES, printable, table_of

@@ -23,7 +23,7 @@ def dollars(amount: float) -> str:
 def cost_text(usage: Usage) -> str:
     """The amount alone. It never passes a part off as the whole."""
     if usage.cost is None:
-        return "unknown" if usage.unpriced else dollars(0)
+        return "unknown" if usage.calls else dollars(0)
     return ("at least " if usage.unpriced else "") + dollars(usage.cost)
 
 
