@@ -1,4 +1,3 @@
-import asyncio
 import json
 import os
 import signal
@@ -6,6 +5,7 @@ import subprocess
 import sys
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import accumulate
 from pathlib import Path
@@ -15,11 +15,11 @@ from processes import running, wait_for
 from support import must, write_experiment
 
 import evalmatrix as em
-from evalmatrix.engine.launch import Launch
-from evalmatrix.engine.options import RunOptions
 
 psutil = pytest.importorskip("psutil")
-pytest.importorskip("distributed")
+distributed = pytest.importorskip("distributed")
+dask = pytest.importorskip("dask")
+pytestmark = pytest.mark.slow
 
 # Each turn is noted as it starts and ends. While the file `hold` exists, the turns of the scenario `slow` wait.
 AGENT = """
@@ -33,9 +33,9 @@ async def agent(messages, session):
     kind = session.setup["kind"]
     note("start", session.id, kind)
     print("noise")
+    await asyncio.sleep(session.setup["seconds"])
     if kind == "poison":
         os._exit(1)
-    await asyncio.sleep(0.02)
     while kind == "slow" and os.path.exists("hold"):
         await asyncio.sleep(0.02)
     note("end", session.id, kind)
@@ -43,10 +43,10 @@ async def agent(messages, session):
 """
 
 
-def write(server, kinds, **keys):
+def write(server, kinds, seconds=0.02, **keys):
     scenarios = [
-        {"name": kind, "script": ["Hi"], "criteria": [must("greets", "Hello")], "setup": {"kind": kind}}
-        | {"locks": ["record"] * (kind == "locked")}
+        {"name": kind, "script": ["Hi"], "criteria": [must("greets", "Hello")]}
+        | {"setup": {"kind": kind, "seconds": seconds}, "locks": ["record"] * (kind == "locked")}
         for kind in kinds
     ]
     write_experiment(AGENT, judge=server.model, scenarios=scenarios, **keys)
@@ -98,12 +98,27 @@ def test_budgets_and_caps_hold_across_workers(server):
 
 
 def test_an_agent_that_kills_its_worker_gets_no_verdict(server):
-    write(server, ["poison", "quick"])
+    healthy = [f"quick{number}" for number in range(24)]
+    write(server, ["poison", *healthy], seconds=0.1)
     results = em.run(".", workers=1)
     outcomes = results.conversations.set_index("scenario")
-    assert outcomes["verdict"].to_dict() == {"poison": "unknown", "quick": "pass"}
+    assert outcomes["verdict"].to_dict() == {"poison": "unknown"} | dict.fromkeys(healthy, "pass")
     assert outcomes.loc["poison", "fault"] == "agent"
     assert len(turns("start", "poison")) == 3
+    assert len(results.superseded) + 25 >= len(turns("start"))
+    # A turn that was alone starts and ends with nothing between, while no other is open on its worker.
+    ended = {row[3] for row in turns("end")}
+    events = [row[2] for row in turns() if row[3] in ended]
+    at_once = [0, *accumulate(1 if event == "start" else -1 for event in events)]
+    assert sum(at_once[i : i + 3] == [0, 1, 0] for i in range(len(at_once))) <= 5
+
+
+def test_a_script_with_no_main_guard_runs_once(server):
+    write(server, ["quick"])
+    Path("script.py").write_text("import evalmatrix as em\nprint(len(em.run('.', workers=1).conversations))")
+    done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, timeout=60, check=False)
+    assert (done.stdout, done.stderr) == ("1\n", "noise\n")
+    assert len(turns("start")) == 1
 
 
 def test_ctrl_c_stops_the_workers_and_keeps_what_they_had(server):
@@ -111,11 +126,14 @@ def test_ctrl_c_stops_the_workers_and_keeps_what_they_had(server):
     Path("hold").touch()
     with running("run", ".", "--workers", 1) as driver:
         wait_for(lambda: len(server.requests) == 2 and len(em.load().conversations) == 2)
+        workers = psutil.Process(driver.pid).children(recursive=True)
         driver.send_signal(signal.SIGINT)
         output, errors = driver.communicate(timeout=120)
     assert (driver.returncode, "Traceback" in errors) == (2, False)
     assert "interrupted" in output
     assert list(em.load().superseded["scenario"]) == ["slow"] * 2
+    assert list(em.load().superseded["discarded"]) == ["the run was stopped"] * 2
+    assert [worker.is_running() for worker in workers] == [False]
 
 
 @pytest.fixture
@@ -140,13 +158,21 @@ def test_a_standing_cluster_plays_todays_code_and_reports_fatal_errors(server, c
     write_experiment("def agent(messages): return 'Goodbye'", judge=server.model, scenarios=scenarios)
     assert em.run(".", scheduler=cluster).gate().exit_code == 1
 
-    # The file goes once the driver has read it, as if the worker had another disk.
+    # The file goes once the driver has read it and while the worker is busy, as if the worker had another disk.
     source = "def agent(messages): return 'Hello from ' + __file__"
     write_experiment(source, judge=server.model, scenarios=scenarios)
-    launch = Launch(em.load_experiment("."), Path("results.duckdb"), RunOptions(scheduler=cluster))
-    Path("bot.py").unlink()
-    asyncio.run(launch.execute())
-    assert em.load().gate().passed
+    with distributed.Client(cluster, set_as_default=False) as client, ThreadPoolExecutor() as threads:
+        gate = distributed.Event(client=client)
+        busy = client.submit(lambda: gate.wait(60))
+        wait_for(lambda: any(client.processing().values()))
+        run = threads.submit(em.run, ".", scheduler=cluster)
+        wait_for(
+            lambda: "evalmatrix-" in str(client.run_on_scheduler(lambda dask_scheduler: list(dask_scheduler.tasks)))
+        )
+        Path("bot.py").unlink()
+        gate.set()
+        assert busy.result()
+        assert run.result().gate().passed
     assert str(Path.cwd()) not in em.load().messages["content"].iloc[-1]
 
     greeting = "Hello from a closure"
@@ -160,6 +186,58 @@ def test_a_standing_cluster_plays_todays_code_and_reports_fatal_errors(server, c
     with pytest.raises(em.EvalmatrixError, match=r"on worker .* needs DRIVER_ONLY_API_KEY"):
         em.run(em.Experiment(agent=lambda _: "Hello", judge=keyed, scenarios=scenarios), scheduler=cluster)
     assert set(em.load().coverage["state"]) == {"missing"}
+
+
+def test_a_lost_driver_stops_its_cases_on_a_standing_cluster(server, cluster):
+    source = """
+import asyncio, pathlib
+
+async def agent(messages):
+    pathlib.Path("started").touch()
+    try:
+        await asyncio.sleep(60)
+    finally:
+        pathlib.Path("stopped").touch()
+"""
+    scenarios = [{"name": "s", "script": ["Hi"], "criteria": [must("greets", "Hello")]}]
+    write_experiment(source, judge=server.model, scenarios=scenarios)
+    with running("run", ".", "--scheduler", cluster):
+        wait_for(Path("elsewhere/started").exists, 30)
+    wait_for(Path("elsewhere/stopped").exists, 10)
+
+
+def cluster_in_threads(workers):
+    return distributed.LocalCluster(
+        n_workers=workers,
+        threads_per_worker=1,
+        processes=False,
+        protocol="tcp://",
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+        worker_dashboard_address="127.0.0.1:0",
+        scheduler_kwargs={"dashboard": False},
+    )
+
+
+def test_a_run_outlasts_the_schedulers_idle_timeout(server):
+    write(server, ["quick"], seconds=2)
+    impatient = dask.config.set({"distributed.comm.timeouts.connect": "2s"})  # closing calls the closed scheduler
+    with impatient, cluster_in_threads(1) as cluster, ThreadPoolExecutor() as threads:
+        run = threads.submit(em.run, ".", scheduler=cluster.scheduler_address)
+        wait_for(turns, 30)
+        cluster.scheduler.idle_timeout = 0.5  # only now, or a slow start would race it
+        assert run.result().gate().passed
+        wait_for(lambda: cluster.scheduler.status.name != "running", 20)  # the timeout was in force
+
+
+def test_an_adaptive_cluster_grows_from_nothing(server):
+    write(server, ["quick"], seconds=0.1, repeat=40, agent_concurrency=2)
+    with cluster_in_threads(0) as cluster, ThreadPoolExecutor() as threads:
+        cluster.adapt(minimum=0, maximum=2, interval="100ms", target_duration="500ms")
+        run = threads.submit(em.run, ".", scheduler=cluster.scheduler_address)
+        wait_for(lambda: len(cluster.scheduler.workers) == 2, 30)
+        assert run.result().gate().passed
+    assert len(turns("start")) == 40
 
 
 def test_an_agent_that_cannot_be_sent_is_refused_at_once(server):

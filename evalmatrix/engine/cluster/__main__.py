@@ -1,0 +1,35 @@
+"""The program that each worker of a private cluster runs. Its settings come on standard input."""
+
+import asyncio
+import logging
+import os
+import pickle
+import sys
+import threading
+
+import dask
+from distributed import Worker
+
+from evalmatrix.engine.cluster.connect import LOOPBACK, SETTINGS
+
+
+async def _be_a_worker() -> None:
+    address, security, scratch, path = pickle.load(sys.stdin.buffer)
+    sys.path[:] = path
+    threading.Thread(target=_die_with_the_driver, daemon=True).start()
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)
+    dask.config.set(SETTINGS)
+    async with Worker(
+        address, security=security, nthreads=1, memory_limit=0, local_directory=scratch, **LOOPBACK
+    ) as worker:
+        worker.http_server.stop()
+        await worker.finished()
+
+
+def _die_with_the_driver() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    asyncio.run(_be_a_worker())
