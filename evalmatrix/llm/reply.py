@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from evalmatrix.llm.errors import ModelError
-from evalmatrix.messages import without_reasoning as without_reasoning  # TEMPORARY
 from evalmatrix.messages.content import part_type
 from evalmatrix.messages.responses import read_response
 from evalmatrix.text import as_text
