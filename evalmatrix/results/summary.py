@@ -263,7 +263,7 @@ class Summary:
                 self.base_personas[persona] = base_persona or ""
 
     def _count_rules(self) -> None:
-        for failure in self.failures:
+        for failure in sorted(self.failures, key=lambda failure: failure.key):  # so that ties are listed by id
             for cell in failure.cells:
                 if cell.broken and failure.type != GOAL:
                     self.rules_broken[failure.criterion_id] += cell.broken
