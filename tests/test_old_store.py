@@ -113,7 +113,10 @@ def test_runs(answer, unchanged):
 
 @pytest.mark.slow
 def test_show(answer, run):
-    assert_holds(answer("show", "--run", IDS[run]), OLD["summaries"][run])
+    summary, old_summary = answer("show", "--run", IDS[run]), OLD["summaries"][run]
+    assert_holds(summary, old_summary, but=["cause"])
+    # What 0.1.0 called a gap's cause is now one of its reasons.
+    assert [gap["reasons"] for gap in summary["gaps"]] == [{gap["cause"]: gap["cases"]} for gap in old_summary["gaps"]]
     shown = [old for old in OLD["conversations"] if old["run_id"] == IDS[run]]
     assert shown
     assert_holds([answer("show", old["case_id"], "--run", IDS[run]) for old in shown], shown)

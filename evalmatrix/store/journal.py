@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from io import FileIO
 from pathlib import Path
 from typing import Self
@@ -67,7 +68,7 @@ class Journal:
     def write_all(self, records: Iterable[Record]) -> None:
         pending = bytearray()
         for record in records:
-            pending += orjson.dumps({_KINDS[type(record)]: record, "recorded_at": now()}) + b"\n"
+            pending += orjson.dumps({_kind(type(record)): record, "recorded_at": now()}) + b"\n"
             if len(pending) >= _SEGMENT_BYTES:
                 self._append(pending)
         self._append(pending)
@@ -135,6 +136,12 @@ def _fold(store: Path, segment: Path, patience: float) -> None:
         segment.unlink(missing_ok=True)
     else:
         segment.rename(segment.with_suffix(".damaged"))
+
+
+@cache
+def _kind(record_type: type) -> str:
+    """A loaded conversation is of a subclass, and an audit writes it again."""
+    return next(kind for base, kind in _KINDS.items() if issubclass(record_type, base))
 
 
 def _owner_lock(store: Path, owner: str) -> FileLock:
