@@ -6,7 +6,6 @@ import threading
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cache
 from io import FileIO
 from pathlib import Path
 from typing import Self
@@ -68,7 +67,7 @@ class Journal:
     def write_all(self, records: Iterable[Record]) -> None:
         pending = bytearray()
         for record in records:
-            pending += orjson.dumps({_kind(type(record)): record, "recorded_at": now()}) + b"\n"
+            pending += orjson.dumps({_kind(record): record, "recorded_at": now()}) + b"\n"
             if len(pending) >= _SEGMENT_BYTES:
                 self._append(pending)
         self._append(pending)
@@ -138,10 +137,9 @@ def _fold(store: Path, segment: Path, patience: float) -> None:
         segment.rename(segment.with_suffix(".damaged"))
 
 
-@cache
-def _kind(record_type: type) -> str:
-    """A loaded conversation is of a subclass, and an audit writes it again."""
-    return next(kind for base, kind in _KINDS.items() if issubclass(record_type, base))
+def _kind(record: Record) -> str:
+    """By the nearest class: a conversation is also a planned case, and a loaded one is of a subclass."""
+    return next(_KINDS[base] for base in type(record).__mro__ if base in _KINDS)
 
 
 def _owner_lock(store: Path, owner: str) -> FileLock:
