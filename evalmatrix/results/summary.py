@@ -197,14 +197,15 @@ class Summary:
         self.rules_held = False  # whether every criterion of every case was seen to be met
         self._count_verdicts(fetch)
 
-        self.failures = _broken_criteria(fetch)  # worst first
+        all_passed = self.total.passed == self.total.cases  # which saves three queries
+        self.failures = [] if all_passed else _broken_criteria(fetch)  # worst first
         self.rules_broken: Counter[str] = Counter()  # by id, without the goal
         self._count_rules()
         self.rules_undecided: int = fetch(sql.UNDECIDED_CRITERIA)[0][0]
 
         self.failed_examples: list[str] = []
         self.no_verdict: list[NoVerdict] = []  # most cases first
-        if self.total.cases > self.total.passed:
+        if not all_passed:
             self._find_causes(fetch, {run.run_id: run for run in runs})
 
         self.superseded = superseded
