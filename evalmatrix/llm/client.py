@@ -84,9 +84,6 @@ class Models:
     def metered(self) -> Any:  # TEMPORARY
         return self.admission and self
 
-    def measure_with(self, metered: Any) -> None:  # TEMPORARY
-        self.use_admission(metered.admission, caps_cost=metered.caps_cost)
-
     async def __aenter__(self) -> Self:
         return self
 
