@@ -39,8 +39,12 @@ def timed_run(folder: Path, cases: int, workers: int) -> float:
     store = folder / f"{workers}.duckdb"
     command = [sys.executable, "-m", "evalmatrix", "run", str(folder), "--store", str(store)]
     started = time.perf_counter()
-    subprocess.run(command + ["--workers", str(workers)] * bool(workers), check=True, stdout=subprocess.DEVNULL)
+    ran = subprocess.run(
+        command + ["--workers", str(workers)] * bool(workers), capture_output=True, text=True, check=False
+    )
     seconds = time.perf_counter() - started
+    if ran.returncode:
+        raise SystemExit(ran.stdout + ran.stderr)
     passed = (em.load(store).conversations["verdict"] == "pass").sum()
     if passed != cases:
         raise SystemExit(f"only {passed} of {cases} cases passed")

@@ -37,9 +37,9 @@ async def connected(workers: int | None, scheduler: str | None) -> AsyncIterator
     """A client of a new cluster of so many workers, or else of the scheduler at that address."""
     async with AsyncExitStack() as stack:
         # Dask logs a traceback for each failure that is told here in a line.
-        dask_log = logging.getLogger("distributed")
-        stack.callback(dask_log.setLevel, dask_log.level)
-        dask_log.setLevel(logging.CRITICAL)
+        for dask_log in map(logging.getLogger, ("distributed", "distributed.client")):
+            stack.callback(dask_log.setLevel, dask_log.level)
+            dask_log.setLevel(logging.CRITICAL)
         cluster = await stack.enter_async_context(_private_cluster(workers)) if workers else scheduler
         try:
             client = await stack.enter_async_context(

@@ -28,7 +28,7 @@ from evalmatrix.spec.scenario import Scenario
 from evalmatrix.usercode.imports import describe
 
 log = logging.getLogger(__name__)
-_LARGEST_BATCH = 8
+_LARGEST_BATCH = 16
 _BACKLOG = 64  # unstarted cases for each worker. They are what an adaptive cluster grows for.
 _MOST_LOSSES = 3
 _GATHERING, _POLLING, _WAIT_FOR_WORKERS, _WAIT_TO_STOP = 0.005, 0.25, 120, 30  # seconds
@@ -64,6 +64,7 @@ class ClusterRunner(CaseRunner):
         self._unsubmitted: list[_OpenCase] = []
         self._unclaimed: dict[str, list[_OpenCase]] = {}  # by task key
         self._futures: dict[str, Any] = {}  # Dask's, by task key
+        self._given_up: set[_OpenCase] = set()  # by Dask, since a batch last started
         self._workers: dict[str, _Worker] = {}  # those that have joined the run, by name
         self._cluster_size = self._unstarted = 0
         self._background: set[asyncio.Task[Any]] = set()
@@ -104,7 +105,10 @@ class ClusterRunner(CaseRunner):
     # Submitting
 
     async def _submit_gathered(self) -> None:
+        """A task costs milliseconds, so cases wait for company while the workers have other batches to go on with."""
         await asyncio.sleep(_GATHERING)
+        while len(self._unclaimed) >= self.processes and len(self._unsubmitted) < _LARGEST_BATCH * self.processes:
+            await asyncio.sleep(_GATHERING)
         cases, self._unsubmitted = self._unsubmitted, []
         self._submit(cases, min(_LARGEST_BATCH, math.ceil(len(cases) / self.processes)))
 
@@ -126,7 +130,11 @@ class ClusterRunner(CaseRunner):
         try:
             await self._futures[key]
         except KilledWorker:
-            pass  # Dask has given up on the task. What it had started is dealt with when its worker is missed.
+            # Dask has given up on the task. Cases that it had started are dealt with when their worker is missed.
+            cases = self._unclaimed.get(key, [])
+            if self._given_up.intersection(cases):
+                self._fail(FatalError("workers keep dying before they start a case: loading the agent may kill them"))
+            self._given_up.update(cases)
         except Exception as error:
             self._fail(FatalError(f"the cluster could not run a task of evalmatrix: {describe(error)}"))
         self._futures.pop(key).release()
@@ -176,6 +184,7 @@ class ClusterRunner(CaseRunner):
         batch = [] if self._stopping else self._unclaimed.pop(key, [])
         if batch:
             self._unstarted -= len(batch)
+            self._given_up.clear()
             worker.batches.add(key)
             worker.playing |= {item.case.id: item for item in batch}
         worker.answers.send(number, bool(batch))

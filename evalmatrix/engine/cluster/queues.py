@@ -7,10 +7,11 @@ import cloudpickle
 from distributed import Queue
 
 Message = tuple[Any, ...]
+_GATHERING = 0.003  # seconds
 
 
 class Outbox:
-    """Sends messages in order. Those that gather during one `put` share the next, since each costs a round trip."""
+    """Sends messages in order. Those that come close together share a `put`, since each costs milliseconds."""
 
     def __init__(self, queue: Queue) -> None:
         self.queue = queue
@@ -24,6 +25,7 @@ class Outbox:
     async def keep_sending(self) -> None:
         while True:
             await self._waiting.wait()
+            await asyncio.sleep(_GATHERING)
             self._waiting.clear()
             await self.flush()
 
