@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from evalmatrix.agents.session import Session as Session
     from evalmatrix.api import arun as arun
+    from evalmatrix.api import audit as audit
     from evalmatrix.api import load as load
     from evalmatrix.api import merge as merge
     from evalmatrix.api import run as run
@@ -13,7 +14,6 @@ if TYPE_CHECKING:
     from evalmatrix.assist.harden import harden as harden
     from evalmatrix.assist.replay import replay as replay
     from evalmatrix.assist.replay import save_regression as save_regression
-    from evalmatrix.engine.audit import audit as audit
     from evalmatrix.errors import EvalmatrixError as EvalmatrixError
     from evalmatrix.errors import InputError as InputError
     from evalmatrix.files.experiment import Experiment as Experiment
@@ -38,7 +38,7 @@ _HOMES = {
     "Scenario": "spec.scenario",
     "Session": "agents.session",
     "arun": "api",
-    "audit": "engine.audit",
+    "audit": "api",
     "calibrate": "trust.calibrate",
     "generate": "assist.generate",
     "harden": "assist.harden",

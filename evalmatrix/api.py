@@ -1,105 +1,165 @@
-"""`run`, `arun` and `load`."""
+"""`run`, `arun`, `audit`, `load` and `merge`: the engine, put together with what it needs from the layers above it."""
 
-import importlib
-import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol, overload
+from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
-from evalmatrix.engine.launch import Launch
-from evalmatrix.engine.options import RunOptions
+from evalmatrix.assist.variations import Variations
+from evalmatrix.engine.drive import Outcomes, Watcher, drive, drive_and_load, load_finished
+from evalmatrix.engine.estimate import Estimate, estimate
+from evalmatrix.engine.live import LiveSource, Setup
+from evalmatrix.engine.merge import Merged, merge_stores
+from evalmatrix.engine.options import checked, checked_for_run
+from evalmatrix.engine.recorded import AuditSource
+from evalmatrix.engine.stored import judge_options
 from evalmatrix.errors import InputError
 from evalmatrix.files.experiment import load_experiment
-from evalmatrix.files.locations import Locations
-from evalmatrix.files.mistakes import validated
-from evalmatrix.records import Run
+from evalmatrix.options import AuditOptions, RunOptions, with_keywords
+from evalmatrix.spec.criterion import Criterion
 from evalmatrix.spec.experiment import ExperimentSpec
+from evalmatrix.spec.matrix import Case
 from evalmatrix.store.reader import DEFAULT_STORE
-from evalmatrix.usercode.loop import run_blocking
+from evalmatrix.text import counted
+from evalmatrix.usercode.host import host_restored
 
 if TYPE_CHECKING:
-    from evalmatrix.engine.estimate import Estimate
-    from evalmatrix.engine.merge import Merged
-    from evalmatrix.results.results import Results
-
-log = logging.getLogger(__name__)
-
-
-class Work(Protocol):
-    """Anything that records a run."""
-
-    store: Path
-    run: Run
-
-    async def execute(self) -> None: ...
-
-
-Source = ExperimentSpec | Path | str
+    from evalmatrix.render.results import Results
+    from evalmatrix.results.until_decided import UntilDecided
 
 
 @overload
-def run(experiment: Source, *, dry_run: Literal[True], store: Path | str = ..., **options: Any) -> "Estimate": ...
+def run(
+    experiment: ExperimentSpec | Path | str,
+    *,
+    dry_run: Literal[False] = False,
+    store: Path | str = ...,
+    baseline: "Results | Path | str | None" = ...,
+    watcher: Watcher | None = ...,
+    **options: Unpack[RunOptions],
+) -> "Results": ...
 @overload
-def run(experiment: Source, *, dry_run: Literal[False] = ..., store: Path | str = ..., **options: Any) -> "Results": ...
-def run(experiment: Source, *, store: Path | str = DEFAULT_STORE, **options: Any) -> "Results | Estimate":
+def run(
+    experiment: ExperimentSpec | Path | str,
+    *,
+    dry_run: Literal[True],
+    store: Path | str = ...,
+    baseline: "Results | Path | str | None" = ...,
+    **options: Unpack[RunOptions],
+) -> Estimate: ...
+@host_restored()
+@with_keywords
+def run(
+    experiment: ExperimentSpec | Path | str,
+    *,
+    dry_run: bool = False,
+    store: Path | str = DEFAULT_STORE,
+    baseline: "Results | Path | str | None" = None,
+    watcher: Watcher | None = None,
+    **options: Unpack[RunOptions],
+) -> "Results | Estimate":
     """Runs the matrix and returns its results. The options are those of `evalmatrix run`, with underscores.
 
     Those that replace a key of the file, such as `sweep` or `agent`, go to `load_experiment` instead.
     After an error or Ctrl-C, what had finished is in the store, and `resume=True` goes on from there.
     With `dry_run=True` it returns an estimate, and calls nothing.
     """
-    launch = _prepare(experiment, store, options)
-    if launch.options.dry_run:
-        return launch.estimate()
-    execute(launch)
-    return results_of(launch)
+    setup = _setup(experiment, store, options, dry_run=dry_run)
+    source, variations = _live_source(setup, baseline)
+    if not dry_run:
+        return drive_and_load(source, watcher)
+    done, attempts = source.progress().done, range(setup.run.details.until_decided or setup.experiment.repeat)
+    left = [case for case in setup.cases(setup.cells, attempts) if case.id not in done]
+    found = estimate(setup.participants, left, source.limits.cap)
+    if variations.lacking:
+        found.notes.append(f"the calls that word {counted(variations.lacking, 'variation')} come on top")
+    return found
 
 
-async def arun(experiment: Source, *, store: Path | str = DEFAULT_STORE, **options: Any) -> "Results":
+@host_restored()
+@with_keywords
+async def arun(
+    experiment: ExperimentSpec | Path | str,
+    *,
+    store: Path | str = DEFAULT_STORE,
+    baseline: "Results | Path | str | None" = None,
+    watcher: Watcher | None = None,
+    **options: Unpack[RunOptions],
+) -> "Results":
     """`run` on the caller's event loop, for agents whose clients are bound to it."""
-    launch = _prepare(experiment, store, options)
-    if launch.options.dry_run:
-        raise InputError("a dry run waits for nothing: call `run(..., dry_run=True)`")
-    await launch.execute()
-    return results_of(launch)
+    source, _ = _live_source(_setup(experiment, store, options), baseline)
+    await drive(source, watcher)
+    return load_finished(source)
+
+
+@host_restored()
+@with_keywords
+def audit(
+    source: "Results | Path | str",
+    criteria: Path | str | Sequence[Criterion | dict[str, Any]] | None = None,
+    *,
+    judge: Any = None,
+    redact: Any = None,
+    min_pass_rate: float | None = None,
+    store: Path | str | None = None,
+    watcher: Watcher | None = None,
+    **options: Unpack[AuditOptions],
+) -> "Results":
+    """Judges a file or folder of recorded conversations, or a stored run, and returns the new run's results.
+
+    The store is by default that of the results that are audited, or else `results.duckdb`.
+    """
+    settings = judge_options(judge=judge, redact=redact, min_pass_rate=min_pass_rate)
+    path = Path(store or getattr(source, "store", DEFAULT_STORE))
+    return drive_and_load(AuditSource(source, criteria, path, settings, checked(AuditOptions, options)), watcher)
 
 
 def load(store: Path | str = DEFAULT_STORE, run: str = "latest") -> "Results":
     """A stored run, finished or not, by its id or a unique prefix of it; or `"latest"`; or `"all"`."""
-    from evalmatrix.results.results import Results
+    from evalmatrix.render.results import Results  # pandas
 
     return Results(Path(store), run)
 
 
-def merge(sources: Iterable[Path | str], *, store: Path | str = DEFAULT_STORE) -> "list[Merged]":
+def merge(sources: Iterable[Path | str], *, store: Path | str = DEFAULT_STORE) -> list[Merged]:
     """Joins stores into `store`, and tells which runs it made. The shards of one experiment become one run."""
-    from evalmatrix.engine.merge import merge_stores
-
     return merge_stores([Path(sources)] if isinstance(sources, str | Path) else list(map(Path, sources)), Path(store))
 
 
-def execute(launch: Work) -> None:
-    # The run mostly waits on the network, so pandas loads beside it and not after it.
-    run_blocking(launch.execute(), meanwhile=lambda: importlib.import_module("evalmatrix.results.results"))
-
-
-def run_options(options: dict[str, Any]) -> RunOptions:
-    return validated(RunOptions.model_validate, options, Locations())
-
-
-def _prepare(experiment: Source, store: Path | str, options: dict[str, Any]) -> Launch:
-    if keys := options.keys() & ExperimentSpec.model_fields.keys():
-        key = min(keys)
-        raise InputError(f"`{key}` is a key of the experiment: run `load_experiment(path, {{{key!r}: ...}})`")
+def _setup(
+    experiment: ExperimentSpec | Path | str, store: Path | str, options: RunOptions, *, dry_run: bool = False
+) -> Setup:
+    options = checked_for_run(options)
     loaded = experiment if isinstance(experiment, ExperimentSpec) else load_experiment(experiment)
-    return Launch(loaded, Path(store), run_options(options))
+    return Setup(loaded, Path(store), options, dry_run=dry_run)
 
 
-def results_of(launch: Work) -> "Results":
-    results = load(launch.store, launch.run.run_id)
-    if still_open := int((results.coverage["state"] != "complete").sum()):
-        log.warning(
-            "coverage: INCOMPLETE. %d of %d cases have no verdict: see `results.coverage`.",
-            *(still_open, len(results.coverage)),
-        )
-    return results
+def _live_source(setup: Setup, baseline: "Results | Path | str | None") -> tuple[LiveSource, Variations]:
+    base = _baseline(setup, baseline) if baseline else None  # now, while `latest` is not yet this run
+    variations = Variations(setup, base.run if base else None)
+    rule = None
+    if setup.options.get("until_decided") or setup.run.details.until_decided:
+        from evalmatrix.results.until_decided import UntilDecided  # pandas and scipy
+
+        rule = UntilDecided(setup.experiment, setup.cells, base)
+        setup.run.details.until_decided = rule.max_rounds
+    return LiveSource(setup, partial(_rounds, setup, rule), variations), variations
+
+
+def _rounds(setup: Setup, rule: "UntilDecided | None", outcomes: Outcomes) -> Iterator[list[Case]]:
+    yield setup.cases(setup.cells, range(1 if rule else setup.experiment.repeat))
+    for attempt in range(1, rule.max_rounds if rule else 0):
+        if not (rule and (cells := rule.next_cells(outcomes))):
+            return
+        yield setup.cases(cells, [attempt])
+
+
+def _baseline(setup: Setup, baseline: "Results | Path | str") -> "Results":
+    from evalmatrix.render.results import load_baseline  # pandas
+    from evalmatrix.results.comparison import check_baseline
+
+    base = load_baseline(baseline, setup.store) if isinstance(baseline, Path | str) else baseline
+    if base.run_id == setup.run.run_id:
+        raise InputError("the baseline is the run that is being resumed: name the earlier run by its id")
+    check_baseline(base, setup.cells)
+    return base

@@ -94,6 +94,7 @@ class Conversation(PlannedCase):
     ending: Ending = "cut"
     fault: Fault | None = None
     reason: str = ""
+    overloaded: bool = False  # the agent refused a turn, as it does under too much load
     goal_achieved: bool | None = None
     goal_turn: int | None = None
     goal_evidence: str | None = None

@@ -8,7 +8,7 @@ from model_server import failure
 from support import saying, write_experiment
 
 import evalmatrix as em
-from evalmatrix.assist.facts import check_kept, facts_of
+from evalmatrix.assist.similarity import check_kept, facts_of
 
 GOAL, CONTEXT = "Get order A1 refunded", "It cost $24.99. You are ann@example.com."
 SCENARIO = {"name": "refund", "goal": GOAL, "context": CONTEXT, "goal_check": {"says": "done"}}

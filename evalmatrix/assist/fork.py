@@ -3,7 +3,6 @@
 import inspect
 from typing import Any, TypeVar
 
-from evalmatrix.agents.base import wants_session
 from evalmatrix.agents.function import FunctionAdapter
 from evalmatrix.agents.load import load_adapter
 from evalmatrix.errors import InputError, suggest
@@ -13,6 +12,7 @@ from evalmatrix.spec.matrix import Fork
 from evalmatrix.spec.persona import CATEGORICAL_FIELDS
 from evalmatrix.spec.scenario import Scenario
 from evalmatrix.text import counted
+from evalmatrix.usercode.arguments import takes
 
 T = TypeVar("T")
 
@@ -55,7 +55,7 @@ def keeps_state(experiment: ExperimentSpec) -> bool:
     """Of a sole agent. Only a plain function of the messages can be taken to know nothing but the messages."""
     adapter = load_adapter(experiment, next(iter(experiment.named_agents)))
     function = adapter.target if isinstance(adapter, FunctionAdapter) else None
-    return not inspect.isfunction(function) or wants_session(function, 1)
+    return not inspect.isfunction(function) or takes(function, 1, "session")
 
 
 def first_difference(stored: Conversation, replayed: Conversation, before: int) -> int | None:

@@ -1,33 +1,33 @@
 """The briefs that a run's variations play. A run records them, and later runs play the same ones."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import orjson
-
 from evalmatrix.assist.asking import Asker
-from evalmatrix.assist.masking import Masked
-from evalmatrix.assist.rewording import reword
+from evalmatrix.assist.rewording import Masked, reword
+from evalmatrix.engine.live import Setup
 from evalmatrix.engine.participants import Participants
 from evalmatrix.engine.scheduler import run_jobs
 from evalmatrix.errors import InputError
 from evalmatrix.llm.client import Client
 from evalmatrix.records import Brief, Call, Conversation, Run, cost_of
-from evalmatrix.spec.matrix import Case, Cell, variations_of
+from evalmatrix.spec.matrix import Case, variations_of
 from evalmatrix.store.journal import Journal
 from evalmatrix.store.reader import exists, querying
+from evalmatrix.store.rebuild import read_briefs
 
 log = logging.getLogger(__name__)
 Briefs = dict[str, list[Brief]]  # by scenario, then by variation
 
 
 class Variations:
-    def __init__(self, participants: Participants, cells: Sequence[Cell]) -> None:
-        self._participants = participants
+    def __init__(self, setup: Setup, baseline: Run | None = None) -> None:
+        participants, cells = setup.participants, setup.cells
+        self._participants, self._run = participants, setup.run
         self._scenarios = {cell.scenario.name: cell.scenario for cell in cells if variations_of(cell) > 1}
         self._client = _writer(participants, min(self._scenarios)) if self._scenarios else None
         self._masked = {
@@ -36,12 +36,11 @@ class Variations:
         self._briefs: Briefs = {}
         self._asked: set[str] = set()
         self._unbilled: dict[str, tuple[Case, list[Call]]] = {}
+        if self._scenarios:
+            self._recall(setup.run, baseline, setup.store)
 
-    def recall(self, run: Run, baseline: Run | None, store: Path) -> None:
+    def _recall(self, run: Run, baseline: Run | None, store: Path) -> None:
         """Takes the run's own rewordings of each brief, or else the baseline's, or else the store's latest."""
-        self._run = run
-        if not self._scenarios:
-            return
         known: dict[tuple[str, str], list[Brief]] = {}
         for source in (run.details.briefs, baseline and baseline.details.briefs, *_stored(store)):
             for briefs in (source or {}).values():
@@ -117,10 +116,8 @@ def _writer(participants: Participants, scenario: str) -> Client:
 def _stored(store: Path) -> list[Briefs]:
     if not exists(store):
         return []
-    query = """SELECT details->'briefs' AS briefs FROM run_log WHERE briefs IS NOT NULL
-               GROUP BY ALL ORDER BY max(recorded_at) DESC"""
     with querying(store) as db:
-        return [orjson.loads(row[0]) for row in db.execute(query).fetchall()]
+        return read_briefs(db)
 
 
 def _key(brief: Brief) -> tuple[str, str]:

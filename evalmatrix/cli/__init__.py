@@ -1,22 +1,25 @@
 """The `evalmatrix` command. Command modules import the library only when they run, so that help is instant."""
 
+import gc
 import importlib
 import os
 import sys
 import threading
 
-from evalmatrix.cli.common import app
+from evalmatrix.cli.common import app, print_problem
 from evalmatrix.errors import EvalmatrixError
 
 _EXIT_PATIENCE = 3  # seconds
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # commands make many objects and little garbage
 
 # Each adds its commands to `app`, and help lists them in this order.
-for _name in ("init", "run", "browse", "analyze", "report", "merge", "improve", "audit", "trust", "schema"):
+for _name in ("init", "run", "browse", "analyze", "report", "merge", "improve", "audit", "trust"):
     importlib.import_module(f"{__name__}.{_name}")
 
 
 def main() -> None:
     """The program. Whatever changes the whole process belongs here, and never in the library."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     code = invoke(sys.argv[1:])
     calls = sys.modules.get("evalmatrix.usercode.calls")
     if calls and calls.abandoned.is_set():
@@ -35,9 +38,6 @@ def invoke(arguments: list[str]) -> int:
     except SystemExit as leaving:
         return int(leaving.code or 0)
     except EvalmatrixError as error:
-        from evalmatrix.render.console import printable
-        from evalmatrix.secrets import scrub
-
-        print(f"error: {printable(scrub(str(error)))}", file=sys.stderr)
+        print_problem("error", str(error))
         return 2
     return 0

@@ -1,13 +1,20 @@
 """The application object, and the options that several commands share."""
 
+import inspect
 import json
 import logging
 import sys
+from collections.abc import Callable
 from enum import StrEnum
+from importlib import metadata
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar, get_args
 
 import typer
+
+from evalmatrix.errors import InputError
+from evalmatrix.options import Flag, parameters_of
+from evalmatrix.secrets import scrub
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -32,11 +39,17 @@ StoreOption = Annotated[Path, typer.Option("--store", help="The DuckDB file of r
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 RunArgument = Annotated[str, typer.Argument(metavar="[RUN]", help="A run id, a unique prefix of one, or 'latest'.")]
 
+JudgeOption = Annotated[str | None, typer.Option("--judge", "--model", help="The model that judges.")]
+BaseUrlOption = Annotated[str | None, typer.Option(help="The OpenAI-protocol endpoint of that model.")]
+KeyOption = Annotated[str | None, typer.Option(metavar="NAME", help="The environment variable that holds its key.")]
+RedactOption = Annotated[
+    str | None, typer.Option(help="A function, as module:attribute, that cleans each text before it is sent or stored.")
+]
+F = TypeVar("F", bound=Callable[..., None])
+
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from importlib import metadata
-
         print(f"evalmatrix {metadata.version('evalmatrix')}")
         raise typer.Exit
 
@@ -52,11 +65,32 @@ def print_json(data: Any) -> None:
     print(json.dumps(data, indent=2, default=str, allow_nan=False))
 
 
-def model_option(name: str | None, base_url: str | None) -> Any:
-    """A model named on the command line, as an experiment would hold it."""
-    from evalmatrix.spec.strict import is_import_name
+def with_flags(command: F) -> F:
+    """Gives a command that takes `**options: Unpack[...]` a flag for each of those options."""
+    own, options = parameters_of(command)
+    flags = []
+    for option in options:
+        for flag in (note for note in getattr(option.annotation, "__metadata__", ()) if isinstance(note, Flag)):
+            kind = (get_args(option.annotation.__origin__) or (bool,))[0]
+            name = flag.name or f"--{option.name.replace('_', '-')}"
+            typed = typer.Option(name, help=flag.help, metavar=flag.metavar)
+            flags.append(option.replace(annotation=Annotated[kind if kind is bool else kind | None, typed]))
+    command.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *flags)}
+    return command
 
-    return {"name": name, "base_url": base_url} if name and base_url and not is_import_name(name) else name
+
+def model_option(name: str | None, base_url: str | None, api_key_env: str | None = None, flag: str = "--model") -> Any:
+    """A model named on the command line, as an experiment would hold it."""
+    from evalmatrix.spec.strict import is_import_name  # pydantic
+
+    if not (base_url or api_key_env):
+        return name
+    if not name:
+        raise InputError(f"{'--base-url' if base_url else '--api-key-env'} needs the model's name too: add {flag}")
+    if is_import_name(name):
+        return name
+    return {"name": name, "base_url": base_url} | ({"api_key_env": api_key_env} if api_key_env else {})
 
 
 def start_logging(level: LogLevel) -> None:
@@ -68,7 +102,11 @@ def start_logging(level: LogLevel) -> None:
 
 class _SafeHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        from evalmatrix.render.console import printable
-        from evalmatrix.secrets import scrub
+        if record.name != "evalmatrix.coverage":  # a command's last line says it
+            print_problem(record.levelname.lower(), self.format(record))
 
-        print(f"{record.levelname.lower()}: {printable(scrub(self.format(record)))}", file=sys.stderr)
+
+def print_problem(kind: str, text: str) -> None:
+    from evalmatrix.render.console import printable  # rich
+
+    print(f"{kind}: {printable(scrub(text))}", file=sys.stderr)

@@ -2,12 +2,15 @@
 
 import sys
 from contextlib import redirect_stdout
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Unpack
 
 import typer
 from typer import Argument, Option
 
+import evalmatrix as em
 from evalmatrix.cli.common import (
     STORE,
     JsonOption,
@@ -19,9 +22,10 @@ from evalmatrix.cli.common import (
     model_option,
     print_json,
     start_logging,
+    with_flags,
 )
-from evalmatrix.cli.outcome import carry_out, finish
-from evalmatrix.errors import InputError
+from evalmatrix.cli.outcome import finish, prints_aside, watched
+from evalmatrix.options import LimitOptions
 
 _Author = Annotated[str | None, Option(help="The model to ask.  [default: the experiment's judge]")]
 _BaseUrl = Annotated[str | None, Option(help="The OpenAI-protocol endpoint of --model.")]
@@ -43,7 +47,6 @@ def generate(
     log_level: LogLevelOption = LogLevel.warning,
 ) -> None:
     """Have a model propose scenarios or personas, as a file to review. Exits 2 if it gave fewer than asked."""
-    from evalmatrix.assist.generate import generate
     from evalmatrix.assist.text import generated_json, print_generated
     from evalmatrix.render.console import new_console
 
@@ -53,14 +56,14 @@ def generate(
     if path is None and any(Path().glob("experiment.*")):
         path = Path()
     with redirect_stdout(sys.stderr):  # the agent's module may print
-        result = generate(
+        result = em.generate(
             path,
             n=n,
             personas=personas,
             focus=focus,
             documents=documents or [],
             agent=agent,
-            model=_model(model, base_url),
+            model=model_option(model, base_url),
             out=out or f"generated-{'personas' if personas else 'scenarios'}.yaml",
         )
     if as_json:
@@ -81,15 +84,13 @@ def harden(
     log_level: LogLevelOption = LogLevel.warning,
 ) -> None:
     """Group a run's failures and recommend changes to the agent. Exits 2 if the model had none for some group."""
-    from dataclasses import asdict
 
-    from evalmatrix.assist.harden import harden
     from evalmatrix.assist.text import print_hardening
     from evalmatrix.render.console import new_console
 
     start_logging(log_level)
     with redirect_stdout(sys.stderr):
-        result = harden(run, store=store, model=_model(model, base_url), experiment=experiment)
+        result = em.harden(run, store=store, model=model_option(model, base_url), experiment=experiment)
     if as_json:
         print_json(asdict(result) | {"shortfall": result.shortfall})
     else:
@@ -98,6 +99,7 @@ def harden(
 
 
 @app.command()
+@with_flags
 def replay(
     case: Annotated[str, Argument(help="A case id or a unique prefix of one.")],
     turn: Annotated[int | None, Option(help="Where to fork.  [default: at the first violation, or 1]")] = None,
@@ -115,35 +117,29 @@ def replay(
     store: StoreOption = STORE,
     as_json: JsonOption = False,
     log_level: LogLevelOption = LogLevel.warning,
+    **options: Unpack[LimitOptions],
 ) -> None:
     """Fork a stored conversation at a turn and go on with today's agent. Exits as `run` does."""
-    from evalmatrix.api import load
-    from evalmatrix.assist.replay import Recording
     from evalmatrix.assist.text import print_replay
+    from evalmatrix.files.yaml_text import check_free
     from evalmatrix.render.console import new_console, printable
-    from evalmatrix.render.progress import RunProgress
 
     start_logging(log_level)
-    progress = RunProgress()
-    plays = not save or resend or (turn, repeat, agent) != (None, None, None)
-    with redirect_stdout(sys.stderr if as_json else sys.stdout):
-        recording = Recording(case, store, run, experiment, {"agent": agent, "model": _model(model, base_url)})
-        launch = recording.launch(turn, 1 if repeat is None else repeat, resend, progress) if plays else None
-        if save:
-            scenario = recording.save(save)
+    origin: dict[str, Any] = {"run": run, "store": store, "experiment": experiment}
+    results = None
+    if save:
+        check_free(save)
+    if not save or resend or (turn, repeat, agent) != (None, None, None):
+        fork: dict[str, Any] = {"turn": turn, "repeat": 1 if repeat is None else repeat, "resend": resend}
+        call = partial(em.replay, case, agent=agent, model=model_option(model, base_url), **fork, **origin, **options)
+        results = watched(call, store, as_json)
+    if save:
+        with prints_aside(as_json):
+            scenario = em.save_regression(case, save, **origin)
             print(printable(f"Wrote scenario {scenario.name} to {save}. Add the file to the experiment's `scenarios`."))
-        if launch:
-            carry_out(launch, progress)
-    if launch:
-        results = load(store, launch.run.run_id)
-        if not as_json:
-            print_replay(new_console(), recording.conversation, results)
+    if results:
+        if not as_json and (forked := results.run.details.replay):
+            print_replay(new_console(), em.load(store, forked["run_id"]).conversation(forked["case_id"]), results)
         finish(results, as_json=as_json)
     if as_json:
         print_json({"path": save, "scenario": scenario.name})
-
-
-def _model(name: str | None, base_url: str | None) -> Any:
-    if base_url and not name:
-        raise InputError("--base-url needs the model's name too: add --model")
-    return model_option(name, base_url)

@@ -1,12 +1,16 @@
 """`evalmatrix merge`."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+import evalmatrix as em
 from evalmatrix.cli.common import STORE, JsonOption, LogLevel, StoreOption, app, print_json, start_logging
 from evalmatrix.cli.outcome import finish
+from evalmatrix.errors import InputError
+from evalmatrix.text import counted
 
 
 @app.command()
@@ -19,20 +23,14 @@ def merge(
     as_json: JsonOption = False,
 ) -> None:
     """Join stores into --store. The shards of one experiment become one run."""
-    from dataclasses import asdict
-
-    from evalmatrix.api import load
-    from evalmatrix.engine.merge import merge_stores
-    from evalmatrix.errors import InputError
     from evalmatrix.render.console import printable
-    from evalmatrix.text import counted
 
     start_logging(LogLevel.warning)
-    runs = merge_stores(sources, store)
+    runs = em.merge(sources, store=store)
     if gate:
         if len(wholes := [run for run in runs if run.shards] or runs) > 1:
             raise InputError(f"--gate needs one run, and the stores made {len(wholes)}: see `evalmatrix runs`")
-        finish(load(store, wholes[0].run_id), as_json=as_json)
+        finish(em.load(store, wholes[0].run_id), as_json=as_json)
     if as_json:
         print_json([asdict(run) for run in runs])
         return

@@ -1,31 +1,39 @@
 """How the commands that make a run end: the summary, the reports, and one last line that explains the exit code."""
 
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
+import evalmatrix as em
 from evalmatrix.cli.common import print_json
 
 if TYPE_CHECKING:
-    from evalmatrix.api import Work
     from evalmatrix.engine.estimate import Estimate
-    from evalmatrix.render.progress import RunProgress
-    from evalmatrix.results.results import Results
+    from evalmatrix.render.results import Results
 
 
-def carry_out(work: "Work", progress: "RunProgress") -> None:
-    """A run that stops early has recorded why, and is summed up like any other."""
-    from evalmatrix.api import execute
+def prints_aside(as_json: bool) -> AbstractContextManager[object]:
+    """What an agent prints must not end up in the JSON."""
+    return redirect_stdout(sys.stderr if as_json else sys.stdout)
+
+
+def watched(call: "Callable[..., Results]", store: Path, as_json: bool) -> "Results":
+    """Calls `run`, `audit` or `replay`, showing progress. A run that stops early is summed up like any other."""
     from evalmatrix.llm.errors import FatalError
+    from evalmatrix.render.progress import RunProgress
 
-    try:
-        with progress:
-            execute(work)
-    except (KeyboardInterrupt, FatalError):
-        if work.run.stopped is None:  # a second Ctrl-C
-            raise
+    with prints_aside(as_json), RunProgress() as progress:
+        try:
+            return call(watcher=progress)
+        except (KeyboardInterrupt, FatalError):
+            if progress.run is None or progress.run.stopped is None:  # before the run, or a second Ctrl-C
+                raise
+    return em.load(store, progress.run.run_id)
 
 
 def finish_dry_run(estimate: "Estimate", *, as_json: bool) -> NoReturn:

@@ -1,13 +1,28 @@
 """`calibrate`, `label` and `review`: how far to trust the judge and the simulated user."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Unpack
 
 import typer
 from typer import Option
 
-from evalmatrix.cli.common import STORE, JsonOption, RunArgument, StoreOption, app, print_json
-from evalmatrix.cli.judging import BaseUrlOption, ConcurrencyOption, JudgeOption, KeyOption, RedactOption, judge_of
+import evalmatrix as em
+from evalmatrix.cli.common import (
+    STORE,
+    BaseUrlOption,
+    JsonOption,
+    JudgeOption,
+    KeyOption,
+    RedactOption,
+    RunArgument,
+    StoreOption,
+    app,
+    model_option,
+    print_json,
+    with_flags,
+)
+from evalmatrix.options import ConcurrencyOption
+from evalmatrix.text import counted
 
 if TYPE_CHECKING:
     from evalmatrix.messages import Message
@@ -18,6 +33,7 @@ _ANSWERS = {"y": True, "yes": True, "n": False, "no": False, "u": None, "unsure"
 
 
 @app.command()
+@with_flags
 def calibrate(
     labels: Annotated[str, typer.Argument(help="A JSONL file of labelled conversations, or a labelled run.")],
     judge: JudgeOption = None,
@@ -26,18 +42,19 @@ def calibrate(
     turn_by_turn: Annotated[bool, Option("--turn-by-turn", help="Audit after each turn, as a live run does.")] = False,
     default_type: Annotated[str, Option(help="The type of the criteria that name none.")] = "must_happen",
     redact: RedactOption = None,
-    concurrency: ConcurrencyOption = None,
     store: StoreOption = STORE,
     as_json: JsonOption = False,
+    **options: Unpack[ConcurrencyOption],
 ) -> None:
     """Measure a judge against labelled conversations, and list where they disagree."""
-    from evalmatrix.api import load
     from evalmatrix.engine.stored import is_run_name
-    from evalmatrix.trust.calibrate import calibrate
 
-    source = load(store, labels) if is_run_name(labels) else labels
-    options: dict[str, Any] = {"turn_by_turn": turn_by_turn, "default_type": default_type, "concurrency": concurrency}
-    _print(calibrate(source, judge=judge_of(judge, base_url, api_key_env), redact=redact, **options), as_json)
+    source = em.load(store, labels) if is_run_name(labels) else labels
+    model = model_option(judge, base_url, api_key_env, "--judge")
+    found = em.calibrate(
+        source, judge=model, turn_by_turn=turn_by_turn, default_type=default_type, redact=redact, **options
+    )
+    _print(found, as_json)
 
 
 @app.command()
@@ -50,19 +67,18 @@ def label(
     store: StoreOption = STORE,
 ) -> None:
     """Label a random sample of a run, blind to its verdicts, so that `analyze` can correct for the judge's errors."""
-    from evalmatrix.api import load
-    from evalmatrix.text import counted
-    from evalmatrix.trust.label import export_labels, label
+    from evalmatrix.trust.label import export_labels
 
-    results = load(store, run)
+    results = em.load(store, run)
     if export:
         print(f"Wrote the labels of {counted(export_labels(results, export), 'conversation')} to {export}.")
     else:
-        count = counted(label(results, _ask_person, sample=sample), "labelled conversation")
+        count = counted(em.label(results, _ask_person, sample=sample), "labelled conversation")
         print(f"\nRun {results.run_id} has {count}. `evalmatrix analyze` corrects its pass rate with them.")
 
 
 @app.command()
+@with_flags
 def review(
     run: RunArgument = "latest",
     model: Annotated[str | None, Option("--model", "--judge", help="The reviewer.  [default: the run's judge]")] = None,
@@ -70,16 +86,14 @@ def review(
     api_key_env: KeyOption = None,
     sample: Annotated[int | None, Option(min=1, help="Review only this many conversations, chosen at random.")] = None,
     redact: RedactOption = None,
-    concurrency: ConcurrencyOption = None,
     store: StoreOption = STORE,
     as_json: JsonOption = False,
+    **options: Unpack[ConcurrencyOption],
 ) -> None:
     """Have a model look for invented facts, abandoned goals, traits not acted and prohibitions never tested."""
-    from evalmatrix.api import load
-    from evalmatrix.trust.review import review
 
-    reviewer = judge_of(model, base_url, api_key_env)
-    _print(review(load(store, run), model=reviewer, sample=sample, redact=redact, concurrency=concurrency), as_json)
+    reviewer = model_option(model, base_url, api_key_env)
+    _print(em.review(em.load(store, run), model=reviewer, sample=sample, redact=redact, **options), as_json)
 
 
 def _print(figures: Any, as_json: bool) -> None:

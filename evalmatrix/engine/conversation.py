@@ -6,7 +6,6 @@ from contextlib import nullcontext
 from evalmatrix.engine.participants import Participants
 from evalmatrix.faults import RoleFault
 from evalmatrix.judging.verdict import NORMAL_ENDINGS
-from evalmatrix.llm.metered import AgentUsage
 from evalmatrix.messages import Message
 from evalmatrix.records import Ending, now
 from evalmatrix.spec.matrix import Case, Fork
@@ -25,8 +24,8 @@ class Execution:
         told = self._scenario.model_copy(update=case.brief) if case.brief else self._scenario
         self._user = participants.user(case.cell.persona, told, self.conversation.calls)
         self._agent = participants.agent(case.cell.agent, self._scenario, self.conversation.calls)
-        name, metered = case.cell.agent, participants.models.metered
-        self._usage = metered and AgentUsage(metered, name, participants.agent_endpoint(name), self.conversation.calls)
+        name = case.cell.agent
+        self._usage = participants.models.agent_usage(name, participants.agent_endpoint(name), self.conversation.calls)
         self._auditor = participants.auditors.auditor(self.conversation, self._scenario)
         self._next_say: asyncio.Task[Say] | None = None
 
@@ -41,6 +40,7 @@ class Execution:
                 await asyncio.wait([self._next_say], timeout=_DROPPED_MESSAGE_PATIENCE)
         except RoleFault as fault:
             self.fault, conversation.fault, conversation.reason = fault, fault.fault, str(fault)
+            conversation.overloaded = fault.fault == "agent" and fault.rerun
             conversation.terminated_by = "timeout" if fault.timed_out else "error"
         finally:
             if self._next_say:

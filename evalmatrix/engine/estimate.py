@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from evalmatrix.agents.prompted import PromptedAdapter
@@ -11,11 +10,8 @@ from evalmatrix.engine.participants import Participants
 from evalmatrix.judging.judge_prompt import judge_prompt
 from evalmatrix.judging.verdict import Ledger
 from evalmatrix.llm.budget import Spend
-from evalmatrix.llm.client import Models, Prompt
-from evalmatrix.llm.function import FunctionTransport
-from evalmatrix.llm.keys import MissingKeyError
+from evalmatrix.llm.client import Prompt
 from evalmatrix.llm.prices import price_of
-from evalmatrix.llm.reply import Transport
 from evalmatrix.spec.experiment import ExperimentSpec
 from evalmatrix.spec.matrix import Case, Cell
 from evalmatrix.spec.model import Model
@@ -59,21 +55,6 @@ class Estimate:
     notes: list[str]
 
 
-class UncalledModels(Models):
-    """For a dry run, which needs no key."""
-
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder)
-        self.missing_keys: list[str] = []
-
-    def _transport(self, model: Model) -> Transport:
-        try:
-            return super()._transport(model)
-        except MissingKeyError as error:
-            self.missing_keys.append(str(error))
-            return FunctionTransport(model, str)
-
-
 def estimate(participants: Participants, cases: Iterable[Case], cap: Spend) -> Estimate:
     cells: dict[tuple[str, str, str], Cell] = {}
     counts: Counter[tuple[str, str, str]] = Counter()
@@ -91,7 +72,7 @@ def estimate(participants: Participants, cases: Iterable[Case], cap: Spend) -> E
     judged = [(audits[c.scenario.name], n) for c, n in weighted if c.scenario.name in audits]
     if judged and experiment.judge_model:
         roles.append(_role("judge", experiment.judge_model, judged))
-    notes = list(getattr(participants.models, "missing_keys", []))
+    notes = list(participants.models.missing_keys)
     for name, agent in participants.agents.items():
         if isinstance(agent, PromptedAdapter):
             own = [(_agent(agent, cell.scenario), n) for cell, n in weighted if cell.agent == name]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from evalmatrix.engine.provenance import changes
+from evalmatrix.engine.provenance import differences
 from evalmatrix.engine.shards import shard_numbers, whole_plan
 from evalmatrix.errors import InputError
 from evalmatrix.records import Run
@@ -70,7 +70,7 @@ def _sets_of_shards(runs: Sequence[Run]) -> list[dict[str, Run]]:
     sets: list[dict[str, Run]] = []
     for shard, run in ((run.details.shard, run) for run in runs if run.details.shard):
         namesakes = [(s, list(_differences(_any(s), run))) for s in sets if _any(s).experiment == run.experiment]
-        own = next((shards for shards, differences in namesakes if not differences), None)
+        own = next((shards for shards, changed in namesakes if not changed), None)
         if own is None:
             sets.append(own := {})
             if namesakes:
@@ -88,9 +88,7 @@ def _sets_of_shards(runs: Sequence[Run]) -> list[dict[str, Run]]:
 
 
 def _differences(first: Run, other: Run) -> Iterator[str]:
-    yield from changes(first.resolved, other.resolved)
-    if first.details.code != other.details.code:
-        yield "the agent's code differs"
+    yield from differences(first, other)
     if first.git_commit and other.git_commit and first.git_commit != other.git_commit:
         yield "the git commit differs"
     if first.details.division != other.details.division:

@@ -1,53 +1,56 @@
-"""How a run is carried out, as opposed to what it tests."""
+"""Checking the options of a run before anything is paid for."""
 
 import re
-from pathlib import Path
-from typing import Self
+from functools import cache
+from typing import Any, TypeVar, cast, get_type_hints
 
-from pydantic import field_validator, model_validator
+from pydantic import create_model
 
-from evalmatrix.spec.strict import Count, Name, Names, Positive, Strict, problem
+from evalmatrix.errors import InputError
+from evalmatrix.files.locations import Locations
+from evalmatrix.files.mistakes import validated
+from evalmatrix.options import RunOptions
+from evalmatrix.spec.experiment import ExperimentSpec
+from evalmatrix.spec.strict import Strict
 
+T = TypeVar("T")
 MAX_SHARDS, MAX_WORKERS = 1000, 128
 
 
-class RunOptions(Strict):
-    filters: Names = []
-    cells: list[tuple[str, str, str]] | None = None  # agent, persona and scenario
-    concurrency: Count | None = None
-    resume: bool | str = False  # true for the experiment's latest run, or a run id
-    retry_agent_errors: bool = False
-    until_decided: bool = False
-    baseline: str | Path | None = None
-    dry_run: bool = False
-    max_cost: Positive | None = None  # US dollars
-    max_tokens: Count | None = None
-    shard: str | None = None
-    workers: Count | None = None
-    scheduler: Name | None = None
+def checked(kind: Any, options: T) -> T:
+    """The options that are set. `kind` is one of the classes in `evalmatrix.options`."""
+    given = {name: value for name, value in cast(dict[str, Any], options).items() if value is not None}
+    return cast(T, validated(_model_of(kind).model_validate, given, Locations()).model_dump(exclude_unset=True))
 
-    @field_validator("shard")
-    @classmethod
-    def _read_shard(cls, shard: str | None) -> str | None:
-        if shard is None:
-            return None
-        numbers = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", shard)
-        if not numbers or not 1 <= int(numbers[1]) <= int(numbers[2]) <= MAX_SHARDS:
-            raise problem(f"expected I/N such as 1/4, with I from 1 to N and N up to {MAX_SHARDS:,}, not {shard!r}")
-        return f"{int(numbers[1])}/{int(numbers[2])}"
 
-    @model_validator(mode="after")
-    def _fit_together(self) -> Self:
-        if self.retry_agent_errors and not self.resume:
-            raise problem("retrying agent errors belongs to a resumed run: add `--resume`")
-        if self.workers and self.scheduler:
-            raise problem("`--workers` starts a cluster and `--scheduler` joins one: give one of them")
-        if self.workers and self.workers > MAX_WORKERS:
-            raise problem(f"the limit is {MAX_WORKERS} workers, and each plays many conversations at once", "workers")
-        if self.shard and self.until_decided:
-            raise problem("`--until-decided` needs every result before each round, and shards do not share theirs")
-        return self
+def checked_for_run(options: RunOptions) -> RunOptions:
+    if keys := options.keys() & ExperimentSpec.model_fields.keys():
+        key = min(keys)
+        raise InputError(f"`{key}` is a key of the experiment: run `load_experiment(path, {{{key!r}: ...}})`")
+    options = checked(RunOptions, options)
+    if (shard := options.get("shard")) is not None:
+        options["shard"] = _read_shard(shard)
+    if options.get("retry_agent_errors") and not options.get("resume"):
+        raise InputError("retrying agent errors belongs to a resumed run: add `--resume`")
+    if options.get("workers") and options.get("scheduler"):
+        raise InputError("`--workers` starts a cluster and `--scheduler` joins one: give one of them")
+    if (options.get("workers") or 0) > MAX_WORKERS:
+        raise InputError(f"workers: the limit is {MAX_WORKERS} workers, and each plays many conversations at once")
+    if shard and options.get("until_decided"):
+        raise InputError("`--until-decided` needs every result before each round, and shards do not share theirs")
+    return options
 
-    @property
-    def caps(self) -> dict[str, float]:
-        return {name: cap for name, cap in (("tokens", self.max_tokens), ("cost", self.max_cost)) if cap}
+
+def _read_shard(shard: str) -> str:
+    numbers = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", shard)
+    if not numbers or not 1 <= int(numbers[1]) <= int(numbers[2]) <= MAX_SHARDS:
+        raise InputError(
+            f"shard: expected I/N such as 1/4, with I from 1 to N and N up to {MAX_SHARDS:,}, not {shard!r}"
+        )
+    return f"{int(numbers[1])}/{int(numbers[2])}"
+
+
+@cache
+def _model_of(kind: Any) -> type[Strict]:
+    fields: dict[str, Any] = {name: (hint, None) for name, hint in get_type_hints(kind, include_extras=True).items()}
+    return create_model(kind.__name__, __base__=Strict, **fields)

@@ -1,55 +1,34 @@
 """Everything that an experiment names, imported and checked before any model is called."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
+
+from pydantic_core import to_jsonable_python
 
 from evalmatrix.agents.load import load_adapter, visible_tools
 from evalmatrix.agents.turns import Agent
 from evalmatrix.errors import InputError
-from evalmatrix.judging.auditor import Auditor
-from evalmatrix.judging.redaction import Redactor
+from evalmatrix.judging.auditor import Auditors
 from evalmatrix.llm.client import Client, Models
-from evalmatrix.records import Call, Conversation, CriterionResult
+from evalmatrix.records import Call
 from evalmatrix.spec.experiment import ExperimentSpec
 from evalmatrix.spec.persona import Persona
 from evalmatrix.spec.scenario import Scenario
+from evalmatrix.spec.strict import name_of
 from evalmatrix.user.users import FunctionUser, ModelUser, ScriptedUser, User
-from evalmatrix.usercode.calls import positional_parameters
+from evalmatrix.usercode.arguments import required_count
 from evalmatrix.usercode.imports import resolve
 
 # Each refusal costs a whole conversation, so an agent's limit is probed far less often than a model's.
 _AGENT_CALM_ROUNDS = 50
 
 
-class Auditors:
-    """What it takes to audit: the judge, the Python checks and the `redact` hook."""
-
-    def __init__(self, models: Models, judge: Any, scenarios: Iterable[Scenario], redact: Any = None) -> None:
-        self.redactor = Redactor(resolve(redact, models.folder, "redact"))
-        self._judge: Client | None = None
-        self._predicates: dict[str, Callable[..., Any]] = {}
-        for scenario in scenarios:
-            for check in scenario.checks:
-                if isinstance(check.python, str) and check.python not in self._predicates:
-                    self._predicates[check.python] = resolve(check.python, models.folder, f"scenario {scenario.name!r}")
-            if judge and not self._judge and scenario.is_judged:
-                self._judge = models.connect(judge)
-
-    def auditor(
-        self, conversation: Conversation, scenario: Scenario, earlier: Iterable[CriterionResult] = ()
-    ) -> Auditor:
-        return Auditor(conversation, scenario, self._judge, self.redactor, self._predicate_of, earlier)
-
-    def _predicate_of(self, code: str | Callable[..., Any]) -> Callable[..., Any]:
-        return self._predicates[code] if isinstance(code, str) else code
-
-
 class Participants:
     """The agents, the user and the auditors for the given scenarios. Use it with `async with participants.models`."""
 
-    def __init__(self, experiment: ExperimentSpec, scenarios: Sequence[Scenario], models: Models | None = None) -> None:
+    def __init__(self, experiment: ExperimentSpec, scenarios: Sequence[Scenario], *, need_keys: bool = True) -> None:
         self.experiment = experiment
-        self.models = models or Models(experiment.folder)
+        self.models = Models(experiment.folder, need_keys=need_keys)
         try:
             self.agents = {name: load_adapter(experiment, name) for name in experiment.named_agents}
             self._tools = visible_tools(experiment.tools, self.agents.values(), scenarios)
@@ -64,8 +43,17 @@ class Participants:
         """The experiment as it is stored."""
         return self.auditors.redactor.experiment(self.experiment.resolved() | {"tools": self._tools})
 
+    def overrides(self) -> dict[str, Any]:
+        """The keys that replaced those of the experiment's file, as they are stored."""
+        return dict(to_jsonable_python(self.experiment.overrides, fallback=name_of))
+
     def agent_endpoint(self, name: str) -> str:
         return f"agent {self.agents[name].endpoint or name}"
+
+    def agent_caps(self) -> dict[str, int]:
+        """By endpoint, the smallest cap of the agents that share it."""
+        caps = sorted(((cap, name) for name in self.agents if (cap := self.agent_cap(name))), reverse=True)
+        return {self.agent_endpoint(name): cap for cap, name in caps}
 
     def agent_cap(self, name: str) -> int | None:
         return self.experiment.agent_concurrency or self.agents[name].concurrency
@@ -94,6 +82,6 @@ class Participants:
             if not callable(function):
                 raise InputError("user must be a function that takes persona, scenario and messages")
             # With one parameter it is a model, from messages to text.
-            if sum(p.default is p.empty for p in positional_parameters(function)) != 1:
+            if required_count(function) != 1:
                 return function
         return self.models.connect(model)

@@ -3,29 +3,39 @@
 import hashlib
 import platform
 import subprocess
-from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from evalmatrix.text import as_text, shorten
-
-# Settings that change how fast or where a run goes, or how it is gated, but no verdict.
-_OPERATIONAL = {"source", "timeout", "agent_concurrency", "min_pass_rate", "locks"}
-_OPERATIONAL_IN_MODELS = {
-    *("base_url", "api_key_env", "timeout", "retries", "price"),
-    *("concurrency", "requests_per_minute", "tokens_per_minute"),
-}
-_USERS_DATA = {"setup", "args", "params", "traits", "body", "sweep"}
+from evalmatrix.records import Run, RunDetails
+from evalmatrix.spec.changes import changes
 
 
-def versions() -> dict[str, str]:
+def new_run(experiment: str, resolved: dict[str, Any], details: RunDetails, folder: Path) -> Run:
+    return Run(
+        experiment=experiment, resolved=resolved, details=details, versions=_versions(), git_commit=_git_commit(folder)
+    )
+
+
+def differences(before: Run, after: Run) -> list[str]:
+    """Why two runs would not measure the same thing."""
+    old, new = before.details, after.details
+    if (old.digest or old.source) != (new.digest or new.source):
+        return ["the conversations are not the same"]
+    edited = [name for name, digest in new.code.items() if digest and old.code.get(name) not in (None, digest)]
+    return [
+        *map(str, changes(before.resolved, after.resolved)),
+        *("the agent's code was edited" + (f" ({name})" if len(new.code) > 1 else "") for name in edited),
+    ]
+
+
+def _versions() -> dict[str, str]:
     return {"python": platform.python_version()} | {
         name: metadata.version(name) for name in ("evalmatrix", "litellm", "duckdb")
     }
 
 
-def git_commit(folder: Path) -> str | None:
+def _git_commit(folder: Path) -> str | None:
     try:
         done = subprocess.run(["git", "rev-parse", "HEAD"], cwd=folder, capture_output=True, text=True, timeout=5)
     except (OSError, subprocess.TimeoutExpired):
@@ -35,26 +45,3 @@ def git_commit(folder: Path) -> str | None:
 
 def code_digest(source: str) -> str | None:
     return hashlib.sha256(source.encode()).hexdigest()[:16] if source else None
-
-
-def changes(before: Any, after: Any, place: str = "") -> Iterator[str]:
-    """The differences between two resolved experiments that could change a verdict."""
-    key = place.rpartition(".")[2]
-    if isinstance(before, dict) and isinstance(after, dict):
-        ignored = _OPERATIONAL_IN_MODELS if key in ("model", "user", "judge") else _OPERATIONAL
-        is_data = not _USERS_DATA.isdisjoint(place.split("."))
-        # A key that only one version of evalmatrix knows is no change, as long as it is unset.
-        for name in dict.fromkeys([*before, *after]):
-            if is_data or (name not in ignored and (before.get(name) or after.get(name))):
-                yield from changes(before.get(name), after.get(name), f"{place}.{name}".lstrip("."))
-    elif key in ("personas", "scenarios", "criteria") and (named := _by_name(before, after)):
-        yield from changes(named[0], named[1], place)
-    elif before != after:
-        was, now = shorten(as_text(before), 60), shorten(as_text(after), 60)
-        yield f"{place} was " + ("added" if before is None else "removed" if after is None else f"{was}, is now {now}")
-
-
-def _by_name(*lists: Any) -> list[dict[str, Any]] | None:
-    if all(isinstance(items, list) and all(isinstance(item, dict) for item in items) for items in lists):
-        return [{str(item.get("name") or item.get("id")): item for item in items} for items in lists]
-    return None

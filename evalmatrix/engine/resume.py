@@ -1,115 +1,80 @@
-"""What is left to do in a run that stopped."""
+"""Going on with a run that stopped: which run, whether it may go on, and what is left to do."""
 
-from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from evalmatrix.engine.case_runner import Sink
-from evalmatrix.engine.options import RunOptions
-from evalmatrix.engine.participants import Auditors
-from evalmatrix.engine.provenance import changes
+from evalmatrix.engine.provenance import differences
+from evalmatrix.engine.rejudge import goal_result as goal_result  # TEMPORARY
 from evalmatrix.errors import InputError
-from evalmatrix.faults import OVERLOADED
-from evalmatrix.judging.verdict import NORMAL_ENDINGS
-from evalmatrix.llm.budget import BUDGET_STOP
-from evalmatrix.records import Conversation, CriterionResult, Run, new_id, now
-from evalmatrix.spec.criterion import GOAL
+from evalmatrix.records import Conversation, Run
 from evalmatrix.spec.matrix import CellKey
-from evalmatrix.spec.scenario import Scenario
 from evalmatrix.store.reader import find_run, latest_first, querying
-from evalmatrix.store.rebuild import read_executions, read_runs
+from evalmatrix.store.rebuild import read_executions, read_outcomes, read_planned_ids, read_runs
+
+_MOST_LISTED = 10
 
 
 @dataclass
 class Progress:
     """A run's stored state. A case that is in neither `done` nor `unjudged` is played."""
 
-    done: dict[str, tuple[CellKey, str]] = field(default_factory=dict)  # case id: its cell and verdict
+    done: dict[str, tuple[CellKey, str]] = field(default_factory=dict)  # by case id: its cell and verdict
     unjudged: dict[str, Conversation] = field(default_factory=dict)
     planned: set[str] = field(default_factory=set)
 
 
-def run_to_resume(store: Path, fresh: Run, options: RunOptions) -> Run:
-    """The stored run that `fresh` continues. Refuses if the two would not measure the same thing."""
+def run_to_resume(store: Path, fresh: Run, which: bool | str) -> Run:
+    """The run with this id, or else the latest of the same experiment and shard."""
     with querying(store) as db:
-        runs = read_runs(db, find_run(db, options.resume) if isinstance(options.resume, str) else None)
+        runs = read_runs(db, find_run(db, which) if isinstance(which, str) else None)
         age = {run_id: position for position, run_id in enumerate(latest_first(db))}
     candidates = [run for run in runs if run.kind == "run" and run.experiment == fresh.experiment]
     if not candidates:
         raise InputError(f"{store} has no run of the experiment {fresh.experiment!r} to resume")
-    same_shard = [run for run in candidates if options.shard and run.details.shard == options.shard]
-    run = min(same_shard or candidates, key=lambda run: age[run.run_id])
-    if changed := [*changes(run.resolved, fresh.resolved), *_other_changes(run, fresh)]:
-        more = f"\n  and {len(changed) - 10} more" if len(changed) > 10 else ""
-        listed = "\n  ".join(changed[:10]) + more
+    same_shard = [run for run in candidates if fresh.details.shard and run.details.shard == fresh.details.shard]
+    return min(same_shard or candidates, key=lambda run: age[run.run_id])
+
+
+def audit_to_resume(store: Path) -> Run:
+    with querying(store) as db:
+        audits = [run for run in read_runs(db) if run.kind == "audit"]
+    if not audits:
+        raise InputError(f"{store} has no audit to resume")
+    return audits[-1]
+
+
+def continued(stored: Run, fresh: Run) -> Run:
+    """The stored run, with the settings of `fresh`. Refuses if the two would not measure the same thing."""
+    changed = differences(stored, fresh)
+    for name in ("filters", "cells", "shard"):  # left out, these are taken from the stored run
+        if fresh.details[name] and fresh.details[name] != stored.details[name]:
+            changed.append(f"{name} was {stored.details[name] or 'not set'}, is now {fresh.details[name]}")
+    if changed:
+        more = [f"and {len(changed) - _MOST_LISTED} more"] if len(changed) > _MOST_LISTED else []
+        listed = "\n  ".join([*changed[:_MOST_LISTED], *more])
         raise InputError(
-            f"cannot resume run {run.run_id}, because the experiment has changed:\n  {listed}\n"
-            "Undo the change and repeat the run's options, or start a new run."
+            f"cannot resume {stored.kind} {stored.run_id}, because the experiment has changed:\n  {listed}\n"
+            f"Undo the change and repeat the {stored.kind}'s options, or start a new {stored.kind}."
         )
     # A cap outlives a crash. To resume a run that its cap stopped, and name none, is to lift it.
-    kept = {} if (run.stopped or "").startswith(BUDGET_STOP) else run.details.caps
-    details = replace(run.details, caps=kept | fresh.details.caps)
-    return replace(run, resolved=fresh.resolved, details=details, finished_at=None, stopped=None)
+    kept = {} if stored.details.stopped_by == "budget" else stored.details.caps
+    details = replace(stored.details, caps=kept | fresh.details.caps, stopped_by=None)
+    return replace(stored, resolved=fresh.resolved, details=details, finished_at=None, stopped=None)
 
 
-def _other_changes(run: Run, fresh: Run) -> Iterator[str]:
-    for agent, digest in fresh.details.code.items():
-        if digest and run.details.code.get(agent) not in (None, digest):
-            yield "the agent's code was edited" + ("" if len(fresh.details.code) == 1 else f" ({agent})")
-    # Left out, these are taken from the run.
-    for name in ("filters", "cells", "shard", "until_decided"):
-        if fresh.details[name] and fresh.details[name] != run.details[name]:
-            yield f"{name} was {run.details[name] or 'not set'}, is now {fresh.details[name]}"
-
-
-def read_progress(store: Path, run_id: str, *, retry_agent_errors: bool) -> Progress:
+def read_progress(store: Path, run: Run, retry_agent_errors: bool) -> Progress:
     progress, unjudged = Progress(), []
-    query = """
-        SELECT case_id, execution_id, agent, persona, scenario, verdict, fault, ending, starts_with(reason, ?)
-        FROM conversations WHERE run_id = ?"""
     with querying(store) as db:
-        planned = db.execute("SELECT case_id FROM planned_cases WHERE run_id = ?", [run_id]).fetchall()
-        progress.planned = {row[0] for row in planned}
-        for case_id, execution_id, *cell, verdict, fault, ending, overloaded in db.execute(
-            query, [OVERLOADED, run_id]
-        ).fetchall():
-            # Playing a crashed agent again would launder a flaky one into a pass.
-            play = fault == "user" or overloaded or (fault == "agent" and retry_agent_errors)
-            if verdict == "unknown" and fault == "judge" and ending in NORMAL_ENDINGS:
-                unjudged.append(execution_id)
-            elif verdict != "unknown" or not play:
-                progress.done[case_id] = (tuple(cell), verdict)
-        for conversation in read_executions(db, run_id, unjudged):
-            undecided = Counter(r.decided_by for r in conversation.criteria if r.status == "unknown")
-            if not undecided["check"] or not retry_agent_errors:  # a Python check needs a live agent
+        progress.planned = read_planned_ids(db, run.run_id)
+        for outcome in read_outcomes(db, run.run_id):
+            # Playing a crashed agent again would turn a flaky one into a pass.
+            spoilt = outcome.fault == "user" or outcome.overloaded or (outcome.fault == "agent" and retry_agent_errors)
+            if outcome.verdict == "unknown" and outcome.fault == "judge" and outcome.ending != "cut":
+                unjudged.append(outcome.execution_id)
+            elif outcome.verdict != "unknown" or not spoilt or run.kind == "audit":
+                progress.done[outcome.case_id] = (outcome.agent, outcome.persona, outcome.scenario), outcome.verdict
+        for conversation in read_executions(db, run.run_id, unjudged):
+            needs_agent = any(r.decided_by == "check" and r.status == "unknown" for r in conversation.criteria)
+            if not (needs_agent and retry_agent_errors):
                 progress.unjudged[conversation.case_id] = conversation
     return progress
-
-
-async def judge_again(stored: Conversation, scenario: Scenario, auditors: Auditors, record: Sink) -> None:
-    """Records a new execution on the stored transcript, in which the judge is asked only what it left open."""
-    conversation = replace(stored, execution_id=new_id(), fault=None, messages=[], audits=list(stored.audits), calls=[])
-    auditor = auditors.auditor(conversation, scenario, earlier=[*stored.criteria, goal_result(stored)])
-    auditor.add(stored.messages)
-    try:
-        await auditor.ask_judge(final=True)
-    except BaseException:
-        if conversation.calls:
-            record(replace(conversation, discarded="the run was stopped"))
-        raise
-    auditor.conclude()
-    both = stored.cost is not None and conversation.cost is not None
-    conversation.cost = (stored.cost or 0) + (conversation.cost or 0) if both else None
-    conversation.finished_at = now()
-    record(conversation)
-
-
-def goal_result(stored: Conversation) -> CriterionResult:
-    """The stored goal, in the form that carries it over into another audit."""
-    result = CriterionResult(GOAL, "must_happen", "", "judge", turn=stored.goal_turn, evidence=stored.goal_evidence)
-    if stored.goal_achieved:
-        result.status = "met"
-    elif stored.goal_achieved is False:
-        result.audited_through = stored.turns
-    return result

@@ -1,18 +1,36 @@
-"""A stored run's experiment, back as far as reading its conversations again needs it."""
+"""The experiment and the judge behind a stored run, for the commands that work on one."""
 
 import os
 import re
 from pathlib import Path
 from typing import Any
 
-from evalmatrix.engine.judging import JudgeOptions, judge_options
 from evalmatrix.errors import InputError
-from evalmatrix.records import Annotation, Conversation
+from evalmatrix.files.experiment import load_experiment
+from evalmatrix.files.locations import Locations
+from evalmatrix.files.mistakes import validated
+from evalmatrix.records import Annotation, Conversation, Run
 from evalmatrix.secrets import MASK
 from evalmatrix.spec.criterion import Check, Criterion
+from evalmatrix.spec.experiment import SOLE_AGENT, ExperimentSpec
+from evalmatrix.spec.matrix import case_id
+from evalmatrix.spec.model import ModelLike
 from evalmatrix.spec.scenario import Scenario
-from evalmatrix.spec.strict import is_import_name
+from evalmatrix.spec.strict import Code, Count, Fraction, Strict, is_import_name
 from evalmatrix.text import as_text
+
+RECORDED = "recorded"  # the persona of a conversation that took place elsewhere
+
+
+class JudgeOptions(Strict):
+    judge: ModelLike | None = None
+    redact: Code | None = None
+    concurrency: Count | None = None
+    min_pass_rate: Fraction | None = None
+
+
+def judge_options(**options: Any) -> JudgeOptions:
+    return validated(JudgeOptions.model_validate, options, Locations())
 
 
 def stored_scenarios(resolved: dict[str, Any]) -> dict[str, Scenario]:
@@ -63,3 +81,31 @@ def is_run_name(source: Path | str) -> bool:
 
 def _importable(name: str | None) -> bool:
     return name is None or is_import_name(name)
+
+
+def recorded_identity(task: str, trial: int = 0, agent: str | None = None, run_id: str = "") -> dict[str, Any]:
+    """The fields of a planned case, for a conversation that took place elsewhere."""
+    agent = agent or SOLE_AGENT
+    names = {"agent": agent, "persona": RECORDED, "base_persona": RECORDED, "scenario": task, "attempt": trial}
+    return {"run_id": run_id, "case_id": case_id(agent, RECORDED, task, 0, trial), **names}
+
+
+def source_of(run: Run) -> Path | None:
+    source = run.resolved.get("source")
+    return Path(source) if source and Path(source).exists() else None
+
+
+def experiment_of(run: Run, given: ExperimentSpec | Path | str | None, overrides: dict[str, Any]) -> ExperimentSpec:
+    """A file is read with the options that the run was given, and then with these."""
+    overrides = {key: value for key, value in overrides.items() if value is not None}
+    if isinstance(given, ExperimentSpec):
+        if overrides:
+            raise InputError(f"set `{min(overrides)}` on the experiment itself")
+        return given
+    if not (path := given or source_of(run)):
+        source = run.resolved.get("source")
+        cause = f"{source} is not here" if source else "it was not made from an experiment file"
+        raise InputError(f"name the experiment of run {run.run_id} with --experiment, or `experiment=`: {cause}")
+    replaced = ("user", "judge") if "model" in overrides else ()
+    earlier = {key: value for key, value in run.details.overrides.items() if key not in replaced}
+    return load_experiment(path, earlier | overrides)

@@ -54,12 +54,16 @@ class Ledger:
         self.results = {
             c.id: CriterionResult(c.id, c.type, c.description, "check" if c.check else "judge") for c in self._criteria
         }
-        self.results.update({r.criterion_id: replace(r) for r in earlier if r.criterion_id in self.results})
+        for result in earlier:
+            if result.criterion_id in self.results or (result.criterion_id == GOAL and scenario.has_goal):
+                self._carry_over(result)
 
-    def keep(self, result: CriterionResult) -> None:
-        """Takes over a result from elsewhere, which no audit decides again."""
+    def _carry_over(self, result: CriterionResult) -> None:
+        """Only the judge is asked again for what an earlier audit left open: a check may need the live agent."""
         self.results[result.criterion_id] = replace(result)
-        self._criteria = [criterion for criterion in self._criteria if criterion.id != result.criterion_id]
+        self._criteria = [
+            c for c in self._criteria if c.id != result.criterion_id or (result.decided_by == "judge" and not c.check)
+        ]
 
     def due(self, turn: int, *, final: bool) -> list[Criterion]:
         """What an audit after this turn has to decide. Only the audit at a normal end is `final`."""

@@ -2,16 +2,30 @@
 
 from collections.abc import Sequence
 from datetime import UTC
-from typing import Any
+from typing import Any, NamedTuple
 
 import duckdb
 import orjson
 
 from evalmatrix.messages import Message, ToolCall
-from evalmatrix.records import Audit, Call, Conversation, CriterionResult, Run, RunDetails
+from evalmatrix.records import Audit, Brief, Call, Conversation, CriterionResult, Run, RunDetails
 from evalmatrix.store.schema import TABLES
 
 _PART_TYPES = {"messages": Message, "criteria": CriterionResult, "audits": Audit, "calls": Call}
+
+
+class Outcome(NamedTuple):
+    """How a case ended, without its conversation."""
+
+    case_id: str
+    execution_id: str
+    agent: str
+    persona: str
+    scenario: str
+    verdict: str
+    fault: str | None
+    ending: str
+    overloaded: bool | None
 
 
 def read_runs(db: duckdb.DuckDBPyConnection, run_id: str | None = None) -> list[Run]:
@@ -35,6 +49,22 @@ def read_executions(db: duckdb.DuckDBPyConnection, run_id: str, execution_ids: S
                 parts = getattr(found[row.pop("execution_id")], table.part)
                 parts.append(_PART_TYPES[table.part](**row))
     return [found[execution_id] for execution_id in execution_ids]
+
+
+def read_planned_ids(db: duckdb.DuckDBPyConnection, run_id: str) -> set[str]:
+    return {row[0] for row in db.execute("SELECT case_id FROM planned_cases WHERE run_id = ?", [run_id]).fetchall()}
+
+
+def read_outcomes(db: duckdb.DuckDBPyConnection, run_id: str) -> list[Outcome]:
+    query = f"SELECT {', '.join(Outcome._fields)} FROM conversations WHERE run_id = ?"
+    return list(map(Outcome._make, db.execute(query, [run_id]).fetchall()))
+
+
+def read_briefs(db: duckdb.DuckDBPyConnection) -> list[dict[str, list[Brief]]]:
+    """The rewordings that runs have recorded, from the latest."""
+    query = """SELECT details->'briefs' AS briefs FROM run_log WHERE briefs IS NOT NULL
+               GROUP BY ALL ORDER BY max(recorded_at) DESC"""
+    return [orjson.loads(row[0]) for row in db.execute(query).fetchall()]
 
 
 def _rows(db: duckdb.DuckDBPyConnection, query: str, *values: object) -> list[dict[str, Any]]:

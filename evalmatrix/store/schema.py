@@ -46,6 +46,12 @@ MIGRATIONS = [
         run_id VARCHAR, case_id VARCHAR, execution_id VARCHAR, kind VARCHAR, subject VARCHAR, value JSON,
         annotation_id VARCHAR, recorded_at TIMESTAMP);
     """,
+    """
+    ALTER TABLE executions ADD COLUMN overloaded BOOLEAN;
+    UPDATE executions SET overloaded = starts_with(reason, 'the agent was overloaded');
+    UPDATE run_log SET details = json_merge_patch(details, '{"stopped_by": "budget"}')
+        WHERE starts_with(stopped, 'the budget of');
+    """,
 ]
 
 # These lists are stored as JSON: DuckDB 1.0 cannot read a later version's list column if every list is empty.

@@ -2,24 +2,25 @@
 
 from collections.abc import Iterable
 from functools import partial
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from evalmatrix.engine.judging import JudgeOptions, judge_options, recorded_identity
-from evalmatrix.engine.participants import Auditors
+from evalmatrix.engine.rejudge import judge_finished
 from evalmatrix.engine.scheduler import run_jobs
-from evalmatrix.engine.stored import folder_of, with_stored_judge
+from evalmatrix.engine.stored import JudgeOptions, folder_of, judge_options, recorded_identity, with_stored_judge
 from evalmatrix.errors import InputError
 from evalmatrix.files.labelled import Labelled, load_labelled
+from evalmatrix.judging.auditor import Auditors
 from evalmatrix.llm.client import Models
 from evalmatrix.records import Conversation
 from evalmatrix.results.results import Results
 from evalmatrix.trust.calibration import Calibration, calibration_of
 from evalmatrix.trust.label import labelled_records
+from evalmatrix.usercode.host import host_restored
 from evalmatrix.usercode.loop import run_blocking
 
 
+@host_restored()
 def calibrate(
     labels: Path | str | Results | Iterable[dict[str, Any]],
     *,
@@ -49,20 +50,16 @@ def calibrate(
 async def _read_all(
     labelled: list[Labelled], models: Models, options: JudgeOptions, turn_by_turn: bool
 ) -> list[Conversation]:
-    conversations = [Conversation(**recorded_identity(item.scenario.name), ending="user") for item in labelled]
+    judged: dict[int, Conversation] = {}
+
+    async def judge(number: int, item: Labelled) -> None:
+        finished = Conversation(**recorded_identity(item.scenario.name, number), ending="user", messages=item.messages)
+        await judge_finished(finished, item.scenario, auditors, keep, "calibration", turn_by_turn=turn_by_turn)
+
+    def keep(conversation: Conversation) -> None:
+        judged[conversation.attempt] = conversation
+
     async with models:
         auditors = Auditors(models, options.judge, [item.scenario for item in labelled], options.redact)
-        jobs = (partial(_read, *pair, auditors, turn_by_turn) for pair in zip(labelled, conversations, strict=True))
-        await run_jobs(jobs, models.limiters, options.concurrency)
-    return conversations
-
-
-async def _read(item: Labelled, conversation: Conversation, auditors: Auditors, turn_by_turn: bool) -> None:
-    auditor = auditors.auditor(conversation, item.scenario)
-    for turn, messages in groupby(item.messages, lambda message: message.turn):
-        auditor.add(messages)
-        if turn_by_turn and turn:
-            await auditor.ask_judge(final=False)
-    if not turn_by_turn or auditor.ledger.has_holds:
-        await auditor.ask_judge(final=True)
-    auditor.conclude()
+        await run_jobs((partial(judge, *each) for each in enumerate(labelled)), models.limiters, options.concurrency)
+    return [judged[number] for number in range(len(labelled))]
