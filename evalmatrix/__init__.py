@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from evalmatrix.files.experiment import Experiment as Experiment
     from evalmatrix.files.experiment import load_experiment as load_experiment
     from evalmatrix.render.files import write_reports as write_reports
-    from evalmatrix.results.results import Results as Results
+    from evalmatrix.render.results import Results as Results
     from evalmatrix.spec.criterion import Criterion as Criterion
     from evalmatrix.spec.persona import Persona as Persona
     from evalmatrix.spec.scenario import Scenario as Scenario
@@ -34,7 +34,7 @@ _HOMES = {
     "Experiment": "files.experiment",
     "InputError": "errors",
     "Persona": "spec.persona",
-    "Results": "results.results",
+    "Results": "render.results",
     "Scenario": "spec.scenario",
     "Session": "agents.session",
     "arun": "api",

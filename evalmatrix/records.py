@@ -117,11 +117,6 @@ class Conversation(PlannedCase):
     audits: list[Audit] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
 
-    def _repr_html_(self) -> str:
-        from evalmatrix.render.html_parts import conversation_html
-
-        return conversation_html(self)
-
 
 class Brief(TypedDict):
     """The part of a scenario that a variation rewords."""

@@ -157,7 +157,7 @@ def test_a_resumed_audit_pays_only_for_what_the_judge_left_open(server):
     log, rules = write_log({"messages": chat("Hello")}, {"messages": chat("Later")}), [must("greets", "Hello")]
     first = em.audit(log, rules, judge=server.model)
     server.judge, server.requests = truthful, []
-    with pytest.raises(em.InputError, match=r"cannot resume.*description"):
+    with pytest.raises(em.InputError, match=r"(?s)cannot resume.*description"):
         em.audit(log, [must("greets", "Hi")], judge=server.model, resume=True)
     second = em.audit(log, rules, judge=server.model, resume=True)
     assert (second.run_id, list(second.outcomes["verdict"]), len(server.requests)) == (

@@ -113,7 +113,7 @@ def test_the_user_keeps_its_swept_traits_and_its_rewording(server):
         ({"turn": 0}, "no turn 0"),
         ({"turn": 5}, "has 4 turns"),
         ({"repeat": 0}, "at least 1"),
-        ({"resume": True}, "takes no `resume`"),
+        ({"resume": True}, "unknown key 'resume'"),
         ({"experiment": None}, "not made from an experiment file"),
         ({"experiment": chat(forgetful, personas=[{"name": "other"}])}, "no persona 'neutral'"),
     ],

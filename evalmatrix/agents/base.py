@@ -11,7 +11,7 @@ from evalmatrix.messages import Chat
 from evalmatrix.messages.responses import Usage
 from evalmatrix.spec.model import Price
 from evalmatrix.spec.scenario import Scenario
-from evalmatrix.usercode.arguments import check_arguments, takes, with_arguments
+from evalmatrix.usercode.arguments import check_arguments, with_arguments
 from evalmatrix.usercode.calls import Caller
 
 # Most providers refuse a chat that no user has opened.
@@ -87,10 +87,6 @@ class Adapter(ABC):
     def code(self) -> str:
         """The agent's source or instructions. A run is resumed only if they are unchanged."""
         return self.describe()
-
-
-def wants_session(function: Any, given: int) -> bool:  # TEMPORARY
-    return takes(function, given, "session")
 
 
 def check_builder(build: Any, what: str) -> None:

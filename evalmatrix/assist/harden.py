@@ -13,10 +13,10 @@ from pydantic import TypeAdapter
 
 from evalmatrix.agents.load import describe_agent
 from evalmatrix.assist.asking import TEXT, Asker, Form, author_of, one_of, refusals, some, text_in
-from evalmatrix.assist.origin import experiment_of, source_of
 from evalmatrix.assist.similarity import overlap, share_kept
 from evalmatrix.assist.weaknesses import Recommendation, Weakness, weaknesses_of
 from evalmatrix.engine.scheduler import run_jobs
+from evalmatrix.engine.stored import experiment_of, source_of
 from evalmatrix.files.locations import Locations
 from evalmatrix.files.mistakes import validated
 from evalmatrix.judging.judge_prompt import transcript_lines

@@ -62,9 +62,9 @@ def finish(
     allow_inconclusive: bool = False,
 ) -> NoReturn:
     from evalmatrix.render.console import new_console, printable
-    from evalmatrix.render.summary import print_summary
+    from evalmatrix.render.terminal import print_summary
+    from evalmatrix.render.wording import gate_line
     from evalmatrix.results.gate import UNDECIDED, Gate
-    from evalmatrix.results.overview import overview_of
 
     gate = results.gate(baseline=baseline, allow_inconclusive=allow_inconclusive)
     comparison = baseline.compare(results) if baseline else None
@@ -74,7 +74,7 @@ def finish(
     if not as_json:
         print_summary(console, results)
     if comparison and not as_json:
-        from evalmatrix.render.comparison_text import print_comparison
+        from evalmatrix.render.comparison import print_comparison
 
         print_comparison(console, comparison)
     if report:
@@ -84,14 +84,12 @@ def finish(
         console.print(printable(f"report: {report / 'report.html'}"), soft_wrap=True)
     if as_json:
         compared = {"comparison": comparison.to_dict()} if comparison else {}
-        print_json({"run_id": results.run_id, **asdict(gate), **asdict(overview_of(results)), **compared})
+        print_json({"run_id": results.run_id, **asdict(gate), **results.summary.to_dict(), **compared})
     else:
-        word = ("PASSED", "FAILED", "UNDECIDED")[gate.exit_code]
-        console.print(printable(f"{word}: {gate.reason}"), style="bold", soft_wrap=True)
+        console.print(printable(gate_line(gate)), style="bold", soft_wrap=True)
     raise typer.Exit(gate.exit_code)
 
 
 def _worth_resuming(results: "Results") -> bool:
     """A wrong setting stops a run before it has anything to keep, and `--resume` would refuse the corrected one."""
-    has_verdicts = (results.outcomes["verdict"] != "unknown").any()
-    return results.run.kind != "replay" and bool(has_verdicts or len(results.calls))
+    return results.run.kind != "replay" and bool(results.summary.total.decided or results.summary.usage.calls)

@@ -97,8 +97,8 @@ def review(
 
 
 def _print(figures: Any, as_json: bool) -> None:
-    from evalmatrix.render.analysis_text import print_sections
     from evalmatrix.render.console import new_console
+    from evalmatrix.render.sections import print_sections
 
     if as_json:
         print_json(figures.to_dict())
@@ -109,9 +109,9 @@ def _print(figures: Any, as_json: bool) -> None:
 def _ask_person(
     messages: "list[Message]", scenario: "Scenario", criteria: "list[Criterion]"
 ) -> list[bool | None] | None:
-    from evalmatrix.render.analysis_text import one_line
     from evalmatrix.render.console import new_console
-    from evalmatrix.render.transcript import print_message
+    from evalmatrix.render.sections import one_line
+    from evalmatrix.render.terminal import print_message
 
     console = new_console()
     console.rule()

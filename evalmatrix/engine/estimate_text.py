@@ -5,8 +5,8 @@ from collections.abc import Callable
 from rich.console import Console
 
 from evalmatrix.engine.estimate import Estimate, Range
-from evalmatrix.render.console import printable
-from evalmatrix.render.tables import dollars, table_of
+from evalmatrix.render.console import printable, table_of
+from evalmatrix.render.wording import dollars
 from evalmatrix.text import counted
 
 _MOST_ROWS = 200

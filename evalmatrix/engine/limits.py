@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from evalmatrix.engine.shards import shard_numbers
 from evalmatrix.errors import InputError
@@ -75,12 +74,3 @@ def _require_prices(models: Models) -> None:
                 f"--max-cost cannot hold, because the model {client.model.name} has no known price. State it in "
                 "dollars for a million tokens, as `price: {input: 1, output: 5}`, or use --max-tokens"
             )
-
-
-class Limits(RunLimits):  # TEMPORARY
-    kept, starting = RunLimits.recording, RunLimits.check_room
-
-    def __init__(self, participants: Any, run: Run, *, has_workers: bool) -> None:
-        caps = {participants.agent_endpoint(name): participants.agent_cap(name) for name in participants.agents}
-        super().__init__(participants.models, run, caps, has_workers=has_workers)
-        self.meter = self.admission

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from evalmatrix.engine.provenance import differences
-from evalmatrix.engine.rejudge import goal_result as goal_result  # TEMPORARY
 from evalmatrix.errors import InputError
 from evalmatrix.records import Conversation, Run
 from evalmatrix.spec.matrix import CellKey

@@ -12,7 +12,6 @@ from typing import Self
 from evalmatrix.llm.errors import FatalError
 from evalmatrix.records import Call
 
-BUDGET_STOP = "the budget of"  # TEMPORARY
 _CHARGES_TO_LEARN = 4  # a first turn: the user, the agent, the judge and the user again
 _CHARGES_IN_A_LONG_CONVERSATION = 100
 _MARGIN = 1.5

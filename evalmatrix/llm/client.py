@@ -80,10 +80,6 @@ class Models:
             return None
         return AgentUsage(self.admission, agent, endpoint, calls, caps_cost=self.caps_cost)
 
-    @property
-    def metered(self) -> Any:  # TEMPORARY
-        return self.admission and self
-
     async def __aenter__(self) -> Self:
         return self
 

@@ -66,9 +66,3 @@ def _row(label: str, text: str, longest: int) -> str:
         text = f"{text[:longest]}… ({len(text) - longest:,} more characters)"
     # Every line gets the bar, so that no text can pose as another speaker.
     return f"{label:>{_GUTTER - 3}} | " + f"\n{'| ':>{_GUTTER}}".join(printable(text).splitlines())
-
-
-def print_message(console: "object", message: Message) -> None:  # TEMPORARY
-    from evalmatrix.render import terminal
-
-    terminal.print_message(console, message)  # type: ignore[arg-type]

@@ -13,7 +13,7 @@ from evalmatrix.files.labelled import Labelled, load_labelled
 from evalmatrix.judging.auditor import Auditors
 from evalmatrix.llm.client import Models
 from evalmatrix.records import Conversation
-from evalmatrix.results.results import Results
+from evalmatrix.render.results import Results
 from evalmatrix.trust.calibration import Calibration, calibration_of
 from evalmatrix.trust.label import labelled_records
 from evalmatrix.usercode.host import host_restored

@@ -8,7 +8,7 @@ from typing import Any
 
 import orjson
 
-from evalmatrix.engine.resume import goal_result
+from evalmatrix.engine.rejudge import goal_result
 from evalmatrix.engine.stored import annotation, stored_scenarios
 from evalmatrix.errors import InputError
 from evalmatrix.judging.verdict import NORMAL_ENDINGS, Finding, Ledger

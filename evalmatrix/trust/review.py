@@ -9,9 +9,15 @@ from typing import Any
 import pandas as pd
 
 from evalmatrix import prompts
-from evalmatrix.engine.judging import JudgeOptions, judge_options
 from evalmatrix.engine.scheduler import run_jobs
-from evalmatrix.engine.stored import annotation, folder_of, stored_scenarios, with_stored_judge
+from evalmatrix.engine.stored import (
+    JudgeOptions,
+    annotation,
+    folder_of,
+    judge_options,
+    stored_scenarios,
+    with_stored_judge,
+)
 from evalmatrix.errors import InputError
 from evalmatrix.judging.judge_prompt import SCHEMA, transcript_lines
 from evalmatrix.judging.judge_reply import Claim, read_claims

@@ -10,8 +10,6 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
-from evalmatrix.usercode.arguments import positional_parameters as positional_parameters  # TEMPORARY
-
 _Job = tuple[Future[Any], Callable[[], Any]]
 _Each = Callable[[Any], None]
 abandoned = threading.Event()  # set once any code was left running

@@ -1,1 +1,0 @@
-from evalmatrix.assist.rewording import Masked as Masked  # TEMPORARY

@@ -1,4 +1,0 @@
-# TEMPORARY
-from evalmatrix.engine.cluster.packing import PackedExperiment
-
-Parcel = PackedExperiment

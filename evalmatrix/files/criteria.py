@@ -1,1 +1,0 @@
-from evalmatrix.files.entries import load_criteria as load_criteria  # TEMPORARY

@@ -1,1 +1,0 @@
-from evalmatrix.files.experiment import json_schema as json_schema  # TEMPORARY

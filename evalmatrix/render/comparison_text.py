@@ -1,2 +1,0 @@
-# TEMPORARY
-from evalmatrix.render.comparison import print_comparison as print_comparison

@@ -1,1 +1,0 @@
-from evalmatrix.render.terminal import print_summary as print_summary  # TEMPORARY

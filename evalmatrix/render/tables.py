@@ -1,2 +1,0 @@
-from evalmatrix.render.console import table_of as table_of  # TEMPORARY
-from evalmatrix.render.wording import dollars as dollars  # TEMPORARY

@@ -1,2 +1,0 @@
-# TEMPORARY
-from evalmatrix.render.results import Results as Results
