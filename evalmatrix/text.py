@@ -1,6 +1,7 @@
 """Small helpers for text: making it storable, to and from JSON, shortening and counting."""
 
 import json
+from datetime import date, datetime, time
 from typing import Any
 
 import orjson
@@ -14,6 +15,18 @@ def storable(text: str) -> str:
 def as_text(value: Any) -> str:
     """A string as it is, and anything else as JSON."""
     return storable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
+
+
+def as_cell(value: Any) -> Any:
+    """A single value as the text that a CSV file would hold. Lists, mappings and other objects stay as they are."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float):
+        return f"{value:.15g}"
+    if isinstance(value, datetime) and value.time() == time():
+        return str(value.date())
+    return str(value) if isinstance(value, int | date | time) else "" if value is None else value
 
 
 def parsed(text: str) -> Any:

@@ -17,6 +17,9 @@ class Location(NamedTuple):
         return f"{self.file}, {self.unit} {self.line}" if self.line else str(self.file)
 
 
+Line = tuple[Location, Sequence[Any]]  # the cells in one row of a table
+
+
 class Step(NamedTuple):
     container: Any
     key: Key

@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from datetime import date, datetime, time
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,11 +13,11 @@ from typing import Any
 from evalmatrix.errors import InputError
 from evalmatrix.files.documents import read_text
 from evalmatrix.files.limits import MAX_FILE_BYTES
-from evalmatrix.files.locations import Location
+from evalmatrix.files.locations import Line, Location
+from evalmatrix.text import as_cell
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xlsm")
 Row = tuple[Location, dict[str, Any]]  # blank cells are left out
-Line = tuple[Location, Sequence[Any]]
 _HEADER_WITHIN = 50
 
 
@@ -46,18 +45,6 @@ def frame_rows(frame: Any, what: str) -> list[Row]:
     values = frame.astype(object).where(frame.notna(), None).itertuples(index=False, name=None)
     lines = [(Location(source, number, unit="row"), list(map(as_cell, row))) for number, row in enumerate(values, 1)]
     return _rows((Location(source), [str(column) for column in frame.columns]), lines)
-
-
-def as_cell(value: Any) -> Any:
-    """A single value as the text that a CSV file would hold. Lists, mappings and other objects stay as they are."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, float):
-        return f"{value:.15g}"
-    if isinstance(value, datetime) and value.time() == time():
-        return str(value.date())
-    return str(value) if isinstance(value, int | date | time) else "" if value is None else value
 
 
 def column_name(title: str) -> str:

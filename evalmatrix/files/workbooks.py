@@ -14,8 +14,8 @@ from openpyxl.worksheet.cell_range import CellRange
 from evalmatrix.errors import InputError
 from evalmatrix.files.documents import read_bytes
 from evalmatrix.files.limits import MAX_CELLS, MAX_UNPACKED_BYTES, MB
-from evalmatrix.files.locations import Location
-from evalmatrix.files.tables import Line, as_cell
+from evalmatrix.files.locations import Line, Location
+from evalmatrix.text import as_cell
 
 
 class Workbook:
