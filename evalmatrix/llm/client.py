@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type
+from tenacity import RetryCallState, Retrying, retry_if_exception_type
 
 from evalmatrix.llm.admission import Admission, AgentUsage, Outcome, PlannedCall, RunAdmission
 from evalmatrix.llm.errors import FatalError, ForbiddenError, ModelError
@@ -186,8 +186,11 @@ class Client:
             call.retries += 1
             log.info("%s model %s: %s; trying again", call.role, self.model.name, _error_of(state))
 
-        retrying = AsyncRetrying(retry=_ON_MODEL_ERROR, stop=give_up, wait=_pause, before_sleep=note, reraise=True)
-        async for attempt in retrying:
+        # Not AsyncRetrying, which inspects its callbacks on every call and so adds a fifth to a run's CPU.
+        pauses: list[float] = []
+        for attempt in Retrying(pauses.append, give_up, _pause, _ON_MODEL_ERROR, before_sleep=note, reraise=True):
+            if pauses:
+                await asyncio.sleep(pauses.pop())
             with attempt:
                 reply = await self._send(request, call)
         return reply

@@ -24,7 +24,10 @@ from evalmatrix.secrets import remember_environment
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-LIBRARY_FOLDERS = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
+LIBRARY_FOLDERS = [
+    *(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")),
+    *(Path(entry) for entry in sys.path if entry.endswith(("site-packages", "dist-packages"))),
+]
 RENAMED_PREFIX = "_experiment_"  # for an experiment's module whose own name is taken
 # Hundreds of calls in flight outlive Python's default threshold, and collections then take a third of the CPU.
 OBJECTS_BETWEEN_COLLECTIONS = 50_000
