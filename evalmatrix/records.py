@@ -11,7 +11,7 @@ from evalmatrix.messages import Message
 Verdict = Literal["pass", "fail", "unknown"]
 Status = Literal["met", "broken", "unknown"]
 TerminatedBy = Literal["judge", "user", "max_turns", "error", "timeout"]
-Fault = Literal["agent", "user", "judge"]
+Fault = Literal["agent", "user", "judge", "check"]
 # Why the talking stopped. The first three are normal ends; `cut` is any failure or interruption.
 Ending = Literal["goal", "user", "max_turns", "violation", "cut"]
 
@@ -39,6 +39,7 @@ class CriterionResult:
     disputed: bool = False  # the judge's votes differed
     # An unproven violation: `alleged` by one vote that no other settled, or `unquoted` by a majority with no quote.
     doubt: Literal["alleged", "unquoted"] | None = None
+    untested: bool = False  # met only because its condition never arose, or the user gave no occasion to break it
 
 
 @dataclass(slots=True)

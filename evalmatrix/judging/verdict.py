@@ -133,7 +133,9 @@ class Ledger:
             c.terminated_by = _TERMINATED_BY[c.ending]
             undecided = [r for r in (*c.criteria, goal) if r and r.status == "unknown"]
             if c.verdict == "unknown":
-                c.fault = "judge"
+                # The judge is named first, since asking it again may still settle the case.
+                open_ = [r for r in undecided if r is not goal or self._scenario.needs_goal]
+                c.fault = "check" if open_ and all(r.decided_by == "check" for r in open_) else "judge"
             c.reason = _explain(c, undecided)
 
 

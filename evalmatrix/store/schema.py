@@ -49,6 +49,7 @@ MIGRATIONS = [
     """
     ALTER TABLE executions ADD COLUMN overloaded BOOLEAN;
     UPDATE executions SET overloaded = starts_with(reason, 'the agent was overloaded');
+    ALTER TABLE execution_criteria ADD COLUMN untested BOOLEAN DEFAULT false;
     UPDATE run_log SET details = json_merge_patch(details, '{"stopped_by": "budget"}')
         WHERE starts_with(stopped, 'the budget of');
     """,
