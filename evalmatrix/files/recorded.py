@@ -55,6 +55,7 @@ class LoggedConversation:
     goal: str | None = None
     finished: bool = True  # it ended normally, so what it lacks did not happen
     agent: str | None = None  # only where the source holds more than one
+    failure: str | None = None  # why the agent's last turn did not end normally
 
 
 @host_restored()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from evalmatrix.errors import InputError
+from evalmatrix.messages.failures import has_failed
 from evalmatrix.text import as_text, parsed
 
 _LINK_KEYS = ("tool_call_id", "tool_use_id", "call_id", "toolCallId")  # from a result to its call
@@ -15,7 +16,6 @@ _ARGUMENT_KEYS = (
     *("tool_input", "input_parameters", "inputParameters"),
 )
 _RESULT_KEYS = ("result", "output", "response", "observation", "content")
-_FAILED_STATUSES = ("error", "failed")
 # Not an empty object, which would clear a prohibition on certain arguments.
 _NOT_SHOWN = "(arguments not shown)"
 
@@ -63,13 +63,6 @@ def read_result(item: Mapping[str, Any], content: Any) -> ReportedResult:
     if content is None and error and error is not True:
         content = error
     return ReportedResult(content, has_failed(item, content), _first(item, _LINK_KEYS), _name(item))
-
-
-def has_failed(item: Mapping[str, Any], content: Any) -> bool:
-    """Whether a result is marked as a failure, by the item that holds it or in its content."""
-    if item.get("is_error") or item.get("error") or item.get("status") in _FAILED_STATUSES:
-        return True
-    return isinstance(content, Mapping) and str(content.get("type")).endswith("_error")
 
 
 def call_id(item: Mapping[str, Any]) -> Any:

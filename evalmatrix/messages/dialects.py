@@ -9,11 +9,11 @@ from evalmatrix.messages.calls import (
     ReportedCall,
     ReportedResult,
     call_id,
-    has_failed,
     read_calls,
     read_result,
 )
 from evalmatrix.messages.content import is_about_tools, read_part, without_reasoning
+from evalmatrix.messages.failures import has_failed
 from evalmatrix.messages.model import Message, Speaker
 from evalmatrix.messages.transcript import Transcript
 from evalmatrix.text import as_text, parsed

@@ -28,7 +28,8 @@ class Message:
     latency_ms: float | None = None  # on the last message of an agent turn, the time that the whole turn took
     sent_at: datetime | None = None
 
-    def to_chat(self) -> Chat:
+    def to_chat(self, *, marked: bool = False) -> Chat:
+        """`marked` adds `name` and `is_error` to a tool's result, which a provider would refuse."""
         chat: Chat = {"role": self.role, "content": self.content}
         if self.tool_calls:
             chat["content"] = self.content or None
@@ -38,6 +39,8 @@ class Message:
             ]
         if self.role == "tool":
             chat["tool_call_id"] = self.tool_call_id
+            if marked:
+                chat |= {"name": self.name, "is_error": self.is_error}
         return chat
 
 

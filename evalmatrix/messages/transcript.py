@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from evalmatrix.messages.calls import ReportedCall, ReportedResult
 from evalmatrix.messages.content import result_text, without_reasoning
+from evalmatrix.messages.failures import shows_failure
 from evalmatrix.messages.model import Message, Speaker, ToolCall
 from evalmatrix.text import as_text
 
@@ -45,4 +46,5 @@ class Transcript:
 
     def _append_result(self, result: ReportedResult, call_id: str | None, name: str | None) -> None:
         text = result_text(result.content)
-        self.messages.append(Message("tool", text, self._turn, tool_call_id=call_id, name=name, is_error=result.failed))
+        failed = result.failed or shows_failure(text)
+        self.messages.append(Message("tool", text, self._turn, tool_call_id=call_id, name=name, is_error=failed))
