@@ -34,9 +34,19 @@ _BAD_SETUP = re.compile(r"model_not_found|invalid model|api key not valid|api_ke
 class ModelError(Exception):
     """One call failed."""
 
-    def __init__(self, kind: Kind, message: str, retry_after: float | None = None) -> None:
+    def __init__(self, kind: Kind, message: str, retry_after: float | None = None, status: int | None = None) -> None:
         super().__init__(shorten(storable(scrub(message)), 500))
         self.kind, self.retry_after = kind, retry_after
+        self.status = status  # of the response, if there was one
+
+
+class ServiceError(ModelError):
+    """An HTTP agent's own failure: it was unreachable, overloaded, or (transient) gave a 5xx or dropped the line."""
+
+    @property
+    def did_nothing(self) -> bool:
+        """Whether the request was turned away before the agent could act on it."""
+        return self.kind == "unreachable" or self.status == 429
 
 
 class ForbiddenError(ModelError):

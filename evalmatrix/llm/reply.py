@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from evalmatrix.llm.errors import ModelError
+from evalmatrix.llm.errors import Kind, ModelError
 from evalmatrix.messages.content import part_type
 from evalmatrix.messages.responses import read_response
 from evalmatrix.text import as_text
@@ -21,6 +21,7 @@ class Reply:
     tokens_out: int | None = None
     cost: float | None = None
     blocked: str | None = None  # why a call that was answered, and paid for, has no usable text
+    blocked_kind: Kind = "filtered"
     message: dict[str, Any] = field(default_factory=dict)  # as sent, for providers that want their reasoning back
 
 
