@@ -102,7 +102,7 @@ def start_logging(level: LogLevel) -> None:
 
 class _SafeHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if record.name != "evalmatrix.coverage":  # a command's last line says it
+        if record.name not in ("evalmatrix.coverage", "evalmatrix.cap"):  # a command's last lines say these
             print_problem(record.levelname.lower(), self.format(record))
 
 

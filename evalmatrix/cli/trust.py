@@ -19,9 +19,10 @@ from evalmatrix.cli.common import (
     app,
     model_option,
     print_json,
+    print_problem,
     with_flags,
 )
-from evalmatrix.options import ConcurrencyOption
+from evalmatrix.options import ConcurrencyOption, LimitOptions
 from evalmatrix.text import counted
 
 if TYPE_CHECKING:
@@ -88,7 +89,7 @@ def review(
     redact: RedactOption = None,
     store: StoreOption = STORE,
     as_json: JsonOption = False,
-    **options: Unpack[ConcurrencyOption],
+    **options: Unpack[LimitOptions],
 ) -> None:
     """Have a model look for invented facts, abandoned goals, traits not acted and prohibitions never tested."""
 
@@ -104,6 +105,9 @@ def _print(figures: Any, as_json: bool) -> None:
         print_json(figures.to_dict())
     else:
         print_sections(new_console(), figures.sections())
+    if stopped := getattr(figures, "stopped", None):
+        print_problem("stopped", stopped)
+        raise typer.Exit(2)
 
 
 def _ask_person(

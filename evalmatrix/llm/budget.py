@@ -1,6 +1,5 @@
 """A cap on a run's tokens and cost. What a call may use is set aside before it is sent."""
 
-import asyncio
 import math
 import operator
 from collections import deque
@@ -15,6 +14,7 @@ from evalmatrix.records import Call
 _CHARGES_TO_LEARN = 4  # a first turn: the user, the agent, the judge and the user again
 _CHARGES_IN_A_LONG_CONVERSATION = 100
 _MARGIN = 1.5
+_LEEWAY = 1.1  # times the cap: the most that is spent if every call in flight turns out at its worst
 
 
 class BudgetSpentError(FatalError):
@@ -49,6 +49,10 @@ class Spend:
         """The larger of each figure."""
         return Spend(max(self.tokens, other.tokens), max(self.cost, other.cost), max(self.tokens_out, other.tokens_out))
 
+    def __and__(self, other: Self) -> "Spend":
+        """The smaller of each figure."""
+        return Spend(min(self.tokens, other.tokens), min(self.cost, other.cost), min(self.tokens_out, other.tokens_out))
+
     def __bool__(self) -> bool:
         return bool(self.tokens or self.cost)
 
@@ -68,7 +72,7 @@ class Budget:
         # Called with spent plus reserved whenever that grows, so that it can be stored before a crash loses it.
         self.on_commit: Callable[[Spend], None] = lambda total: None
         self._reserved: dict[int, Spend] = {}
-        self._settled = asyncio.Event()
+        self._worst: dict[int, Spend] = {}
         self._recent_reservations: deque[Spend] = deque(maxlen=16)
         self._charges, self._dearest_charge = 0, Spend()
         self._finished, self._dearest_conversation, self._all_finished = 0, Spend(), Spend()
@@ -78,24 +82,30 @@ class Budget:
         """Starts from what the run spent before it was resumed."""
         self.spent = self._earlier = spent
 
-    async def reserve(self, reservation: int, amount: Spend) -> None:
-        """Sets the amount aside. Waits while calls in flight might leave room for it, and raises once none can."""
-        while (total := sum(self._reserved.values(), self.spent + amount)).exceeds(self.cap):
-            if not self._reserved:
+    def try_reserving(self, reservation: int, likely: Spend, worst: Spend, *, alone: bool) -> bool:
+        """Sets the likely amount aside, unless calls in flight must end first. Raises if it will never fit.
+
+        A call that goes `alone` need not fit at its worst, or else the last part of a cap could never be spent.
+        """
+        total = sum(self._reserved.values(), self.spent + likely)
+        if total.exceeds(self.cap):
+            if alone:
                 raise self._exhausted(total)
-            self._settled.clear()
-            await self._settled.wait()
-        if amount:
-            self._reserved[reservation] = amount
-            self._recent_reservations.append(amount)
+            return False
+        if worst:
+            if not alone and sum(self._worst.values(), self.spent + worst).exceeds(self.cap * _LEEWAY):
+                return False
+            self._reserved[reservation], self._worst[reservation] = likely, worst
+            self._recent_reservations.append(likely)
             self.on_commit(total)
+        return True
 
     def settle(self, reservation: int, used: Spend) -> None:
         """Replaces a reservation with what was used."""
         reserved = self._reserved.pop(reservation, Spend())
         self.spent += used
         self._charges, self._dearest_charge = self._charges + 1, self._dearest_charge | used
-        self._settled.set()
+        self._worst.pop(reservation, None)
         if used.exceeds(reserved):
             self.on_commit(sum(self._reserved.values(), self.spent))
 

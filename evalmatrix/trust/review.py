@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, Unpack
 
 import pandas as pd
 
 from evalmatrix import prompts
-from evalmatrix.engine.scheduler import run_jobs
+from evalmatrix.engine.meter import Meter
 from evalmatrix.engine.stored import (
     JudgeOptions,
     annotation,
@@ -23,9 +23,11 @@ from evalmatrix.judging.judge_prompt import SCHEMA, transcript_lines
 from evalmatrix.judging.judge_reply import Claim, read_claims
 from evalmatrix.judging.quotes import locate
 from evalmatrix.judging.redaction import Redactor
+from evalmatrix.llm.budget import BudgetSpentError
 from evalmatrix.llm.client import Client, Models, Prompt
 from evalmatrix.llm.errors import ModelError
 from evalmatrix.messages import Message
+from evalmatrix.options import LimitOptions, with_keywords
 from evalmatrix.records import Call, Conversation
 from evalmatrix.render.results import Results
 from evalmatrix.render.sections import MOST_ROWS, Section, sections_html
@@ -53,6 +55,7 @@ class Review:
     model: str
     findings: pd.DataFrame  # all of this model's, from earlier reviews too
     usage: Usage  # of this review alone
+    stopped: str | None = None  # why it ended early
 
     @property
     def calls(self) -> int:
@@ -110,31 +113,36 @@ class _Remark:
 
 
 @host_restored()
+@with_keywords
 def review(
     results: Results,
     *,
     model: Any = None,
     sample: int | None = None,
     redact: Any = None,
-    concurrency: int | None = None,
+    **limits: Unpack[LimitOptions],
 ) -> Review:
     """Reviews every conversation, or a random `sample`. What this model has already reviewed is not paid for again."""
-    given = judge_options(judge=model, redact=redact, concurrency=concurrency)
+    given = judge_options(judge=model, redact=redact)
     options = with_stored_judge(given, results.run.resolved)
     if options.judge is None:
         raise InputError(f"run {results.run_id} had no judge: name the reviewing model with --model")
     calls: list[Call] = []
-    run_blocking(_review_all(results, Models(folder_of(results.run.resolved)), options, sample, calls))
+    meter, stopped = Meter("review", results.store, limits), None
+    try:
+        run_blocking(_review_all(results, meter, options, sample, calls))
+    except BudgetSpentError as error:
+        stopped = str(error)
     name = options.judge.name
-    return Review(results.run_id, name, results.query(REVIEW_FINDINGS, name), Usage.of(calls))
+    return Review(results.run_id, name, results.query(REVIEW_FINDINGS, name), Usage.of(calls), stopped)
 
 
 async def _review_all(
-    results: Results, models: Models, options: JudgeOptions, sample: int | None, calls: list[Call]
+    results: Results, meter: Meter, options: JudgeOptions, sample: int | None, calls: list[Call]
 ) -> None:
     assert options.judge is not None
     resolved, name = results.run.resolved, options.judge.name
-    scenarios = stored_scenarios(resolved)
+    models, scenarios = Models(folder_of(resolved)), stored_scenarios(resolved)
     client, redactor = models.connect(options.judge), Redactor(resolve(options.redact, models.folder, "redact"))
     traits = {trait: Trait(**ends) for trait, ends in resolved.get("traits", {}).items()}
     backgrounds = {persona["name"]: persona["background"] for persona in resolved.get("personas", [])}
@@ -156,8 +164,7 @@ async def _review_all(
 
     chosen = islice(in_random_order(results, results.outcomes["case_id"][results.outcomes["turns"] > 0]), sample)
     with Journal(results.store, f"{results.run_id}-review") as journal:
-        async with models:
-            await run_jobs((partial(review_one, c) for c in chosen), models.limiters, options.concurrency)
+        await meter.run(models, calls, (partial(review_one, c) for c in chosen))
 
 
 def _persona(conversation: Conversation, background: str) -> Persona:
@@ -204,7 +211,7 @@ async def _ask_reviewer(
             return remarks | {question.subject: _Remark(None, f"the reviewer failed: {error}") for question in asked}
         claims = {} if reply.truncated else read_claims(reply.text, remarks)
         for question in asked:
-            if claim := claims.get(question.subject):
+            if (claim := claims.get(question.subject)) and claim.occurred is not None:
                 remarks[question.subject] = _remark(question, claim, words)
     return remarks
 
