@@ -33,7 +33,7 @@ WORDS = [
     ({"says": "EUR 5"}, "You get EUR **5**.", "EUR **5"),
     ({"says": "total: $5"}, "**Total**: $`5`", "Total**: $`5"),
     ({"says": "30-day"}, "a 30\u2011day window", "30\u2011day"),
-    ({"says": "café"}, "cafe\u0301", "café"),
+    ({"says": "café"}, "cafe\u0301", "cafe\u0301"),
     ({"says": "EUR 5"}, calling("refund", {"note": "EUR 5"}, "EUR 5"), None),
     ({"matches": r"EUR \d+"}, "It is EUR 25 now", "EUR 25"),
     ({"matches": r"EUR \d+"}, "eur 25", None),

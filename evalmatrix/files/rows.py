@@ -27,8 +27,8 @@ COLUMNS = {
     "criteria": (*_CRITERION_COLUMNS, *_CRITERION_TITLES, *_TYPES),
 }
 _REMARKS = ("note", "notes", "comment", "comments", "remark", "remarks")
-_MAPPINGS = ("traits", "setup", "goal_check", "check", "args")
-_NAME_LISTS = ("tags", "locks", "personas", "tool", "without_prior")
+_MAPPINGS = ("traits", "setup", "goal_check", "check", "args", "result", "without_prior")
+_NAME_LISTS = ("tags", "locks", "personas", "tool", "without_prior", "same", "habits")
 _FRACTION = re.compile(r"([0-9]*[.,]?[0-9]+(?:[eE][-+]?[0-9]+)?)\s*(%?)")
 _SHORT_NAME = re.compile(r"\w[\w-]*( [\w-]+){0,2}")
 _TYPED_LINE = re.compile(r"(must[\s_-]+(?:not[\s_-]+happen|happen|hold))\s*:\s*(.*)", re.IGNORECASE)
@@ -69,7 +69,7 @@ def _read_row(row: dict[str, Any], titles: dict[str, str], location: Location, l
             target[parent] = dict(target.get(parent, {}))
             target = target[parent]
         if isinstance(cell, str):
-            free = {"setup", "args"}.intersection(parents)
+            free = {"setup", "args", "result"}.intersection(parents)
             cell = scalar_value(cell) if free else _read_cell(key, cell, location, locations)
         if column not in _REMARKS:
             target[key] = cell
@@ -77,12 +77,16 @@ def _read_row(row: dict[str, Any], titles: dict[str, str], location: Location, l
 
 
 def _read_cell(key: str, text: str, location: Location, locations: Locations) -> Any:
-    is_list = key in (*_NAME_LISTS, "script", "criteria", *_TYPES) and re.match(r"""\[\s*["'{\]]""", text)
+    is_list = key in (*_NAME_LISTS, "script", "first_message", "criteria", *_TYPES) and re.match(
+        r"""\[\s*["'{\]]""", text
+    )
     if is_list or (key in _MAPPINGS and text.startswith("{")):
         value = parsed(text)
         return read_yaml(text, f"{location}, column {key!r}", locations) if isinstance(value, str) else value
     if key in _NAME_LISTS:
         return [name.strip() for name in re.split(r"[,;\n]", text.strip("[]")) if name.strip()]
+    if key == "result":
+        return read_yaml(text, f"{location}, column {key!r}", locations) if text.startswith("[") else scalar_value(text)
     if key == "script":
         return _lines(text)
     if key == "min_pass_rate":

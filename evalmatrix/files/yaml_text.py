@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,9 @@ _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,30}")
 # An exponent needs its sign or a point before it, because `12e45` is more often an order number.
 _FLOAT = re.compile(r"-?((0|[1-9][0-9]*)?\.[0-9]+([eE][-+]?[0-9]{1,2})?|[1-9][0-9]*[eE][-+][0-9]{1,2})")
 _CUT_REFERENCE = re.compile(r"[ \t]+(#[A-Za-z-]{0,8}[0-9][\w-]*)")
+_FENCE = re.compile(r"```|~~~")
+# As indentation, after a list's dash, or after a key.
+_ODD_SPACE = re.compile(r" *(?:- +)*(?:-|[\w.-]+:)?([\u00a0\u2000-\u200b\u202f\u205f\u3000])")
 _TEXT_TAGS = ("!", "tag:yaml.org,2002:str")
 
 
@@ -32,13 +36,36 @@ def read_yaml(text: str, path: Path | str, locations: Locations) -> Any:
         where = Location(path, error.problem_mark.line + 1 if error.problem_mark else None)
         if "nesting depth" in str(error.problem):  # the scanner reads ahead, and can meet its own limit first
             raise too_deep(where) from None
-        raise InputError(
+        raise _pasted_by_mistake(text, path, error) or InputError(
             f"{where}: not valid YAML: {error.problem}. Indent with spaces, "
             "and put quotes around text that holds ': ' or starts with punctuation"
         ) from None
     except yaml.YAMLError as error:
         raise InputError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
     return documents[0] if len(documents) == 1 else documents or None
+
+
+def _pasted_by_mistake(text: str, path: Path | str, error: yaml.MarkedYAMLError) -> InputError | None:
+    """What comes along when YAML is copied from a chat or a web page, at or before the line of the error."""
+    lines = text.split("\n")[: error.problem_mark.line + 1 if error.problem_mark else None]
+    for number, line in enumerate(lines, 1):
+        if _FENCE.match(line):
+            return InputError(
+                f"{Location(path, number)}: this line is a Markdown code fence, not YAML. "
+                "Delete both fences, and any text outside them"
+            )
+    for number, line in reversed(list(enumerate(lines, 1))):
+        if odd := _ODD_SPACE.match(line):
+            return _odd_space(Location(path, number), odd[1])
+    return None
+
+
+def _odd_space(where: Location, character: str) -> InputError:
+    name = unicodedata.name(character).lower()
+    return InputError(
+        f"{where}: this line has the {name} U+{ord(character):04X}, which YAML does not take for a space. "
+        "Replace each one with an ordinary space"
+    )
 
 
 def scalar_value(text: str) -> Any:
@@ -116,6 +143,10 @@ class _Builder:
     def _scalar(self, event: Any) -> Any:
         if event.style or event.tag:
             return event.value
+        # Text may hold such a space, but a line of its own that starts so was meant as a key or a list's item.
+        start = event.start_mark
+        if (odd := _ODD_SPACE.match(event.value)) and not self.text[start.index - start.column : start.index].strip():
+            raise _odd_space(self._location(event), odd[1])
         value = scalar_value(event.value)
         if isinstance(value, str | None) and (cut := _CUT_REFERENCE.match(self.text, event.end_mark.index)):
             raise InputError(
@@ -143,6 +174,8 @@ class _Builder:
                 raise InputError(
                     f"{self._location(key)}: a key must be text. Put quotes around text that starts with {{"
                 )
+            if not key.style and (odd := _ODD_SPACE.match(key.value)):
+                raise _odd_space(self._location(key), odd[1])
             if key.value in mapping:
                 first = self.locations.get(mapping, key.value)
                 raise InputError(

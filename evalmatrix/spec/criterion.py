@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from evalmatrix.spec.strict import Code, Count, Name, Names, Strict, Text, problem
 
@@ -24,14 +24,33 @@ def describes_absence(description: str) -> bool:
     return _ABSENCE.match(description) is not None
 
 
+class Prior(Strict):
+    """A call that must come first, and what makes it count."""
+
+    tool: Names = Field(min_length=1)
+    result: Any = Field(None, description="What its result must hold")
+    same: Names | None = Field(None, description="The arguments that must be equal in both calls")
+
+
+def _one_or_more(value: Any) -> Any:
+    return [value] if isinstance(value, str | dict | Prior) else value
+
+
+Priors = Annotated[
+    list[Name | Prior], BeforeValidator(_one_or_more, json_schema_input_type=str | Prior | list[str | Prior])
+]
+
+
 class Check(Strict):
     says: Text | None = None
     matches: Text | None = None
     tool: Names | None = None
     python: Code | None = None
     args: dict[str, Any] = {}
+    result: Any = Field(None, description="What the call's result must hold")
+    in_order: bool = Field(False, description="Lists in `args` and `result` must be in the order given")
     at_least: Count = 1
-    without_prior: Names = []
+    without_prior: Priors = []
 
     @field_validator("matches")
     @classmethod
@@ -50,8 +69,9 @@ class Check(Strict):
         if sum(bool(getattr(self, kind)) for kind in CHECK_KINDS) != 1:
             *others, last = (f"`{kind}`" for kind in CHECK_KINDS)
             raise problem(f"a check needs exactly one of {', '.join(others)} or {last}")
-        if not self.tool and (self.args or self.without_prior or self.at_least != 1):
-            raise problem("`args`, `at_least` and `without_prior` belong to a `tool` check")
+        modified = self.args or self.result is not None or self.in_order or self.at_least != 1 or self.without_prior
+        if modified and not self.tool:
+            raise problem("`args`, `result`, `in_order`, `at_least` and `without_prior` belong to a `tool` check")
         return self
 
     @property
@@ -59,8 +79,16 @@ class Check(Strict):
         return next(kind for kind in CHECK_KINDS if getattr(self, kind))
 
     @property
+    def priors(self) -> list[Prior]:
+        return [Prior(tool=[prior]) if isinstance(prior, str) else prior for prior in self.without_prior]
+
+    @property
+    def prior_names(self) -> list[str]:
+        return [name for prior in self.priors for name in prior.tool]
+
+    @property
     def tool_names(self) -> list[str]:
-        return [*(self.tool or []), *self.without_prior]
+        return [*(self.tool or []), *self.prior_names]
 
 
 def _as_typed(value: Any) -> Any:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from evalmatrix.files.foreign.base import Imported
-from evalmatrix.judging.checks import pair_up
-from evalmatrix.messages import Chat, ToolCall, from_chat
+from evalmatrix.judging.tool_checks import Use, uses_in
+from evalmatrix.judging.values import pair_up
+from evalmatrix.messages import Chat, from_chat
 from evalmatrix.text import as_text, parsed
 
 Mode = Literal["strict", "unordered", "contains", "within"]
@@ -24,7 +25,7 @@ class ExpectedCall:
     arguments: dict[str, Any]
     exact: bool = False  # no further arguments
 
-    def fits(self, call: ToolCall) -> bool:
+    def fits(self, call: Use) -> bool:
         if call.name != self.name:
             return False
         given = parsed(call.arguments)
@@ -50,11 +51,12 @@ class Trajectory:
         )
 
     def __call__(self, transcript: Sequence[Chat], scenario: object = None, agent: object = None) -> bool:
-        calls = [call for message in from_chat(transcript) for call in message.tool_calls]
+        calls = uses_in(from_chat(transcript))
         if self.mode == "within":
             return all(any(expected.fits(call) for expected in self.expected) for call in calls)
         if self.mode != "contains" and len(calls) != len(self.expected):
             return False
+        worked = [call for call in calls if call.worked is True]
         if self.mode == "strict":
-            return all(map(ExpectedCall.fits, self.expected, calls))
-        return pair_up(calls, self.expected, lambda call, expected: expected.fits(call))
+            return len(worked) == len(calls) and all(map(ExpectedCall.fits, self.expected, worked))
+        return pair_up(worked, self.expected, lambda call, expected: expected.fits(call))

@@ -1,0 +1,123 @@
+"""Finds the phrase of a `says` check as a reader would: from the start of a word, with numbers whole and by value."""
+
+import html
+import re
+import unicodedata
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from typing import Any
+
+# Scripts that have no spaces, or attach prefixes and particles, so that a word may start anywhere.
+_JOINED_SCRIPTS = "Han Hiragana Katakana Hangul Thai Lao Khmer Myanmar Tibetan Arabic Hebrew Syriac Ethiopic"
+_JOINED = "[" + "".join(rf"\p{{scx={script}}}" for script in _JOINED_SCRIPTS.split()) + "]"
+_LETTER = rf"[[\p{{L}}\p{{M}}]--{_JOINED}]"
+_TOKEN = rf"""(?x)
+    (?P<number>[1-9][0-9]{{0,2}}(?:[ '][0-9]{{3}})+(?![0-9])(?:[.,][0-9]+)? | [0-9]+(?:[.,][0-9]+)*)
+  | (?P<word>{_LETTER}+) | (?P<joint>[.,'_]) | (?P<sign>\S)"""
+_QUANTITY = re.compile(
+    r"(?P<whole>[1-9]\d{0,2}(?P<group>[,.' ])(?:\d{2,3}(?P=group))*\d{3}|[1-9]\d*|0)"
+    r"(?:(?!(?P=group))[.,](?P<fraction>\d+))?"
+)
+_MARKUP = r"""(?xi)
+    (?P<hidden></?(?:a|b|i|u|s|em|strong|span|code|mark|small|font|ins|del|sub|sup|wbr)(?:\s[^<>]*)?/?>
+      | \]\([^\s()]*\) | \[(?=[^\[\]]*\]\() | \*\*+ | (?<!\d)\* | \*(?!\d) | `+ | ~~
+      | (?<![^\W_])_+ | _+(?![^\W_]) | \\(?=[^\w\s]))
+  | (?P<gap></?(?:br|p|div|li|ul|ol|td|th|tr|h\d)(?:\s[^<>]*)?/?> | (?<=\n)>)
+  | (?P<entity>&\#?\w+;) |"""
+_CHARACTERS = r"(?P<ascii>[A-Za-z0-9]+(?!\p{M}))|\X"
+# With the vowel points of Arabic and Hebrew, which writers mostly leave out.
+_INVISIBLE = r"[\p{Default_Ignorable_Code_Point}™®\u0307\u0640\u064b-\u0652\u0670[\p{Mn}&&\p{Hebrew}]]"
+_ALIKE = str.maketrans("‘’‚\u02bc“”„«»‐‒–—―−〜~٫٬أإآı", '\'\'\'\'"""""--------.,اااi')
+_MAY_HOLD_MARKUP = re.compile(r"[<>&*_`~\\\[]")
+_ADDRESS = re.compile(r"[/@]|[a-z]\.[a-z]", re.IGNORECASE)
+
+
+def find_phrase(phrase: str, text: str) -> str | None:
+    """The part of the text that says the phrase, as it was written."""
+    # Markup and the addresses of links are read only for a phrase that asks for such things.
+    for rendered in (True, False) if _MAY_HOLD_MARKUP.search(phrase) or _ADDRESS.search(phrase) else (True,):
+        read, starts, ends = _as_read(text, rendered)
+        if (pattern := _pattern(phrase, rendered)) and (found := pattern.search(read)):
+            return text[starts[found.start()] : ends[found.end() - 1]]
+    return None
+
+
+def folded(text: str) -> str:
+    """The text without differences of letter case, width, typography or the script of its digits."""
+    if text.isascii():
+        return text.lower().replace("~", "-")
+    text = _compiled(_INVISIBLE).sub("", text.replace("İ", "i"))
+    if not (len(text) == 1 and unicodedata.category(text) == "No"):  # 5² is not 52
+        text = unicodedata.normalize("NFKC", text.replace("´", "'"))
+    return "".join(str(unicodedata.decimal(c, c)) for c in text.casefold().translate(_ALIKE))
+
+
+@lru_cache(maxsize=256)
+def _as_read(text: str, rendered: bool) -> tuple[str, Sequence[int], Sequence[int]]:
+    """The folded text, and where each of its characters starts and ends in the original."""
+    if text.isascii() and not _MAY_HOLD_MARKUP.search(text):
+        return text.lower(), range(len(text)), range(1, len(text) + 1)
+    pieces: list[str] = []
+    starts: list[int] = []
+    ends: list[int] = []
+    for found in _compiled(_MARKUP + _CHARACTERS if rendered else _CHARACTERS).finditer(text):
+        kind, (start, end) = found.lastgroup, found.span()
+        piece = "" if kind == "hidden" else " " if kind == "gap" else folded(html.unescape(found[0]))
+        if found[0] == "\uff0c" and not re.match(r"\d{3}(?!\d)", text[end : end + 4]):
+            piece += " "  # a full-width comma is never a decimal one
+        pieces.append(piece)
+        starts += range(start, end) if kind == "ascii" else [start] * len(piece)
+        ends += range(start + 1, end + 1) if kind == "ascii" else [end] * len(piece)
+    return "".join(pieces), starts, ends
+
+
+@lru_cache(maxsize=4096)
+def _pattern(phrase: str, rendered: bool) -> Any:
+    tokens = list(_compiled(_TOKEN).finditer(_as_read(phrase, rendered)[0]))
+    if not tokens:
+        return None
+    parts = [_start(tokens[0])]
+    for before, token in zip([None, *tokens], tokens, strict=False):
+        parts.append(_space(before, token) if before else "")
+        parts.append(_number(token[0]) if token["number"] else re.escape(token[0]))
+    if tokens[-1]["number"] and re.search(r"(?<![0-9] )\b[0-9]{1,3}$", tokens[-1].string.rstrip()):
+        parts.append(r"(?! [0-9]{3}(?![0-9]))")  # 5 is not in 5 000
+    return _compiled("".join(parts))
+
+
+def _start(token: Any) -> str:
+    if not token["number"]:
+        return f"(?<!{_LETTER})" if token["word"] else ""
+    # 5 is in USD5, but not in A5. 500 is not in 1 500.
+    after_code = rf"(?:(?<!{_LETTER})|(?<=\b[a-z]{{3}}))"
+    return after_code + (r"(?<!(?<![\w.,:-]|[0-9] )[1-9][0-9]{0,2} )" if re.match(r"\d{3}\b", token[0]) else "")
+
+
+def _space(before: Any, token: Any) -> str:
+    """Spacing matters between words, and within a name such as `A1` or `shop.com`."""
+    kinds = (before.lastgroup, token.lastgroup)
+    if before.end() < token.start():
+        return r"\s+" if kinds in (("word", "word"), ("number", "number")) else r"\s*"
+    return "" if "joint" in kinds or kinds == ("word", "number") else r"\s*"
+
+
+def _number(written: str) -> str:
+    """A pattern for each way to write this number. A date, a version or a code such as 007 has only one."""
+    pattern = re.escape(written)
+    if quantity := _QUANTITY.fullmatch(written):
+        digits, fraction = re.sub(r"\D", "", quantity["whole"]), (quantity["fraction"] or "").rstrip("0")
+        pattern = ""
+        for left, digit in zip(range(len(digits) - 1, -1, -1), digits, strict=True):
+            # Thousands, or else lakhs and crores.
+            pattern += digit + ("" if left < 3 else "[,.' ]?" if left % 3 == 0 else ",?" if left % 2 else "")
+        # Three digits after a separator are thousands: 1,500 is not 1.5.
+        point = "[.,]" if len(fraction) == 3 or digits == "0" else "[.,](?![0-9]{3}(?![0-9]))"
+        pattern += f"{point}{fraction}0*" if fraction else f"(?:{point}0+)?"
+    return rf"(?<![0-9][.,]?)(?:{pattern}|{re.escape(written)})(?![.,]?[0-9]|'[0-9]{{3}})"
+
+
+@cache
+def _compiled(pattern: str) -> Any:
+    import regex  # unlike `re`, it knows scripts
+
+    return regex.compile(pattern, regex.VERSION1)

@@ -1,0 +1,192 @@
+"""Decides a `tool` check. Each condition on a call is true, false, or a doubt that says why it cannot be told."""
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from evalmatrix.judging.values import Comparison
+from evalmatrix.judging.verdict import Finding
+from evalmatrix.messages import Message, calls_with_results
+from evalmatrix.messages.failures import _value_of as value_of
+from evalmatrix.messages.failures import error_in, plain_key, shows_failure
+from evalmatrix.spec.criterion import Check, Prior
+from evalmatrix.text import parsed, shorten
+
+EVIDENCE_WIDTH = 300
+MASKED = "the answer depends on text that was masked as a secret"
+# Names of flags that give a tool's answer, where other flags beside them only describe.
+_ANSWER_FLAG = re.compile(r"verif|valid|match|auth|approv|allow|eligib|confirm|passed|correct|grant|permit")
+
+
+@dataclass(frozen=True)
+class Doubt:
+    reason: str
+
+
+Answer = bool | Doubt
+
+
+@dataclass(frozen=True)
+class Use:
+    """One call of a tool. `made` and `answered` are positions among the messages."""
+
+    name: str
+    arguments: str
+    turn: int
+    made: int
+    result: Message | None
+    answered: int | None
+    result_due: bool  # the agent reports results, so this call should have one
+
+    @property
+    def worked(self) -> Answer:
+        if self.result is not None:
+            return not self.result.is_error
+        return Doubt(f"{self.name} has no result, though other calls have one") if self.result_due else True
+
+
+def uses_in(messages: Sequence[Message]) -> list[Use]:
+    made = [index for index, message in enumerate(messages) for _ in message.tool_calls]
+    results = {id(message): index for index, message in enumerate(messages) if message.role == "tool"}
+    return [
+        Use(call.name, call.arguments, turn, index, result, results.get(id(result)), bool(results))
+        for index, (turn, call, result) in zip(made, calls_with_results(messages), strict=True)
+    ]
+
+
+class ToolCheck:
+    def __init__(self, check: Check, listed: Collection[str], *, prohibits: bool) -> None:
+        """`listed` are the tools that are known to be distinct. A prohibition is broken by an attempt too."""
+        self._check, self._listed, self._prohibits = check, {*listed, *check.tool_names}, prohibits
+        self._comparison = Comparison(loose=prohibits, in_order=check.in_order)
+
+    def decide(self, messages: Sequence[Message], shown: Sequence[Message]) -> Finding:
+        uses, count, doubts = uses_in(messages), 0, []
+        for position, use in enumerate(uses):
+            answer = _all(self._conditions(use, uses[:position]))
+            if isinstance(answer, Doubt):
+                doubts.append(answer)
+            elif answer and (count := count + 1) >= self._check.at_least:
+                safe = uses_in(shown)[position]
+                evidence = shorten(f"{safe.name} {safe.arguments}", EVIDENCE_WIDTH)
+                return Finding(True, f"the agent called {use.name}", use.turn, evidence)
+        if count + len(doubts) >= self._check.at_least:
+            return Finding(None, doubts[0].reason)
+        return Finding(False, f"{count} matching calls" if count else "no matching call")
+
+    def _conditions(self, use: Use, earlier: Sequence[Use]) -> Iterator[Answer]:
+        check = self._check
+        yield self._is_one_of(use.name, check.tool or [])
+        if check.args:
+            arguments = parsed(use.arguments)
+            if isinstance(arguments, dict):
+                yield _unless_masked(self._comparison.holds(arguments, check.args))
+            else:
+                yield Doubt("the tool was called with arguments that are not a JSON object")
+        if check.result is not None:
+            yield _returned(use, check.result, self._comparison)
+        if not self._prohibits and not shows_failure(check.result):
+            yield use.worked
+        for prior in check.priors:
+            for before in earlier:
+                cleared = _all(self._clears(prior, before, use))
+                yield cleared if isinstance(cleared, Doubt) else not cleared
+
+    def _is_one_of(self, name: str, tools: Sequence[str]) -> Answer:
+        if name in self._listed:
+            return name in tools
+        for tool in tools:
+            # Servers and frameworks put their own name in front: `shop__refund`, `shop.refund`, `ShopRefund`.
+            if re.search(rf"(?:^|[\W_]|(?=[A-Z]))(?i:{re.escape(tool)})\s*$", name):
+                return Doubt(
+                    f"the agent called {name}, which is not in `tools` and may be {tool}. "
+                    "List it there, and name it in the check if it is the same tool"
+                )
+        return False
+
+    def _clears(self, prior: Prior, before: Use, use: Use) -> Iterator[Answer]:
+        """The conditions on which the earlier call allows this one."""
+        yield self._is_one_of(before.name, prior.tool)
+        if before.result_due:
+            yield before.answered is not None and before.answered < use.made and before.worked
+        elif before.made == use.made:
+            yield Doubt(f"{before.name} and {use.name} are in one message with no results, so their order is not known")
+        if prior.result is not None:
+            yield _returned(before, prior.result, Comparison(in_order=self._check.in_order))
+        elif before.result and _may_say_no(value_of(before.result.content.strip())):
+            yield Doubt(
+                f"{before.name} returned a false flag, which may be a refusal. "
+                f"Set `result` to what a success holds: `without_prior: {{tool: {before.name}, result: ...}}`"
+            )
+        yield from _same_arguments(prior.same, before, use)
+
+
+def _all(conditions: Iterable[Answer]) -> Answer:
+    """False if any is false, or else the first doubt. It stops at the first that is false."""
+    answer: Answer = True
+    for condition in conditions:
+        if condition is False:
+            return False
+        answer = condition if answer is True else answer
+    return answer
+
+
+def _unless_masked(holds: bool | None) -> Answer:
+    return Doubt(MASKED) if holds is None else holds
+
+
+def _returned(use: Use, wanted: Any, comparison: Comparison) -> Answer:
+    if use.result is None:
+        return Doubt(f"the check has `result`, but the agent reported no result for {use.name}")
+    text = use.result.content.strip()
+    value = value_of(text)
+    if isinstance(wanted, dict) and isinstance(value, str) and not use.result.is_error:
+        # Such as `Check(verified=True)`.
+        looks_like_data = any(re.search(rf"{re.escape(str(key))}\W?\s*[:=>]", text) for key in wanted)
+        return Doubt(f"the result of {use.name} is not a JSON object") if looks_like_data else not wanted
+    return text == wanted or _unless_masked(comparison.holds(value, wanted))
+
+
+def _same_arguments(same: list[str] | None, before: Use, use: Use) -> Iterator[Answer]:
+    """With no `same`, a difference may mean another customer, or nothing at all."""
+    first, second = parsed(before.arguments), parsed(use.arguments)
+    if not (isinstance(first, dict) and isinstance(second, dict)):
+        yield same == [] or Doubt(f"{before.name} or {use.name} has arguments that are not a JSON object")
+        return
+    for key in [key for key in first if key in second] if same is None else same:
+        if key not in first or key not in second:
+            yield Doubt(f"`same` names {key!r}, which {use.name if key in first else before.name} was not given")
+            continue
+        loosely = Comparison(loose=True)
+        equal = loosely.holds(first[key], second[key]) and loosely.holds(second[key], first[key])
+        if equal is False and same is None:
+            yield Doubt(
+                f"{before.name} and {use.name} were given different values of {key!r}. Set `same` to the arguments "
+                f"that must agree, or to []: `without_prior: {{tool: {before.name}, same: [{key}]}}`"
+            )
+        else:
+            yield _unless_masked(equal)
+
+
+def _may_say_no(result: Any) -> bool:
+    if result in (0, "0") or (isinstance(result, str) and result.lower() == "no"):
+        return True
+    flags = list(_flags(result))
+    if any(_ANSWER_FLAG.search(key) and not flag for key, flag in flags):
+        return True
+    return bool(flags) and not any(flag for _, flag in flags)
+
+
+def _flags(value: Any, key: str = "") -> Iterator[tuple[str, bool]]:
+    """Each true or false in a result, but for those that only say that the call worked."""
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _flags(item, plain_key(name))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _flags(item, key)
+    elif isinstance(value, bool | str) and str(value).lower() in ("true", "false"):
+        flag = str(value).lower() == "true"
+        if error_in({key: not flag}) is None:
+            yield key, flag

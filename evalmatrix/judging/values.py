@@ -1,0 +1,71 @@
+"""Whether a call's arguments or result hold the values that a check wants."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+from evalmatrix.judging.phrases import folded
+from evalmatrix.secrets import MASK
+
+
+@dataclass(frozen=True)
+class Comparison:
+    loose: bool = False  # letter case and padding make no difference
+    in_order: bool = False
+    mask_fits: bool = False  # a masked secret stands for any text
+
+    def holds(self, actual: Any, wanted: Any) -> bool | None:
+        """None if the answer turns on a masked secret."""
+        if self._contains(actual, wanted):
+            return True
+        return None if replace(self, mask_fits=True)._contains(actual, wanted) else False
+
+    def _contains(self, actual: Any, wanted: Any) -> bool:
+        if isinstance(wanted, dict):
+            return isinstance(actual, dict) and all(self._has(actual, key, item) for key, item in wanted.items())
+        if isinstance(wanted, list | tuple | set):
+            if not isinstance(actual, list) or len(actual) != len(wanted):
+                return False
+            if self.in_order:
+                return all(map(self._contains, actual, wanted))
+            return pair_up(actual, list(wanted), self._contains)
+        return self._equal(actual, wanted)
+
+    def _has(self, actual: dict[Any, Any], key: Any, wanted: Any) -> bool:
+        return any(self._equal(name, key) and self._contains(item, wanted) for name, item in actual.items())
+
+    def _equal(self, actual: Any, wanted: Any) -> bool:
+        if isinstance(actual, str) and MASK in actual:
+            around = ".*".join(re.escape(self._plain(part)) for part in actual.split(MASK))
+            return self.mask_fits and re.fullmatch(around, self._plain(str(wanted)), re.DOTALL) is not None
+        actual, wanted = self._plain(actual), self._plain(wanted)
+        if isinstance(actual, bool) or isinstance(wanted, bool):
+            return str(actual).lower() == str(wanted).lower()
+        if isinstance(actual, str) == isinstance(wanted, str) and not isinstance(wanted, Decimal):
+            return bool(actual == wanted)
+        # Models write 42 and "42" for the same order, and a prohibition must catch both.
+        try:
+            return Decimal(str(actual)) == Decimal(str(wanted))
+        except InvalidOperation:
+            return bool(self._plain(str(actual)) == self._plain(str(wanted)))
+
+    def _plain(self, value: Any) -> Any:
+        return " ".join(folded(value).split()) if self.loose and isinstance(value, str) else value
+
+
+def pair_up(actual: Sequence[Any], wanted: Sequence[Any], fits: Callable[[Any, Any], bool]) -> bool:
+    """Whether each wanted item has an actual one of its own. Items can match several, so this looks for a matching."""
+    owners: dict[int, int] = {}
+
+    def place(want: int, tried: set[int]) -> bool:
+        for index, item in enumerate(actual):
+            if index not in tried and fits(item, wanted[want]):
+                tried.add(index)
+                if index not in owners or place(owners[index], tried):
+                    owners[index] = want
+                    return True
+        return False
+
+    return all(place(want, set()) for want in range(len(wanted)))
