@@ -141,7 +141,7 @@ Place = tuple[str | int, ...]
 
 def refuse_unlisted_tools(tools: Sequence[str], shared: Sequence[Criterion], scenarios: Sequence[Scenario]) -> None:
     for place, check in _checks(shared, scenarios):
-        for key, names in (("tool", check.tool or []), ("without_prior", check.without_prior)):
+        for key, names in (("tool", check.tool or []), ("without_prior", check.prior_names)):
             if unknown := [name for name in names if name not in tools]:
                 raise problem(f"unknown tool {unknown[0]!r}. {suggest(unknown[0], tools)}", *place, key)
 

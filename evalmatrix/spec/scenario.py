@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from evalmatrix.records import Brief
 from evalmatrix.spec.criterion import Check, Criterion
-from evalmatrix.spec.strict import Count, Fraction, Name, Names, Strict, Text, problem, refuse_duplicates
+from evalmatrix.spec.strict import Count, Fraction, Name, Names, Strict, Text, listed, problem, refuse_duplicates
 
 
 class Scenario(Strict):
@@ -43,6 +43,11 @@ class Scenario(Strict):
     @property
     def brief(self) -> Brief:
         return Brief(goal=self.goal or "", context=self.context)
+
+    @property
+    def opening(self) -> list[str]:
+        """The fixed messages after which the simulated user takes over."""
+        return list(listed(self.first_message or []))
 
     @property
     def has_goal(self) -> bool:
