@@ -82,7 +82,7 @@ class PlannedCase:
     variation: int = 0
     attempt: int = 0
     base_persona: str  # the written persona that a sweep varied
-    traits: dict[str, float] = field(default_factory=dict)
+    traits: dict[str, Any] = field(default_factory=dict)  # a number, a categorical value, or true for a habit
 
 
 @dataclass(slots=True, kw_only=True)
@@ -109,6 +109,7 @@ class Conversation(PlannedCase):
     communication_style: str | None = None
     emotional_arc: str | None = None
     cultural_context: str | None = None
+    language: str | None = None
     reward: float | None = None  # as recorded in an imported trial
     discarded: str | None = None  # why this execution is not a result
     started_at: datetime = field(default_factory=now)
@@ -130,7 +131,7 @@ class ShardMatrix(TypedDict):
     """The whole matrix, which each shard keeps so that a merge can name the cases of an absent one."""
 
     repeat: int
-    personas: dict[str, tuple[str, dict[str, float]]]  # the base persona, and the traits
+    personas: dict[str, tuple[str, dict[str, Any]]]  # the base persona, and the traits
     cells: list[tuple[str, str, str, int]]  # agent, persona, scenario, and the number of variations
 
 

@@ -52,6 +52,7 @@ MIGRATIONS = [
     ALTER TABLE execution_criteria ADD COLUMN untested BOOLEAN DEFAULT false;
     UPDATE run_log SET details = json_merge_patch(details, '{"stopped_by": "budget"}')
         WHERE starts_with(stopped, 'the budget of');
+    ALTER TABLE executions ADD COLUMN language VARCHAR;
     """,
 ]
 
