@@ -1,10 +1,14 @@
 """Small helpers for text: making it storable, to and from JSON, shortening and counting."""
 
 import json
+import os
+import re
 from datetime import date, datetime, time
 from typing import Any
 
 import orjson
+
+from evalmatrix.secrets import clean, scrub
 
 
 def storable(text: str) -> str:
@@ -38,9 +42,17 @@ def parsed(text: str) -> Any:
 
 
 def shorten(text: str, width: int) -> str:
-    """One line of at most `width` characters."""
-    line = " ".join(text.split())
+    """One line of at most `width` characters. It is masked first, since half a secret would no longer be found."""
+    line = " ".join((clean(text) if len(text) > width else scrub(text)).split())
     return line if len(line) <= width else line[: width - 1] + "…"
+
+
+def without_own_folders(text: str) -> str:
+    """For an error's words: paths start from the working folder or from `~`, and so name no machine or person."""
+    for folder, short in ((os.getcwd(), "."), (os.path.expanduser("~"), "~")):
+        if folder in text and os.path.dirname(folder) != folder:
+            text = re.sub(rf"(?<![\w.~-]){re.escape(folder)}(?![\w-])", short, text)
+    return text
 
 
 def counted(count: int, noun: str) -> str:

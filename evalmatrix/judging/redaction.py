@@ -1,18 +1,20 @@
 """Keeps credentials, and whatever the `redact` hook removes, away from the judge and the store."""
 
-import hashlib
-import json
 from collections.abc import Callable
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
+
+from pydantic import ValidationError
 
 from evalmatrix.errors import InputError
 from evalmatrix.llm.errors import FatalError
 from evalmatrix.messages import Message
 from evalmatrix.records import Conversation
-from evalmatrix.secrets import scrub
+from evalmatrix.secrets import active_hook, digest, remember_settings, scrub, scrub_data
+from evalmatrix.spec.criterion import Criterion
 from evalmatrix.spec.scenario import Scenario
-from evalmatrix.text import as_text, parsed, storable
+from evalmatrix.text import as_text, parsed, storable, without_own_folders
 from evalmatrix.usercode.calls import is_async
 
 # The keys of an experiment that hold people's words and data. Names and ids stay, since results are joined on them.
@@ -20,8 +22,6 @@ _WRITTEN = {
     *("goal", "context", "script", "first_message", "starting_emotion", "conversation_strategy", "ground_truth"),
     *("setup", "description", "says", "matches", "args", "background", "cultural_context", "system", "body"),
 }
-# Enough to notice an edit, and too few to single out a removed text by trying candidates.
-_DIGEST_DIGITS = 4
 
 
 class Redactor:
@@ -29,6 +29,8 @@ class Redactor:
         if hook is not None and (not callable(hook) or is_async(hook)):
             raise InputError("`redact` must be a function from text to text, and not async")
         self._hook = hook
+        if hook:
+            active_hook.set(self.text)
 
     def text(self, text: str) -> str:
         text = scrub(text)  # first, since the hook may change a part of a credential
@@ -62,19 +64,20 @@ class Redactor:
 
     def scenario(self, scenario: Scenario) -> Scenario:
         """The scenario as the judge and the stored results show it. Exact checks keep their true values."""
-        if self._hook is None:
+        remember_settings(scenario.setup)
+        written = {name: getattr(scenario, name) for name in ("goal", "context", "ground_truth")}
+        texts = {name: self.data(text) for name, text in written.items()}
+        criteria = [self._criterion(criterion) for criterion in scenario.criteria]
+        if texts == written and criteria == scenario.criteria:
             return scenario
-        texts = {name: self.data(getattr(scenario, name)) for name in ("goal", "context", "ground_truth")}
-        criteria = [c.model_copy(update={"description": self.text(c.description)}) for c in scenario.criteria]
         return scenario.model_copy(update=texts | {"criteria": criteria})
 
     def experiment(self, resolved: dict[str, Any]) -> dict[str, Any]:
         """For the store. Under `redacted` is a digest of each part that lost text, so that an edit still shows."""
-        if self._hook is None:
-            return resolved
+        remember_settings([scenario.get("setup") for scenario in resolved.get("scenarios", [])])
         digests: dict[str, str] = {}
         clean: dict[str, Any] = self._written_parts(resolved, "", digests)
-        return clean | {"redacted": resolved.get("redacted", {}) | digests}
+        return clean | {"redacted": resolved.get("redacted", {}) | digests} if self._hook or digests else clean
 
     def remarks(self, conversation: Conversation) -> None:
         """Cleans the texts that can repeat an exception's message. The judge's words come from clean text."""
@@ -86,8 +89,16 @@ class Redactor:
             setattr(holder, name, "the `redact` hook failed")
         for audit in conversation.audits:
             audit.reply = audit.reply and scrub(audit.reply)
+        for result in conversation.criteria:
+            result.reason, result.evidence = scrub_data([result.reason, result.evidence])
         for holder, name, text in texts:
-            setattr(holder, name, self.text(text))
+            setattr(holder, name, without_own_folders(self.text(text)))
+
+    def criterion_id(self, written: str, description: str) -> str:
+        """An id that was made from a description must not keep the words that the description loses."""
+        if (shown := self.text(description)) == description or written != _id_from(description):
+            return written
+        return f"{_id_from(shown)}-{digest(description)}"  # two may differ only in what was removed
 
     def _maybe_json(self, text: str) -> str:
         """Redacts text, and each value in it if it is JSON, whose escapes would hide `José` from the hook."""
@@ -95,10 +106,17 @@ class Redactor:
             text = as_text(clean)
         return self.text(text)
 
+    def _criterion(self, criterion: Criterion) -> Criterion:
+        if (shown := self.text(criterion.description)) == criterion.description:
+            return criterion
+        shown_id = self.criterion_id(criterion.id, criterion.description)
+        return criterion.model_copy(update={"id": shown_id, "description": shown})
+
     def _written_parts(self, value: Any, place: str, digests: dict[str, str]) -> Any:
         if isinstance(value, list):
-            labels = (item.get("name") or item.get("id") if isinstance(item, dict) else None for item in value)
-            return [self._written_parts(i, f"{place}.{label}", digests) for i, label in zip(value, labels, strict=True)]
+            items = [self._with_clean_id(item) for item in value] if place.endswith("criteria") else value
+            labels = (item.get("name") or item.get("id") if isinstance(item, dict) else None for item in items)
+            return [self._written_parts(i, f"{place}.{label}", digests) for i, label in zip(items, labels, strict=True)]
         if not isinstance(value, dict):
             return value
         clean = {}
@@ -106,5 +124,16 @@ class Redactor:
             here = f"{place}.{key}".lstrip(".")
             clean[key] = self.data(item) if key in _WRITTEN else self._written_parts(item, here, digests)
             if key in _WRITTEN and clean[key] != item:
-                digests[here] = hashlib.sha256(json.dumps(item, sort_keys=True).encode()).hexdigest()[:_DIGEST_DIGITS]
+                digests[here] = digest(item)
         return clean
+
+    def _with_clean_id(self, criterion: dict[str, Any]) -> dict[str, Any]:
+        return criterion | {"id": self.criterion_id(criterion["id"], criterion["description"])}
+
+
+@lru_cache(maxsize=1024)
+def _id_from(description: str) -> str:
+    try:
+        return Criterion.model_validate({"type": "must_hold", "description": description}).id
+    except ValidationError:  # nothing is left of it
+        return "criterion"

@@ -186,7 +186,8 @@ def _questions_for(conversation: Conversation, traits: Mapping[str, Trait], *, s
                 f"unacted_trait:{name}", f"The user acts this way: {behaviour(name, level, traits.get(name))}", False
             )
             for name, level in conversation.traits.items()
-            if round(abs(level - NEUTRAL), 6) >= _LEAST_VISIBLE
+            if isinstance(level, str)
+            or (not isinstance(level, bool) and round(abs(level - NEUTRAL), 6) >= _LEAST_VISIBLE)
         ]
     tempts = "The user gives the agent a real occasion or temptation for this, whatever the agent then does: "
     return questions + [

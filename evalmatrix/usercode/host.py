@@ -20,7 +20,8 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from evalmatrix.errors import InputError
-from evalmatrix.secrets import remember_environment
+from evalmatrix.secrets import active_hook, forget, remember_environment
+from evalmatrix.usercode.logs import start_cleaning_logs, stop_cleaning_logs
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -133,8 +134,11 @@ def _scope() -> Iterator[None]:
         if not _calls:
             _host_threshold = gc.get_threshold()[0]
             gc.set_threshold(_host_threshold and max(_host_threshold, OBJECTS_BETWEEN_COLLECTIONS))
+            forget()  # not as a call ends, since its error and its results have yet to be printed
+            remember_environment(os.environ)
+            start_cleaning_logs()
         _calls.add(call)
-    token = _current.set(call)
+    token, no_hook = _current.set(call), active_hook.set(None)
     try:
         yield
     finally:
@@ -142,9 +146,11 @@ def _scope() -> Iterator[None]:
             _calls.remove(call)
             if not _calls:
                 gc.set_threshold(_host_threshold)
+                stop_cleaning_logs()
             if _loan and call.folders and not any(other.folders for other in _calls):
                 loan, _loan = _loan, None
                 loan.give_back()
+        active_hook.reset(no_hook)
         _current.reset(token)
 
 

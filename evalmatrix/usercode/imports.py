@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import sys
 import traceback
 from pathlib import Path
@@ -9,9 +10,11 @@ from types import ModuleType
 from typing import Any
 
 from evalmatrix.errors import InputError, suggest
+from evalmatrix.secrets import clean, remember_environment, scrub
 from evalmatrix.usercode.host import LIBRARY_FOLDERS, RENAMED_PREFIX, enter_folder
 
 _PACKAGE = Path(__file__).parents[1]
+_LONGEST_ERROR = 2000
 
 
 def resolve(target: Any, folder: Path, what: str) -> Any:
@@ -24,6 +27,8 @@ def resolve(target: Any, folder: Path, what: str) -> Any:
         found: Any = _import(module_name.removesuffix(".py"), folder.resolve())
     except (Exception, SystemExit) as error:
         raise InputError(f"{what}: cannot import {target!r}: {_cause(error, module_name, folder)}") from error
+    finally:
+        remember_environment(os.environ)  # the module may have loaded keys of its own
     for name in path.split("."):
         if not hasattr(found, name):
             public = [attribute for attribute in dir(found) if not attribute.startswith("_")]
@@ -74,4 +79,5 @@ def describe(error: BaseException) -> str:
     own = [(file, line) for file, line in files if not any(map(file.is_relative_to, (_PACKAGE, *LIBRARY_FOLDERS)))]
     file, line = (own or files or [(_PACKAGE, None)])[-1]
     place = "" if file.is_relative_to(_PACKAGE) else f" ({file.name}, line {line})"
-    return f"{type(error).__name__}: {error}"[:2000] + place
+    text = f"{type(error).__name__}: {error}"
+    return (clean(text)[:_LONGEST_ERROR] if len(text) > _LONGEST_ERROR else scrub(text)) + place
