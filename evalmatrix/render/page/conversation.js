@@ -71,6 +71,7 @@ function criterionView(result) {
     result.type.replaceAll("_", " "),
     result.type !== "goal" && `by ${result.decided_by}`,
     result.disputed && "the judge's votes differed",
+    result.untested && "untested: the occasion never arose",
     DOUBTS[result.doubt],
     result.status === "unknown" && result.type !== "goal" && `checked through turn ${result.audited_through}`,
   ];
