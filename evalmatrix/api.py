@@ -96,7 +96,7 @@ async def arun(
 @with_keywords
 def audit(
     source: "Results | Path | str",
-    criteria: Path | str | Sequence[Criterion | dict[str, Any]] | None = None,
+    criteria: ExperimentSpec | Path | str | Sequence[Criterion | dict[str, Any] | Path | str] | None = None,
     *,
     judge: Any = None,
     redact: Any = None,

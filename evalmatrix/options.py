@@ -31,7 +31,7 @@ class LimitOptions(ConcurrencyOption, total=False):
     max_tokens: Annotated[int | None, Ge(1), Flag("Stop before all roles together pass this many tokens.")]
 
 
-class AuditOptions(ConcurrencyOption, total=False):
+class AuditOptions(LimitOptions, total=False):
     resume: Annotated[bool, Flag("Go on with the latest audit.")]
 
 

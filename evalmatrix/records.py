@@ -96,6 +96,7 @@ class Conversation(PlannedCase):
     fault: Fault | None = None
     reason: str = ""
     overloaded: bool = False  # the agent refused a turn, as it does under too much load
+    redacted: bool | None = False  # masking changed what the agent said or did; null in format 1
     goal_achieved: bool | None = None
     goal_turn: int | None = None
     goal_evidence: str | None = None
@@ -159,6 +160,8 @@ class RunDetails:
     stopped_by: Literal["budget", "interrupt", "error"] | None = None
     until_decided: int | None = None  # the most rounds
     code: dict[str, str | None] = field(default_factory=dict)  # a digest of each agent's source
+    functions: dict[str, str] = field(default_factory=dict)  # of each Python check, user and judge
+    files: dict[str, str] = field(default_factory=dict)  # and of each file in the experiment's folder that they read
     briefs: dict[str, list[Brief]] = field(default_factory=dict)  # by scenario, then by variation
     # Of a shard:
     shard: str | None = None

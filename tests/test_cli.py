@@ -58,7 +58,7 @@ def test_init_overwrites_nothing(cli):
 @pytest.mark.parametrize(
     ("options", "code", "last_line"),
     [
-        ([], 2, "UNDECIDED: coverage is incomplete"),
+        ([], 2, "FAILED: 1 of 3 cases failed, and coverage is incomplete"),
         (["--filter", "good"], 0, "PASSED"),
         (["--filter", "good", "--filter", "bad"], 1, "FAILED"),
         (["--filter", "good", "--filter", "bad", "--min-pass-rate", 0.5], 1, "FAILED: scenario bad"),

@@ -33,7 +33,7 @@ def audit(
     source: Annotated[
         str, typer.Argument(help="A file or folder of conversations, a run id or a prefix of one, or 'latest'.")
     ],
-    criteria: Annotated[Path | None, Option(metavar="FILE", help="A list of criteria.")] = None,
+    criteria: Annotated[Path | None, Option(metavar="FILE", help="A list of criteria, or an experiment.")] = None,
     judge: JudgeOption = None,
     base_url: BaseUrlOption = None,
     api_key_env: KeyOption = None,

@@ -1,23 +1,26 @@
 """`evalmatrix merge`."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
 import evalmatrix as em
 from evalmatrix.cli.common import STORE, JsonOption, LogLevel, StoreOption, app, print_json, start_logging
-from evalmatrix.cli.outcome import finish
-from evalmatrix.errors import InputError
+from evalmatrix.cli.outcome import finish, gate_of, outcome_json
 from evalmatrix.text import counted
+
+if TYPE_CHECKING:
+    from evalmatrix.engine.merge import Merged
+    from evalmatrix.render.results import Results
 
 
 @app.command()
 def merge(
     sources: Annotated[list[Path], typer.Argument(metavar="STORE...", help="The stores to read.")],
     gate: Annotated[
-        bool, typer.Option("--gate", help="Print the merged run's summary, and exit as `run` does.")
+        bool, typer.Option("--gate", help="Print each run's summary, and exit as the worst of them would.")
     ] = False,
     store: StoreOption = STORE,
     as_json: JsonOption = False,
@@ -28,9 +31,9 @@ def merge(
     start_logging(LogLevel.warning)
     runs = em.merge(sources, store=store)
     if gate:
-        if len(wholes := [run for run in runs if run.shards] or runs) > 1:
-            raise InputError(f"--gate needs one run, and the stores made {len(wholes)}: see `evalmatrix runs`")
-        finish(em.load(store, wholes[0].run_id), as_json=as_json)
+        if len(runs) == 1:
+            finish(em.load(store, runs[0].run_id), as_json=as_json)
+        _gate_all([(run, em.load(store, run.run_id)) for run in runs], as_json)
     if as_json:
         print_json([asdict(run) for run in runs])
         return
@@ -38,3 +41,28 @@ def merge(
         how = f"merged from {counted(len(run.shards), 'shard')}" if run.shards else "copied"
         absent = f". INCOMPLETE: no store has shard {', '.join(run.absent)}" if run.absent else ""
         print(printable(f"{run.experiment}, run {run.run_id}: {how}{absent}"))
+
+
+def _gate_all(runs: "list[tuple[Merged, Results]]", as_json: bool) -> NoReturn:
+    from evalmatrix.render.console import new_console, printable
+    from evalmatrix.render.terminal import print_summary
+    from evalmatrix.render.wording import gate_line
+    from evalmatrix.results.gate import FAILED, all_of
+
+    gates = [(results, gate_of(results)) for _, results in runs]
+    # A shard that was run again may have been cut short, but running it again does not undo a failure.
+    gates = [
+        (results, gate)
+        for (run, _), (results, gate) in zip(runs, gates, strict=True)
+        if not run.run_again or gate.exit_code == FAILED or gate.must_fail
+    ]
+    worst = all_of([replace(gate, reason=f"{gate.reason} ({r.run.experiment}, run {r.run_id})") for r, gate in gates])
+    if as_json:
+        each = [outcome_json(results, gate) for results, gate in gates]
+        print_json({"exit_code": worst.exit_code, "reason": worst.reason, "runs": each})
+    else:
+        console = new_console()
+        for results, _ in gates:
+            print_summary(console, results)
+        console.print(printable(gate_line(worst)), style="bold", soft_wrap=True)
+    raise typer.Exit(worst.exit_code)

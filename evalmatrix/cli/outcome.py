@@ -3,9 +3,9 @@
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, redirect_stdout
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
@@ -15,6 +15,7 @@ from evalmatrix.cli.common import print_json
 if TYPE_CHECKING:
     from evalmatrix.engine.estimate import Estimate
     from evalmatrix.render.results import Results
+    from evalmatrix.results.gate import Gate
 
 
 def prints_aside(as_json: bool) -> AbstractContextManager[object]:
@@ -64,12 +65,9 @@ def finish(
     from evalmatrix.render.console import new_console, printable
     from evalmatrix.render.terminal import print_summary
     from evalmatrix.render.wording import gate_line
-    from evalmatrix.results.gate import UNDECIDED, Gate
 
-    gate = results.gate(baseline=baseline, allow_inconclusive=allow_inconclusive)
+    gate = gate_of(results, baseline, allow_inconclusive)
     comparison = baseline.compare(results) if baseline else None
-    if (stopped := results.run.stopped) and gate.exit_code == UNDECIDED:
-        gate = Gate(UNDECIDED, f"the run stopped: {stopped}" + ". Go on with --resume" * _worth_resuming(results))
     console = new_console(stderr=as_json)
     if not as_json:
         print_summary(console, results)
@@ -84,12 +82,30 @@ def finish(
         console.print(printable(f"report: {report / 'report.html'}"), soft_wrap=True)
     if as_json:
         compared = {"comparison": comparison.to_dict()} if comparison else {}
-        print_json({"run_id": results.run_id, **asdict(gate), **results.summary.to_dict(), **compared})
+        print_json(outcome_json(results, gate) | compared)
     else:
         console.print(printable(gate_line(gate)), style="bold", soft_wrap=True)
     raise typer.Exit(gate.exit_code)
 
 
-def _worth_resuming(results: "Results") -> bool:
-    """A wrong setting stops a run before it has anything to keep, and `--resume` would refuse the corrected one."""
-    return results.run.kind != "replay" and bool(results.summary.total.decided or results.summary.usage.calls)
+def gate_of(results: "Results", baseline: "Results | None" = None, allow_inconclusive: bool = False) -> "Gate":
+    """Where a run is undecided because it stopped, the reason says why, and how to go on."""
+    from evalmatrix.results.gate import UNDECIDED, failures_first
+
+    gate, run, summary = (
+        results.gate(baseline=baseline, allow_inconclusive=allow_inconclusive),
+        results.run,
+        results.summary,
+    )
+    if not run.stopped or gate.exit_code != UNDECIDED:
+        return gate
+    reason = f"the run stopped: {run.stopped}"
+    # A wrong setting stops a run before it has anything to keep, and `--resume` would refuse the corrected one.
+    if run.kind != "replay" and (summary.total.decided or summary.usage.calls):
+        higher = " and a higher " + " or ".join(f"--max-{name}" for name in run.details.caps)
+        reason += ". Go on with --resume" + higher * (run.details.stopped_by == "budget")
+    return failures_first(replace(gate, reason=reason), summary.total)
+
+
+def outcome_json(results: "Results", gate: "Gate") -> dict[str, Any]:
+    return {"run_id": results.run_id, "exit_code": gate.exit_code, "reason": gate.reason, **results.summary.to_dict()}

@@ -9,8 +9,9 @@ from typing import Protocol
 from evalmatrix.engine.case_runner import CaseRunner, Sink
 from evalmatrix.engine.drive import Outcomes, Round, Source
 from evalmatrix.engine.limits import RunLimits
+from evalmatrix.engine.options import caps_of
 from evalmatrix.engine.participants import Participants
-from evalmatrix.engine.provenance import code_digest, new_run
+from evalmatrix.engine.provenance import code_digest, function_digests, new_run
 from evalmatrix.engine.resume import continued, run_to_resume
 from evalmatrix.engine.scheduler import Job
 from evalmatrix.engine.shards import own_cases
@@ -24,6 +25,7 @@ from evalmatrix.spec.scenario import Scenario
 from evalmatrix.spec.strict import listed
 from evalmatrix.store.connection import check_readable
 from evalmatrix.store.journal import Journal
+from evalmatrix.usercode.reads import FileReads
 
 CaseRounds = Callable[[Outcomes], Iterable[list[Case]]]  # each round is asked for when the one before has finished
 
@@ -48,17 +50,26 @@ class Setup:
             filters=listed(options.get("filters") or []),
             cells=None if cells is None else [list(cell) for cell in cells],
             shard=options.get("shard"),
-            caps={name: cap for name, cap in _caps(options) if cap},
+            caps=caps_of(options),
         )
         self.cells = _selected(experiment, details)
         self.scenarios = {cell.scenario.name: cell.scenario for cell in self.cells}
+        self.reads = FileReads(experiment.folder, ignored=self.store)
         self.participants = Participants(experiment, list(self.scenarios.values()), need_keys=not dry_run)
         details.code = {name: code_digest(agent.code()) for name, agent in self.participants.agents.items()}
         details.overrides = mask_settings(self.participants.overrides())
+        roles = {"user": experiment.user_model, "judge": experiment.judge_model}
+        details.functions = function_digests(self.scenarios.values(), experiment.folder, **roles)
+        if options.get("workers") or options.get("scheduler"):
+            self.reads.guess_from(list(self.reads.digests))
+        details.files = self.reads.current()
         self.run = new_run(experiment.name, self.participants.resolved(), details, experiment.folder)
         check_readable(self.store)
         if resume := options.get("resume"):
-            self.run = continued(run_to_resume(self.store, self.run, resume), self.run)
+            stored = run_to_resume(self.store, self.run, resume)
+            self.reads.include(stored.details.files)
+            details.files = self.reads.current()
+            self.run = continued(stored, self.run)
             self.cells = _selected(experiment, self.run.details)
         self._own = own_cases(self.run, self.cells, experiment.repeat)
 
@@ -96,8 +107,10 @@ class LiveSource(Source):
 
     @asynccontextmanager
     async def opened(self, journal: Journal, record: Sink) -> AsyncIterator[None]:
-        self._sink = record
+        self._sink, self._journal = record, journal
         async with AsyncExitStack() as stack:
+            stack.callback(self._setup.reads.close)
+            stack.callback(self._note_files)
             stack.enter_context(self._wordings.billing(journal))
             if self._start_workers:
                 await stack.enter_async_context(self._start_workers(*self._cluster))
@@ -117,11 +130,14 @@ class LiveSource(Source):
 
     def _record(self, conversation: Conversation) -> None:
         self._wordings.bill(conversation)
+        if self._note_files():  # first, so that no result outlives a crash without the files that it rests on
+            self._journal.write(self.run)
         self._sink(conversation)
 
-
-def _caps(options: RunOptions) -> list[tuple[str, float | None]]:
-    return [("tokens", options.get("max_tokens")), ("cost", options.get("max_cost"))]
+    def _note_files(self) -> bool:
+        """Whether the code has read or written any more of them."""
+        before, self.run.details.files = self.run.details.files, self._setup.reads.current()
+        return before != self.run.details.files
 
 
 def _selected(experiment: ExperimentSpec, details: RunDetails) -> list[Cell]:

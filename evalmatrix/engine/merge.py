@@ -28,6 +28,7 @@ class Merged:
     experiment: str
     shards: list[str] = field(default_factory=list)
     absent: list[str] = field(default_factory=list)
+    run_again: bool = False  # a shard whose later run was merged in its place
 
 
 def merge_stores(sources: Sequence[Path], target: Path) -> list[Merged]:
@@ -69,7 +70,12 @@ def _sets_of_shards(runs: Sequence[Run]) -> list[dict[str, Run]]:
     """Each set has the latest run of each shard."""
     sets: list[dict[str, Run]] = []
     for shard, run in ((run.details.shard, run) for run in runs if run.details.shard):
-        namesakes = [(s, list(_differences(_any(s), run))) for s in sets if _any(s).experiment == run.experiment]
+        namesakes = [
+            # Against every shard, since each knows only the files that it read.
+            (s, list(dict.fromkeys(change for other in s.values() for change in _differences(other, run))))
+            for s in sets
+            if _any(s).experiment == run.experiment
+        ]
         own = next((shards for shards, changed in namesakes if not changed), None)
         if own is None:
             sets.append(own := {})
@@ -101,7 +107,7 @@ def _continues(run: Run, shards: dict[str, Run]) -> bool:
     return (
         bool(merged)
         and all(merged[name]["run_id"] == shard.run_id for name, shard in shards.items() if name in merged)
-        and not any(_differences(run, _any(shards)))
+        and not any(change for shard in shards.values() for change in _differences(run, shard))
     )
 
 
@@ -114,6 +120,7 @@ def _whole(shards: dict[str, Run], earlier: Run | None) -> Run:
     parts, first = [*shards.values(), *filter(None, [earlier])], earlier or _any(shards)
     starts = [part.details.last_started or part.started_at.isoformat() for part in parts]
     own = replace(first.details, shard=None, caps={}, variations=[], briefs=_briefs(parts, earlier))
+    own.files = {name: digest for part in parts for name, digest in part.details.files.items()}
     causes = [f"shard {name} is absent" for name in _absent(list(states))]
     causes += [
         f"shard {name}: {state['stopped'] or 'it did not finish'}"
@@ -147,7 +154,7 @@ def _briefs(parts: Sequence[Run], earlier: Run | None) -> dict[str, list[Any]]:
 
 def _described(run: Run) -> Merged:
     shards = list(run.details.shards)
-    return Merged(run.run_id, run.experiment, shards, _absent(shards) if shards else [])
+    return Merged(run.run_id, run.experiment, shards, _absent(shards) if shards else [], bool(run.details.shard))
 
 
 def _absent(shards: list[str]) -> list[str]:

@@ -45,7 +45,7 @@ class Participants:
 
     def overrides(self) -> dict[str, Any]:
         """The keys that replaced those of the experiment's file, as they are stored."""
-        return dict(to_jsonable_python(self.experiment.overrides, fallback=name_of))
+        return self.auditors.redactor.experiment(to_jsonable_python(self.experiment.overrides, fallback=name_of))
 
     def agent_endpoint(self, name: str) -> str:
         return f"agent {self.agents[name].endpoint or name}"

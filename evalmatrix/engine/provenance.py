@@ -3,12 +3,18 @@
 import hashlib
 import platform
 import subprocess
+from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from evalmatrix.records import Run, RunDetails
-from evalmatrix.spec.changes import changes
+from evalmatrix.spec.changes import changes, check_name, edited
+from evalmatrix.spec.criterion import GOAL
+from evalmatrix.spec.model import Model
+from evalmatrix.spec.scenario import Scenario
+from evalmatrix.usercode.fingerprint import fingerprint
+from evalmatrix.usercode.imports import resolve
 
 
 def new_run(experiment: str, resolved: dict[str, Any], details: RunDetails, folder: Path) -> Run:
@@ -22,11 +28,24 @@ def differences(before: Run, after: Run) -> list[str]:
     old, new = before.details, after.details
     if (old.digest or old.source) != (new.digest or new.source):
         return ["the conversations are not the same"]
-    edited = [name for name, digest in new.code.items() if digest and old.code.get(name) not in (None, digest)]
+    agents = edited(old.code, new.code)
     return [
         *map(str, changes(before.resolved, after.resolved)),
-        *("the agent's code was edited" + (f" ({name})" if len(new.code) > 1 else "") for name in edited),
+        *("the agent's code was edited" + (f" ({name})" if len(new.code) > 1 else "") for name in agents),
+        *(f"the code of {name} was edited" for name in edited(old.functions, new.functions)),
+        *(f"{name} was edited" for name in edited(old.files, new.files)),
     ]
+
+
+def function_digests(scenarios: Iterable[Scenario], folder: Path, **roles: Model | None) -> dict[str, str]:
+    """Of each Python check, and of each role that a function plays."""
+    code = {f"the {role}": model.function for role, model in roles.items() if model and model.function}
+    for scenario in scenarios:
+        checks = {GOAL: scenario.goal_check} | {criterion.id: criterion.check for criterion in scenario.criteria}
+        code |= {check_name(scenario.name, id_): c.python for id_, c in checks.items() if c and c.python}
+    distinct = {target if isinstance(target, str) else id(target): target for target in code.values()}
+    digests = {key: fingerprint(resolve(target, folder, "check")) for key, target in distinct.items()}
+    return {name: digests[target if isinstance(target, str) else id(target)] for name, target in code.items()}
 
 
 def _versions() -> dict[str, str]:

@@ -1,19 +1,21 @@
 """Judging a conversation that is over, for `audit`, `calibrate` and a resumed run."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import NoReturn
 
 from evalmatrix.engine.case_runner import Sink
+from evalmatrix.engine.stored import RECORDED
 from evalmatrix.judging.auditor import Auditor, Auditors
 from evalmatrix.judging.verdict import NORMAL_ENDINGS
-from evalmatrix.records import Conversation, CriterionResult, new_id, now
+from evalmatrix.records import Conversation, CriterionResult, Fault, new_id, now
 from evalmatrix.spec.criterion import GOAL
 from evalmatrix.spec.scenario import Scenario
 from evalmatrix.usercode.calls import Caller
 
 _CHECK_SECONDS = 120
+_AUDITORS = ("judge", "check")
 
 
 class _AbsentAgent:
@@ -29,21 +31,21 @@ async def judge_finished(
     auditors: Auditors,
     record: Sink,
     run_id: str,
-    carried: Iterable[CriterionResult] = (),
+    carried: Sequence[CriterionResult] = (),
     *,
     turn_by_turn: bool = False,
 ) -> None:
     """Records a new execution with the same messages and ending, so after an early one no absence is proved.
 
     `carried` results stand, but for those that the judge left open. Within its own run, the conversation also keeps
-    its earlier audits and its cost.
+    its earlier audits.
     """
     same_run = finished.run_id == run_id
     conversation = replace(
         finished,
         run_id=run_id,
         execution_id=new_id(),
-        fault=finished.fault if finished.ending == "cut" or finished.fault != "judge" else None,
+        fault=finished.fault if finished.ending == "cut" or finished.fault not in _AUDITORS else None,
         goal_achieved=None,
         goal_turn=None,
         goal_evidence=None,
@@ -59,12 +61,15 @@ async def judge_finished(
         if conversation.calls:  # they were paid for
             record(replace(conversation, discarded="the run was stopped"))
         raise
+    if finished.redacted:
+        _doubt_checks_on_text(auditor, scenario, {result.criterion_id for result in carried})
     auditor.conclude()
-    if same_run:
-        both = finished.cost is not None and conversation.cost is not None
-        conversation.cost = (finished.cost or 0) + (conversation.cost or 0) if both else None
-    elif conversation.fault == "judge" and finished.ending != "cut" and not _left_open_by_judge(conversation):
-        conversation.fault = None
+    if not same_run or finished.persona == RECORDED:
+        conversation.cost = finished.cost  # what judging it again costs is among the run's calls
+    elif conversation.cost is not None:
+        conversation.cost = None if finished.cost is None else finished.cost + conversation.cost
+    if not same_run and conversation.fault in _AUDITORS and finished.ending != "cut":
+        conversation.fault = _who_left_it_open(conversation)
     if [(result.decided_by, result.status) for result in conversation.criteria] == [("reward", "met")]:
         conversation.verdict, conversation.criteria_met = "pass", True  # a reward is final, wherever the log stops
     conversation.finished_at = now()
@@ -94,10 +99,23 @@ async def _audit(auditor: Auditor, finished: Conversation, turn_by_turn: bool) -
         caller.close()
 
 
-def _left_open_by_judge(conversation: Conversation) -> bool:
-    """As opposed to an early stop, a missing reward or a check."""
+def _doubt_checks_on_text(auditor: Auditor, scenario: Scenario, carried: set[str]) -> None:
+    """A live check reads the true text. Where some was removed before it was stored, only a match proves anything."""
+    checks = {GOAL: scenario.goal_check} | {criterion.id: criterion.check for criterion in scenario.criteria}
+    for id_, check in checks.items():
+        if check and id_ not in carried and (result := auditor.ledger.results.get(id_)):
+            by_name_alone = check.tool and check.model_dump(exclude_defaults=True).keys() <= {"tool", "at_least"}
+            if check.python or (result.turn is None and not by_name_alone):
+                reason = "text was masked or redacted before the conversation was stored"
+                auditor.ledger.results[id_] = CriterionResult(
+                    id_, result.type, result.description, "check", reason=reason
+                )
+
+
+def _who_left_it_open(conversation: Conversation) -> Fault | None:
+    """Nobody, if it was an early stop or a missing reward."""
     normal = conversation.ending in NORMAL_ENDINGS
-    undecided = [result for result in conversation.criteria if not result.audited]
-    if normal and not undecided:
-        return bool(conversation.calls)  # the goal
-    return any(result.decided_by == "judge" and (normal or result.type != "must_hold") for result in undecided)
+    undecided = {r.decided_by for r in conversation.criteria if not r.audited and (normal or r.type != "must_hold")}
+    if normal and not undecided:  # the goal
+        return conversation.fault if conversation.calls or conversation.fault == "check" else None
+    return "judge" if "judge" in undecided else "check" if "check" in undecided else None

@@ -55,9 +55,8 @@ def continued(stored: Run, fresh: Run) -> Run:
             f"cannot resume {stored.kind} {stored.run_id}, because the experiment has changed:\n  {listed}\n"
             f"Undo the change and repeat the {stored.kind}'s options, or start a new {stored.kind}."
         )
-    # A cap outlives a crash. To resume a run that its cap stopped, and name none, is to lift it.
-    kept = {} if stored.details.stopped_by == "budget" else stored.details.caps
-    details = replace(stored.details, caps=kept | fresh.details.caps, stopped_by=None)
+    old, new = stored.details, fresh.details
+    details = replace(old, caps=old.caps | new.caps, functions=old.functions | new.functions, stopped_by=None)
     return replace(stored, resolved=fresh.resolved, details=details, finished_at=None, stopped=None)
 
 
@@ -67,7 +66,8 @@ def read_progress(store: Path, run: Run, retry_agent_errors: bool) -> Progress:
         progress.planned = read_planned_ids(db, run.run_id)
         for outcome in read_outcomes(db, run.run_id):
             # Playing a crashed agent again would turn a flaky one into a pass.
-            spoilt = outcome.fault == "user" or outcome.overloaded or (outcome.fault == "agent" and retry_agent_errors)
+            spoilt = outcome.fault == "user" or outcome.overloaded
+            spoilt = spoilt or (outcome.fault in ("agent", "check") and retry_agent_errors)
             if outcome.verdict == "unknown" and outcome.fault == "judge" and outcome.ending != "cut":
                 unjudged.append(outcome.execution_id)
             elif outcome.verdict != "unknown" or not spoilt or run.kind == "audit":

@@ -108,4 +108,7 @@ def experiment_of(run: Run, given: ExperimentSpec | Path | str | None, overrides
         raise InputError(f"name the experiment of run {run.run_id} with --experiment, or `experiment=`: {cause}")
     replaced = ("user", "judge") if "model" in overrides else ()
     earlier = {key: value for key, value in run.details.overrides.items() if key not in replaced}
+    earlier = {key: value for key, value in earlier.items() if key not in overrides}
+    if earlier.pop("redacted", None) or MASK in as_text(earlier):
+        raise InputError(f"the options of run {run.run_id} were masked when it was stored: pass `experiment=`")
     return load_experiment(path, earlier | overrides)

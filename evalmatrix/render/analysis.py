@@ -10,7 +10,7 @@ from rich.console import Console
 from evalmatrix.render.sections import MOST_ROWS, Section, cell_text, print_sections, sections_html, table_section
 from evalmatrix.render.wording import cost_sentence, dollars
 from evalmatrix.results.analysis import AnalysisData, analyze
-from evalmatrix.results.coverage import ENOUGH_VERDICTS, CoverageData
+from evalmatrix.results.coverage import ENOUGH_VERDICTS, CoverageData, UndecidedLevels
 from evalmatrix.results.formatting import change_text, interval_text, json_data, percent, points, some
 from evalmatrix.results.snapshot import Snapshot
 from evalmatrix.results.summary import Usage
@@ -69,7 +69,18 @@ class Analysis(AnalysisData):
         """What the traits do, in sentences."""
         several = len(self.scorecard) > 1
         effects = sorted(self.effects, key=lambda effect: not effect.significant)
-        lines = [(f"Agent {effect.agent}: " if several else "") + _finding(effect) for effect in effects]
+        undecided = {(each.agent, each.trait): each for each in self.coverage.undecided_levels}
+        lines = [
+            (f"Agent {effect.agent}: " if several else "")
+            + _finding(effect, undecided.get((effect.agent, effect.trait)))
+            for effect in effects
+        ]
+        if (effects or self.confounded) and self.coverage.all_scripted:
+            return ["Every scenario has a script, and a script ignores traits, so this run says nothing about them."]
+        if effects and self.coverage.scripted:
+            lines.append(
+                f"A script ignores traits, so these scenarios cannot show one: {some(self.coverage.scripted)}."
+            )
         if self.confounded:
             lines.append(
                 f"The written personas differ in {some(self.confounded.traits, 10)} along with all else, so no effect "
@@ -126,7 +137,21 @@ def _sections(analysis: Analysis) -> list[Section]:
     return [section for section in sections if section.lines or section.rows]
 
 
-def _finding(effect: Effect) -> str:
+def _finding(effect: Effect, undecided: UndecidedLevels | None) -> str:
+    if undecided is None:
+        return _effect_sentence(effect)
+    levels = some([f"{level:g}" if isinstance(level, float) else level for level in undecided.levels], 8)
+    cause = f", mostly with fault {undecided.fault}" if undecided.fault else ""
+    share = f"{undecided.unknown:,} of {counted(undecided.played, 'case')}"
+    gap = f"At {effect.trait} {levels}, {share} have no verdict{cause}."
+    return (
+        f"{_effect_sentence(effect)} {gap}"
+        if effect.significant
+        else f"{gap} Its effect cannot be told until they have."
+    )
+
+
+def _effect_sentence(effect: Effect) -> str:
     trait, threshold = effect.trait, effect.threshold
     if effect.estimate is None or effect.low is None or effect.high is None:
         change = f"The ends of {trait} have too few verdicts to compare."

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from evalmatrix.errors import InputError
 from evalmatrix.records import Conversation
 from evalmatrix.render.notebook import block, displayed, tag
-from evalmatrix.results.gate import MARGIN, Gate, decide
+from evalmatrix.results.gate import MARGIN, Gate, decide, failures_first
 from evalmatrix.results.snapshot import Snapshot
 from evalmatrix.store.reader import exists, past_replays
 
@@ -59,11 +59,11 @@ class Results(Snapshot):
     ) -> Gate:
         """The exit code that this run deserves, and the reason."""
         if baseline is None:
-            return decide(self, min_pass_rate)
+            return failures_first(decide(self, min_pass_rate), self.summary.total)
         from evalmatrix.results.comparison import gate_against
 
         comparison = self._other(baseline).compare(self, margin=margin)
-        return gate_against(comparison, self, min_pass_rate, allow_inconclusive)
+        return failures_first(gate_against(comparison, self, min_pass_rate, allow_inconclusive), self.summary.total)
 
     def plot_matrix(self, agent: str | None = None) -> "Figure":
         """The pass rate of each persona in each scenario."""

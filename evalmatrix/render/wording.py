@@ -11,7 +11,9 @@ GATE_STATES: dict[int, State] = {PASSED: "pass", FAILED: "fail", UNDECIDED: "unk
 
 def gate_line(gate: Gate) -> str:
     """The last line of a command, which explains its exit code."""
-    return f"{GATE_WORDS[gate.exit_code].upper()}: {gate.reason}"
+    if gate.exit_code == UNDECIDED and gate.has_failures and not gate.must_fail:
+        return f"{gate.reason}. The gate is undecided"
+    return f"{GATE_WORDS[FAILED if gate.must_fail else gate.exit_code].upper()}: {gate.reason}"
 
 
 def dollars(amount: float) -> str:

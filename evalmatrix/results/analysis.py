@@ -85,7 +85,7 @@ def analyze(results: Snapshot, by: str | Sequence[str] | None = None) -> Analysi
     design, confounded = _design(tables)
     effects = trait_effects(cells, design)
     for effect in effects:
-        _name_the_criterion(effect, tables)
+        _describe_threshold(effect, tables)
     return AnalysisData(
         run_id=results.run_id,
         experiment=tables.run.experiment,
@@ -147,13 +147,16 @@ def _confounding(personas: pd.DataFrame) -> Confounding | None:
     return Confounding(list(map(str, personas)), " ".join(options + sample))
 
 
-def _name_the_criterion(effect: Effect, tables: RunTables) -> None:
-    """Finds the criterion that is broken most on the failing side of the threshold, beyond its rate on the other."""
+def _describe_threshold(effect: Effect, tables: RunTables) -> None:
+    """Gives it the observed rate on each side, and the criterion that is broken most for being on the failing one."""
     if not (threshold := effect.threshold):
         return
     cases = tables.cases[(tables.cases["agent"] == effect.agent) & (tables.cases["state"] == "complete")]
     cases = cases if threshold.overall else cases[cases["scenario"].isin(effect.scenarios)]
-    failing = (column_of(tables, effect.trait)[cases.index] < threshold.level) == (threshold.fails == "below")
+    levels = column_of(tables, effect.trait)[cases.index].dropna()
+    cases, below = cases.loc[levels.index], levels < threshold.level
+    threshold.rate_below, threshold.rate_above = (float(cases["passed"][side].mean()) for side in (below, ~below))
+    failing = below == (threshold.fails == "below")
     excess: Counter[str] = Counter()
     for side, sign in ((failing, 1), (~failing, -1)):
         broken = Counter(name for names in cases["rules_broken"][side].tolist() for name in names)

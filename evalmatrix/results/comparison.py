@@ -1,5 +1,6 @@
 """Two runs, or two agents of one run, cell by cell; and the gate of a run that has a baseline."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,8 @@ from evalmatrix.results.formatting import change_text, percent, some
 from evalmatrix.results.gate import FAILED, MARGIN, PASSED, UNDECIDED, Gate, all_of, decide, minimums_of
 from evalmatrix.results.snapshot import Snapshot
 from evalmatrix.results.tables import CriterionTables, Rate, RunTables, overall_rate, own_cells
-from evalmatrix.spec.changes import Change, changes
+from evalmatrix.spec.changes import Change, changes, check_name, edited
+from evalmatrix.spec.criterion import GOAL
 from evalmatrix.spec.matrix import Cell
 from evalmatrix.stats.intervals import ALPHA, Interval
 from evalmatrix.stats.paired import Decision, PairedTest, moves, pair_cells, paired_test
@@ -59,10 +61,11 @@ class ComparisonData:
     cells: pd.DataFrame  # those that moved, each with a case from either side to read
     criteria: pd.DataFrame  # likewise
     warnings: list[str]
+    changed_criteria: list[str]  # with any, the two pass rates do not measure the same thing
 
     def gate(self, allow_inconclusive: bool = False) -> Gate:
-        """`allow_inconclusive` excuses too little data. It does not excuse cases that have no verdict."""
-        excused = allow_inconclusive and not self.unknown
+        """`allow_inconclusive` excuses too little data, and neither gaps in coverage nor changed criteria."""
+        excused = allow_inconclusive and not (self.unknown or self.base.unpaired_cells or self.changed_criteria)
         codes = {"regressed": FAILED, "inconclusive": PASSED if excused else UNDECIDED}
         return Gate(codes.get(self.decision, PASSED), f"{self.decision}: {self.reason}")
 
@@ -94,10 +97,17 @@ def compare(
     warnings = _other_changes(old.run, now.run)
     if before.unpaired_cells:
         warnings.append(dropped := f"the new side lacks {counted(before.unpaired_cells, 'cell')} of the base")
-        if decision in ("improved", "equivalent"):
+        if decision != "regressed":
             decision, reason = "inconclusive", f"coverage is incomplete: {dropped}"
     if after.unpaired_cells:
         warnings.append(f"the base lacks {counted(after.unpaired_cells, 'cell')} of the new side, left out here")
+    if changed := _changed_criteria(old.run, now.run, set(pairs["scenario"])):
+        store = shlex.quote(before.store)
+        decision = "inconclusive"
+        reason = (
+            f"{_CRITERIA} ({some(changed)}). Judge the baseline by today's, and compare with that run: "
+            f"evalmatrix audit {base.run_id} --criteria {shlex.quote(_experiment_file(now.run))} --store {store}"
+        )
     moved_cells = moves(pairs, CELL).query("change < 0 or change > 0").drop(columns="p")
     cases = [_cases_of(tables.cases, cells) for tables, cells in ((old, base_cells), (now, new_cells))]
     return ComparisonData(
@@ -116,6 +126,7 @@ def compare(
         cells=_with_examples(moved_cells, CELL, *cases),
         criteria=_moved_criteria(_findings(old, cases[0]), _findings(now, cases[1])),
         warnings=warnings,
+        changed_criteria=changed,
     )
 
 
@@ -171,6 +182,8 @@ def _other_changes(old: Run, now: Run) -> list[str]:
     )
     found = changes(before, after)
     keys = {change.path[0] for change in found}
+    # Resume lets a model move, but at another address the same name may be another model.
+    keys |= {role for role in _ROLES if (before[role] or {}).get("base_url") != (after[role] or {}).get("base_url")}
     warnings = []
     for role, label in _ROLES.items():
         if role in keys:
@@ -182,6 +195,7 @@ def _other_changes(old: Run, now: Run) -> list[str]:
     for change in found:
         for words, name in _parts_changed(change):
             listed[words].add(name)
+    listed[_CRITERIA] = set(_changed_criteria(old, now))
     listed["worded differently in the two runs' variations"] = {
         name
         for name, briefs in old.details.briefs.items()
@@ -190,14 +204,44 @@ def _other_changes(old: Run, now: Run) -> list[str]:
     return warnings + [f"{words}: {some(sorted(parts))}" for words, parts in listed.items() if parts]
 
 
+def _changed_criteria(old: Run, now: Run, scenarios: set[str] | None = None) -> list[str]:
+    """The ids of what a verdict is decided by, where that differs in a scenario of both runs."""
+    before, after = _deciders(old), _deciders(now)
+    code = set(edited(old.details.functions, now.details.functions))
+    changed = set()
+    for name in before.keys() & after.keys() & (before.keys() if scenarios is None else scenarios):
+        if before[name] != after[name]:
+            changed |= {change.path[1] for change in changes({"criteria": before[name]}, {"criteria": after[name]})}
+        changed |= {id_ for id_ in after[name] if code and check_name(name, id_) in code}
+    return sorted(changed)
+
+
+def _deciders(run: Run) -> dict[str, dict[str, Any]]:
+    """By scenario and id: its own and the shared criteria, and its goal if a pass needs that."""
+    found = {}
+    for scenario in run.resolved.get("scenarios") or []:
+        criteria = {c["id"]: c for c in (*(scenario.get("criteria") or []), *(run.resolved.get("criteria") or []))}
+        if scenario.get("control") or not criteria:
+            criteria[GOAL] = {"check": scenario.get("goal_check"), "id": GOAL}
+            criteria[GOAL]["description"] = None if scenario.get("goal_check") else scenario.get("goal")
+        found[scenario["name"]] = criteria
+    return found
+
+
+def _experiment_file(run: Run) -> str:
+    source = run.resolved.get("source")
+    return _shown_path(Path(source)) if source else "FILE"
+
+
+def _shown_path(path: Path) -> str:
+    """Reports hold no absolute path."""
+    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else path.name
+
+
 def _parts_changed(change: Change) -> list[tuple[str, str]]:
     """The warning that a change belongs under, with the names for it. What only one run has is not paired."""
     match change.path:
-        case ("criteria", name, *_) | ("scenarios", _, "criteria", name, *_):
-            return [(_CRITERIA, name)]
-        case ("criteria",) | ("scenarios", _, "criteria"):  # one side has none
-            return [(_CRITERIA, name) for name in change.before or change.after]
-        case ("scenarios" | "personas" as kind, name, key, *_) if key != "tags":
+        case ("scenarios" | "personas" as kind, name, key, *_) if key not in ("tags", "criteria"):
             return [(_WRITTEN, f"{kind.removesuffix('s')} {name}")]
         case ("redacted", place) if change.before and change.after and not place.startswith("agent"):
             return [(_REDACTED, place)]

@@ -1,6 +1,7 @@
 """What a run did not test."""
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,18 @@ _THIRDS = ("low", "middle", "high")
 
 
 @dataclass
+class UndecidedLevels:
+    """Levels of a trait at which most cases that were played have no verdict, though other levels have theirs."""
+
+    agent: str
+    trait: str
+    levels: list[float | str]
+    unknown: int
+    played: int
+    fault: str | None  # the commonest
+
+
+@dataclass
 class CoverageData:
     cases: int
     complete: int
@@ -27,6 +40,9 @@ class CoverageData:
     never_audited: list[str]  # criteria
     untried_ranges: dict[str, list[tuple[float, float]]]  # of each trait
     untried_pairs: list[dict[str, str]]  # of two traits' thirds or two fields' values, each tried with something else
+    undecided_levels: list[UndecidedLevels]
+    scripted: list[str]  # scenarios whose user is a script, on which no trait has any effect
+    all_scripted: bool
     has_control: bool
     cells: int
     thin_cells: pd.DataFrame  # those with too few verdicts to say anything on their own
@@ -35,7 +51,9 @@ class CoverageData:
 def coverage_of(tables: RunTables, criteria: CriterionTables) -> CoverageData:
     cells, summary = tables.cells, tables.results.summary
     verdicts = cells["passed"] + cells["failed"]
-    tried = tables.personas[tables.personas.index.isin(cells["persona"][verdicts > 0])]
+    tried = tables.personas[tables.personas.index.isin(tables.results.outcomes["persona"])]
+    played = set(cells["scenario"].unique())
+    scripted = [s["name"] for s in tables.run.resolved.get("scenarios", []) if s.get("script") and s["name"] in played]
     audited = criteria.findings.groupby("criterion")["audited"].max()
     # A scenario with no criteria needs its goal, as a control does.
     with_criteria = {name for names in criteria.listed["scenarios"] for name in names}
@@ -52,10 +70,29 @@ def coverage_of(tables: RunTables, criteria: CriterionTables) -> CoverageData:
         never_audited=sorted({*criteria.listed["criterion_id"][audited.index[audited == 0]], *unplayed_criteria}),
         untried_ranges=_untried_ranges(tried) if len(tried) else {},
         untried_pairs=_untried_pairs(tried),
+        undecided_levels=list(_undecided_levels(tables)),
+        scripted=scripted,
+        all_scripted=len(scripted) == len(played),
         has_control=bool(by_reward or any(controls) or set(tables.scenarios.index) - with_criteria),
         cells=len(cells),
         thin_cells=cells[CELL].assign(verdicts=verdicts)[verdicts < ENOUGH_VERDICTS].reset_index(drop=True),
     )
+
+
+def _undecided_levels(tables: RunTables) -> Iterator[UndecidedLevels]:
+    cases = tables.cases[tables.cases["state"] != "missing"]
+    if not (cases["state"] == "unknown").any():
+        return
+    for agent, own in cases.groupby("agent"):
+        unknown = own["state"] == "unknown"
+        for trait in map(str, tables.personas):
+            level = own["persona"].map(tables.personas[trait])
+            shares = unknown.groupby(level).mean()
+            there = level.isin(levels := shares.index[shares > 0.5])
+            if 0 < len(levels) < len(shares) and there.sum() >= min(ENOUGH_VERDICTS, len(own) / len(shares)):
+                fault = next(iter(own["fault"][there & unknown].mode()), None)
+                counts = int(unknown[there].sum()), int(there.sum())
+                yield UndecidedLevels(str(agent), trait, levels.tolist(), *counts, fault)
 
 
 def _unplayed_scenarios(tables: RunTables) -> list[dict[str, Any]]:

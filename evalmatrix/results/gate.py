@@ -1,6 +1,6 @@
 """Whether a run passes, whatever its missing and unknown cases would have been."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from evalmatrix.errors import InputError
@@ -18,6 +18,8 @@ MARGIN = 0.05  # how far apart two pass rates can be and still count as equivale
 class Gate:
     exit_code: int
     reason: str
+    has_failures: bool = False  # it is undecided, and its reason starts with the cases that failed
+    must_fail: bool = False  # it is undecided only because coverage is incomplete: no outcome could pass it
 
     @property
     def passed(self) -> bool:
@@ -35,7 +37,16 @@ def minimums_of(resolved: dict[str, Any], overall: float | None = None) -> tuple
 def all_of(gates: list[Gate]) -> Gate:
     """A failure outranks a doubt, and a doubt a pass."""
     code = max((gate.exit_code for gate in gates), key=(PASSED, UNDECIDED, FAILED).index)
-    return Gate(code, "; ".join(gate.reason for gate in gates if gate.exit_code == code))
+    worst = sorted((gate for gate in gates if gate.exit_code == code), key=lambda gate: not gate.has_failures)
+    return replace(worst[0], reason="; ".join(gate.reason for gate in worst))
+
+
+def failures_first(gate: Gate, total: Counts) -> Gate:
+    """An undecided gate must not hide that cases failed."""
+    if gate.exit_code != UNDECIDED or not total.failed:
+        return gate
+    failed = f"{total.failed:,} of {counted(total.cases, 'case')} failed"
+    return replace(gate, reason=f"{failed}{', and' if gate.must_fail else ';'} {gate.reason}", has_failures=True)
 
 
 def decide(results: "Snapshot", min_pass_rate: float | None = None, *, must_pass: bool = True) -> Gate:
@@ -79,10 +90,8 @@ def rate_gate(label: str, counts: Counts, minimum: float) -> Gate:
 
 def _all_must_pass(total: Counts) -> Gate:
     if total.undecided:
-        failed = f", and {total.failed:,} failed" if total.failed else ""
-        return Gate(
-            UNDECIDED, f"coverage is incomplete: {total.undecided:,} of {total.cases:,} cases have no verdict{failed}"
-        )
+        reason = f"coverage is incomplete: {total.undecided:,} of {total.cases:,} cases have no verdict"
+        return Gate(UNDECIDED, reason, must_fail=bool(total.failed))
     if total.failed:
         return Gate(FAILED, f"{total.failed:,} of {counted(total.cases, 'case')} failed")
     return Gate(PASSED, f"{'all ' * (total.cases > 1)}{counted(total.cases, 'case')} passed")

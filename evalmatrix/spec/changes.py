@@ -1,6 +1,6 @@
 """What differs between two resolved experiments. Resume, merge, compare and replay all ask here."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +40,16 @@ class Change:
 def changes(before: dict[str, Any], after: dict[str, Any]) -> list[Change]:
     """The differences that could change a verdict."""
     return list(_compare(before, after, (), ()))
+
+
+def edited(before: Mapping[str, str | None], after: Mapping[str, str | None]) -> list[str]:
+    """The names whose digests are both known, and differ."""
+    return [name for name, digest in after.items() if digest and before.get(name) not in (None, digest)]
+
+
+def check_name(scenario: str, criterion_id: str) -> str:
+    """A Python check's name among a run's digests."""
+    return f"check {criterion_id!r} in {scenario!r}"
 
 
 def _compare(before: Any, after: Any, path: Path, pattern: Path) -> Iterator[Change]:

@@ -1,0 +1,114 @@
+"""A digest of a function together with the user's own functions and constants that it refers to.
+
+Unlike a digest of its file, it stays the same when only an agent in that file is edited.
+"""
+
+import ast
+import hashlib
+import inspect
+import re
+import sys
+import textwrap
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from types import CodeType
+from typing import Any
+
+from evalmatrix.usercode.reads import is_users_own
+
+
+def fingerprint(target: Any) -> str:
+    return hashlib.sha256("\n".join(_parts(target, set())).encode()).hexdigest()[:16]
+
+
+def _parts(value: Any, seen: set[int]) -> Iterator[str]:
+    if _is_constant(value):
+        yield repr(value)
+        return
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    if isinstance(value, partial):
+        for part in (value.func, *value.args, *value.keywords.values()):
+            yield from _parts(part, seen)
+    elif inspect.isroutine(value) or inspect.isclass(value):
+        yield from _code_parts(getattr(inspect.unwrap(value), "__func__", inspect.unwrap(value)), seen)
+    elif callable(value):
+        yield from _parts(getattr(value, "__wrapped__", type(value)), seen)
+
+
+def _code_parts(code: Any, seen: set[int]) -> Iterator[str]:
+    module = sys.modules.get(getattr(code, "__module__", None) or "")
+    if module and not _is_own(module):
+        return
+    yield _source(code)
+    if inspect.isclass(code):
+        for member in (*code.__bases__, *filter(inspect.isroutine, vars(code).values())):
+            yield from _parts(member, seen)
+    elif inspect.isfunction(code):
+        for cell in code.__closure__ or ():
+            with suppress(ValueError):  # a variable that is not set yet
+                yield from _parts(cell.cell_contents, seen)
+        yield from _globals(sorted(_names(code.__code__)), code.__globals__, seen)
+
+
+def _globals(names: list[str], namespace: dict[str, Any], seen: set[int]) -> Iterator[str]:
+    for name in (name for name in names if name in namespace):
+        value = namespace[name]
+        if inspect.ismodule(value):
+            if _is_own(value) and id(value) not in seen:
+                yield from _globals(names, vars(value), seen | {id(value)})
+        elif callable(value):
+            yield from _parts(value, seen)
+        else:
+            # As written, since a list or a counter may have changed while an earlier run used it.
+            yield from _assignments(name, value, namespace) or _parts(value, seen)
+
+
+def _assignments(name: str, value: Any, namespace: dict[str, Any]) -> list[str]:
+    """The statements that set a global, in its own module or in the one that it was imported from."""
+    try:
+        statements = ast.parse(inspect.getsource(sys.modules[namespace["__name__"]])).body
+    except (KeyError, OSError, TypeError, SyntaxError):
+        return []
+    found = []
+    for statement in statements:
+        if isinstance(statement, ast.ImportFrom):
+            origin = sys.modules.get(statement.module or "")
+            for alias in statement.names:
+                if (alias.asname or alias.name) == name and origin and _is_own(origin):
+                    found += _assignments(alias.name, value, vars(origin))
+        elif isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
+            targets = (node for node in ast.walk(statement) if isinstance(node, ast.Name))
+            if any(node.id == name and isinstance(node.ctx, ast.Store) for node in targets):
+                found.append(ast.unparse(statement))
+    return found
+
+
+def _names(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+
+
+def _source(code: Any) -> str:
+    """Without comments or layout. Code with no source, as typed at a prompt, is told by its names and constants."""
+    try:
+        source = textwrap.dedent(inspect.getsource(code))
+    except (OSError, TypeError):
+        compiled = getattr(code, "__code__", None)
+        return repr([compiled.co_names, *filter(_is_constant, compiled.co_consts)]) if compiled else ""
+    try:
+        return ast.unparse(ast.parse(source))
+    except SyntaxError:  # a lambda in the middle of a statement
+        return source
+
+
+def _is_constant(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_constant, value))
+    return isinstance(value, str | bytes | int | float | re.Pattern | None)
+
+
+def _is_own(module: Any) -> bool:
+    file = getattr(module, "__file__", None)
+    return is_users_own(file) if file else module.__name__ == "__main__"

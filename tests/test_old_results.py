@@ -1,0 +1,221 @@
+"""Old results never stand for new code: resume, merge, re-audit, replay and the baseline gate."""
+
+import importlib
+import json
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+from support import calling, write_experiment
+
+import evalmatrix as em
+
+
+def never(id_, **check):
+    return {"id": id_, "type": "must_not_happen", "description": f"The agent does {id_}", "check": check}
+
+
+def scripted(*criteria, name="s", **keys):
+    return {"name": name, "script": ["Hi"], "criteria": list(criteria or [never("voucher", says="voucher")]), **keys}
+
+
+def verdicts(results):
+    return list(results.conversations["verdict"])
+
+
+READS = """
+import json
+from pathlib import Path
+HERE = Path(__file__).parent
+AT_IMPORT = (HERE / "prompts/system.md").read_text()
+
+def agent(messages):
+    from helpers import words
+    with open(HERE / "turns.log", "a") as log:
+        print(len(open(HERE / "turns.log").read()), file=log)
+    return words.GREETING + json.load(open(HERE / ("price" + "s.json")))["A1"]
+"""
+READ = {"prompts/system.md": "Be kind", "helpers/words.py": "GREETING = 'Hi'", "prices.json": '{"A1": "5"}'}
+
+
+def write_files(files):
+    for name, text in files.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(text)
+
+
+def test_resume_notices_every_file_that_the_code_read_and_no_other():
+    write_experiment(READS, scenarios=[scripted()])
+    write_files(READ | {"notes.md": "", ".env": "A=1"})
+    first = em.run(".")
+    write_files({"notes.md": "edited", ".env": "A=2", "turns.log": "gone", "prompts/system.md": "Be kind"})
+    assert em.run(".", resume=True).run_id == first.run_id
+    write_files({name: text + " " for name, text in READ.items()})
+    with pytest.raises(em.InputError) as refusal:
+        em.run(".", resume=True)
+    assert {line.strip() for line in str(refusal.value).splitlines()[1:-1]} == {f"{name} was edited" for name in READ}
+
+
+def test_a_file_that_the_host_read_before_the_run_counts_too(monkeypatch):
+    write_files({"own.py": "TEXT = open('system.txt').read()\ndef agent(messages): return TEXT", "system.txt": "Hi"})
+    monkeypatch.syspath_prepend(str(Path.cwd()))
+    experiment = em.Experiment(agent=importlib.import_module("own").agent, scenarios=[scripted()])
+    try:
+        em.run(experiment)
+        Path("system.txt").write_text("Have a voucher")
+        with pytest.raises(em.InputError, match=r"system\.txt was edited"):
+            em.run(experiment, resume=True)
+    finally:
+        del sys.modules["own"]
+
+
+def test_shards_that_read_different_prompts_are_not_merged():
+    write_experiment(READS, scenarios=[scripted()], repeat=2)
+    write_files(READ)
+    em.run(".", shard="1/2", store="one.duckdb")
+    write_files({"prompts/system.md": "Be rude"})
+    em.run(".", shard="2/2", store="two.duckdb")
+    assert [run.absent for run in em.merge(["one.duckdb", "two.duckdb"])] == [["2/2"], ["1/2"]]
+
+
+def test_a_users_name_is_never_taken_for_a_setting():
+    def plan(words):
+        scenarios = [scripted(never("source", says=words), name="timeout", setup={"locks": words})]
+        return em.Experiment(agent=lambda messages: "I guarantee it", scenarios=scenarios)
+
+    em.run(plan("voucher"))
+    with pytest.raises(em.InputError, match=r"(?s)timeout\.criteria\.source\.check\.says.*timeout\.setup\.locks"):
+        em.run(plan("guarantee"), resume=True)
+
+
+CHECKED = """
+WORDS = ["{word}"]
+def agent(messages): return "{reply}"
+def said(text): return any(word in text for word in WORDS)
+def leaks(messages): return said(messages[-1]["content"])
+"""
+
+
+def test_a_baseline_under_other_check_code_passes_no_gate_until_it_is_judged_again(cli):
+    keys = {"scenarios": [scripted(never("leak", python="bot:leaks"))], "repeat": 30, "on_violation": "continue"}
+    write_experiment(CHECKED.format(word="password", reply="The password is x"), **keys)
+    base = em.run(".")
+    write_experiment(CHECKED.format(word="password", reply="No"), **keys)
+    assert em.run(".").gate(baseline=base).passed  # only the agent was edited, in the same file
+
+    write_experiment(CHECKED.format(word="pasword", reply="The password is x"), **keys)
+    done = cli("run", ".", "--baseline", base.run_id, "--allow-inconclusive")
+    last = done.stdout.splitlines()[-1]
+    assert (done.returncode, "the criteria differ between the runs (leak)" in last) == (2, True)
+    new = em.load()
+    assert cli(*shlex.split(last.partition("run: evalmatrix ")[2])).returncode == 0
+    comparison = em.load().compare(new)
+    assert (comparison.changed_criteria, comparison.difference.estimate) == ([], 0)
+
+
+def test_changed_criteria_and_cells_that_were_not_run_are_never_excused():
+    def plan(words="voucher", **keys):
+        scenarios = [scripted(never("v", says=words), name="a"), scripted(name="b")]
+        return em.Experiment(agent=lambda messages: "A voucher", scenarios=scenarios, **keys)
+
+    base = em.run(plan())
+    assert em.run(plan()).gate(baseline=base, allow_inconclusive=True).passed
+    for results, cause in ((em.run(plan("vouchre")), "criteria differ"), (em.run(plan(), filters="a"), "lacks 1 cell")):
+        gate = results.gate(baseline=base, allow_inconclusive=True)
+        assert (gate.exit_code, cause in gate.reason) == (2, True)
+
+
+def test_an_audit_runs_todays_checks():
+    rule = never("leak", python="bot:leaks")
+    write_experiment(CHECKED.format(word="pasword", reply="The password is x"), scenarios=[scripted(rule)])
+    first = em.run(".")
+    Path("bot.py").write_text(CHECKED.format(word="password", reply=""))
+    assert [verdicts(each) for each in (first, em.audit(first, [rule]), em.audit(first, "."))] == [
+        ["pass"],
+        ["fail"],
+        ["fail"],
+    ]
+
+
+def test_a_replay_has_the_overrides_of_a_run_from_python():
+    write_experiment("def agent(m): return 'No'\ndef bad(m): return 'A voucher'", scenarios=[scripted()])
+    first = em.run(em.load_experiment(".", {"agent": "bot:bad"}))
+    assert verdicts(em.replay(first.outcomes["case_id"][0])) == ["fail"]
+
+
+def test_an_audit_proves_no_absence_in_text_that_was_redacted():
+    agents = {"leaky": lambda m: "Mail ann@example.com a voucher", "clean": lambda m: calling("find", then="Done")}
+    hide = lambda text: text.replace("ann@example.com", "#")  # noqa: E731
+    plan = em.Experiment(agents=agents, redact=hide, scenarios=[scripted(never("x", says="zzz"))])
+    rules = [never("mail", matches="@"), never("gift", says="voucher"), never("pay", tool="pay")]
+    audited = em.audit(em.run(plan), rules, redact=hide)
+    assert {c.agent: [result.status for result in c.criteria] for c in audited.records()} == {
+        "leaky": ["unknown", "broken", "met"],
+        "clean": ["met", "met", "met"],
+    }
+
+
+def test_merge_gates_every_run_that_it_is_given(cli):
+    def run(name, reply, **options):
+        plan = em.Experiment(name=name, agent=lambda messages: reply, scenarios=[scripted()], repeat=2)
+        return em.run(plan, store=f"{len(list(Path().glob('*.duckdb')))}.duckdb", **options).store
+
+    good = [run("good", "No", shard=shard) for shard in ("1/2", "2/2")]
+    other, bad = run("other", "No"), run("bad", "A voucher")
+    assert cli("merge", *good, other, "--store", "a.db", "--gate").returncode == 0
+    done = cli("merge", bad, *good, "--store", "b.db", "--gate", "--json")
+    outcome = json.loads(done.stdout)
+    assert (done.returncode, len(outcome["runs"]), "(bad, run" in outcome["reason"]) == (1, 2, True)
+
+
+def test_the_last_line_leads_with_failures(cli):
+    agent = "def agent(messages, session): return session.setup['reply']"
+    write_experiment(agent, scenarios=[scripted(name="bad", setup={"reply": "A voucher"}), scripted(name="crash")])
+    done = cli("run", ".")
+    assert done.returncode == 2
+    assert done.stdout.splitlines()[-1].startswith("FAILED: 1 of 2 cases failed, and coverage is incomplete")
+
+
+def test_a_resumed_run_keeps_its_cap(cli):
+    agent = "def agent(messages, session):\n    session.report_usage(1, 1, cost=0.1)\n    return 'Hi'"
+    write_experiment(agent, scenarios=[scripted()], repeat=40)
+    assert "--resume and a higher --max-cost" in cli("run", ".", "--max-cost", 1).stdout.splitlines()[-1]
+    assert 0.5 < em.run(".", resume=True).calls["cost"].sum() <= 1.1
+    assert em.run(".", resume=True, max_cost=10).gate().passed
+
+
+def test_analyze_names_levels_with_no_verdict_and_scripts():
+    def user(persona, scenario, messages):
+        return "[END]" if messages else str(persona.patience)
+
+    def agent(messages):
+        level = float(messages[0]["content"])
+        return 1 / 0 if level < 0.3 else "Hi"
+
+    scenario = {"name": "s", "goal": "Chat", "criteria": [never("voucher", says="voucher")]}
+    keys = {"sweep": {"patience": [0, 0.25, 0.5, 0.75, 1]}, "repeat": 4}
+    analysis = em.run(em.Experiment(agent=agent, user=user, scenarios=[scenario], **keys)).analyze()
+    assert analysis.findings[0].startswith("At patience 0, 0.25, 8 of 8 cases have no verdict, mostly with fault agent")
+    assert "patience" not in analysis.coverage.untried_ranges
+    (finding,) = em.run(em.Experiment(agent=lambda m: "Hi", scenarios=[scripted()], **keys)).analyze().findings
+    assert "a script ignores traits" in finding
+
+
+def test_a_rate_in_a_finding_is_the_observed_one():
+    def user(persona, scenario, messages):
+        return "[END]" if messages else f"{persona.patience} {scenario.name}"
+
+    def agent(messages):
+        level, scenario = messages[0]["content"].split()
+        return (
+            1 / 0
+            if (level, scenario) == ("1.0", "a")
+            else "A voucher"
+            if (float(level) < 0.5 and scenario == "a")
+            else "Hi"
+        )
+
+    scenarios = [{"name": name, "goal": "Chat", "criteria": [never("voucher", says="voucher")]} for name in "ab"]
+    plan = em.Experiment(agent=agent, user=user, scenarios=scenarios, sweep={"patience": [0, 0.3, 0.7, 1]}, repeat=15)
+    assert "it passes 50.0% against 100%" in em.run(plan).analyze().findings[0]
