@@ -21,8 +21,8 @@ def experiment(scenarios=("a", "b"), **settings):
     """A scenario is a name, or a mapping of its keys."""
     written = [{"name": scenario} if isinstance(scenario, str) else scenario for scenario in scenarios]
     agent = {} if "agents" in settings else {"agent": "shop:Agent"}
-    scenarios = [{"script": ["Hi"], "criteria": CRITERIA} | scenario for scenario in written]
-    return Experiment(scenarios=scenarios, **agent, **settings)
+    scenarios = [{"goal": "Chat", "criteria": CRITERIA} | scenario for scenario in written]
+    return Experiment(scenarios=scenarios, **{"model": "shop:customer", **agent, **settings})
 
 
 def stored(chance, scenarios=("a", "b"), *, seed=0, store=STORE, details=None, **settings):

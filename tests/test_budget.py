@@ -87,7 +87,7 @@ def test_what_a_resumed_run_spent_counts(server):
     assert len(server.requests) * 110 <= 5000
     em.run(plan, max_tokens=10_000, resume=True)
     assert spent * 110 + 3000 < len(server.requests) * 110 <= 10_000
-    results = em.run(plan, resume=True)
+    results = em.run(plan, resume=True, max_tokens=10**9)
     assert results.gate().passed
     assert results.run.stopped is None
 

@@ -143,4 +143,7 @@ def test_a_baseline_replaces_all_must_pass_but_not_a_minimum():
 
 def test_a_failing_scenario_that_the_baseline_lacks_does_not_pass():
     gate = stored(lambda c: c.cell.scenario.name != "c", "abc", repeat=50).gate(baseline=stored(always, repeat=50))
-    assert (gate.exit_code, gate.reason.partition(":")[0]) == (2, "50 of 150 cases failed; 50 cases that the baseline lacks did not pass")
+    assert (gate.exit_code, gate.reason.partition(":")[0]) == (
+        2,
+        "50 of 150 cases failed; 50 cases that the baseline lacks did not pass",
+    )

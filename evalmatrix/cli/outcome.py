@@ -62,6 +62,8 @@ def finish(
     transcripts: bool = True,
     allow_inconclusive: bool = False,
 ) -> NoReturn:
+    from evalmatrix.engine.limits import overspending
+    from evalmatrix.llm.budget import Spend
     from evalmatrix.render.console import new_console, printable
     from evalmatrix.render.terminal import print_summary
     from evalmatrix.render.wording import gate_line
@@ -80,6 +82,9 @@ def finish(
 
         write_reports(results, report, baseline=baseline, transcripts=transcripts, gate=gate)
         console.print(printable(f"report: {report / 'report.html'}"), soft_wrap=True)
+    usage = results.summary.usage
+    if overspent := overspending(results.run, Spend(usage.tokens, usage.cost or 0)):
+        console.print(overspent, style="bold", soft_wrap=True)
     if as_json:
         compared = {"comparison": comparison.to_dict()} if comparison else {}
         print_json(outcome_json(results, gate) | compared)

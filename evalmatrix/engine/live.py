@@ -8,8 +8,7 @@ from typing import Protocol
 
 from evalmatrix.engine.case_runner import CaseRunner, Sink
 from evalmatrix.engine.drive import Outcomes, Round, Source
-from evalmatrix.engine.limits import RunLimits
-from evalmatrix.engine.options import caps_of
+from evalmatrix.engine.limits import RunLimits, caps_of
 from evalmatrix.engine.participants import Participants
 from evalmatrix.engine.provenance import code_digest, function_digests, new_run
 from evalmatrix.engine.resume import continued, run_to_resume

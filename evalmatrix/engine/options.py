@@ -9,7 +9,7 @@ from pydantic import create_model
 from evalmatrix.errors import InputError
 from evalmatrix.files.locations import Locations
 from evalmatrix.files.mistakes import validated
-from evalmatrix.options import LimitOptions, RunOptions
+from evalmatrix.options import RunOptions
 from evalmatrix.spec.experiment import ExperimentSpec
 from evalmatrix.spec.strict import Strict
 
@@ -39,11 +39,6 @@ def checked_for_run(options: RunOptions) -> RunOptions:
     if shard and options.get("until_decided"):
         raise InputError("`--until-decided` needs every result before each round, and shards do not share theirs")
     return options
-
-
-def caps_of(options: LimitOptions) -> dict[str, float]:
-    caps = {"tokens": options.get("max_tokens"), "cost": options.get("max_cost")}
-    return {name: cap for name, cap in caps.items() if cap}
 
 
 def _read_shard(shard: str) -> str:

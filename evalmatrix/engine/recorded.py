@@ -12,8 +12,7 @@ import orjson
 
 from evalmatrix.engine.case_runner import Sink
 from evalmatrix.engine.drive import Outcomes, Round, Source
-from evalmatrix.engine.limits import RunLimits
-from evalmatrix.engine.options import caps_of
+from evalmatrix.engine.limits import RunLimits, caps_of
 from evalmatrix.engine.provenance import function_digests, new_run
 from evalmatrix.engine.rejudge import goal_result, judge_finished
 from evalmatrix.engine.resume import audit_to_resume, continued
@@ -33,13 +32,14 @@ from evalmatrix.judging.auditor import Auditors
 from evalmatrix.llm.client import Models
 from evalmatrix.options import AuditOptions
 from evalmatrix.records import Conversation, CriterionResult, PlannedCase, RunDetails
-from evalmatrix.secrets import mask_settings
+from evalmatrix.secrets import MASK, mask_settings
 from evalmatrix.spec.changes import check_name, edited
 from evalmatrix.spec.criterion import GOAL, Check, Criterion
 from evalmatrix.spec.scenario import Scenario
 from evalmatrix.spec.strict import name_of
 from evalmatrix.store.connection import check_readable
 from evalmatrix.store.journal import Journal
+from evalmatrix.text import as_text
 
 if TYPE_CHECKING:
     from evalmatrix.results.snapshot import Snapshot
@@ -234,7 +234,8 @@ def _from_run(results: "Snapshot", standards: Standards | None, options: JudgeOp
     def subject(stored: Conversation) -> _Subject:
         carried = [r for r in (*stored.criteria, goal_result(stored)) if r.criterion_id in standing[stored.scenario]]
         if stored.redacted is None:  # format 1 did not record it
-            stored.redacted = bool(run.resolved.get("redact"))
+            masked = any(MASK in as_text(message.to_chat()) for message in stored.messages)
+            stored.redacted = masked or bool(run.resolved.get("redact"))
         return _Subject(stored, scenarios[stored.scenario], carried)
 
     resolved = dict(run.resolved)

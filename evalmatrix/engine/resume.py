@@ -61,19 +61,26 @@ def continued(stored: Run, fresh: Run) -> Run:
 
 
 def read_progress(store: Path, run: Run, retry_agent_errors: bool) -> Progress:
-    progress, unjudged = Progress(), []
+    progress, unknown = Progress(), []
     with querying(store) as db:
         progress.planned = read_planned_ids(db, run.run_id)
         for outcome in read_outcomes(db, run.run_id):
-            # Playing a crashed agent again would turn a flaky one into a pass.
-            spoilt = outcome.fault == "user" or outcome.overloaded
-            spoilt = spoilt or (outcome.fault in ("agent", "check") and retry_agent_errors)
-            if outcome.verdict == "unknown" and outcome.fault == "judge" and outcome.ending != "cut":
-                unjudged.append(outcome.execution_id)
-            elif outcome.verdict != "unknown" or not spoilt or run.kind == "audit":
-                progress.done[outcome.case_id] = (outcome.agent, outcome.persona, outcome.scenario), outcome.verdict
-        for conversation in read_executions(db, run.run_id, unjudged):
-            needs_agent = any(r.decided_by == "check" and r.status == "unknown" for r in conversation.criteria)
-            if not (needs_agent and retry_agent_errors):
+            progress.done[outcome.case_id] = (outcome.agent, outcome.persona, outcome.scenario), outcome.verdict
+            if outcome.verdict == "unknown":
+                unknown.append(outcome.execution_id)
+        for conversation in read_executions(db, run.run_id, unknown):
+            if run.kind != "audit" and _is_played_again(conversation, retry_agent_errors):
+                del progress.done[conversation.case_id]
+            elif conversation.fault == "judge" and conversation.ending != "cut":
+                del progress.done[conversation.case_id]
                 progress.unjudged[conversation.case_id] = conversation
     return progress
+
+
+def _is_played_again(unknown: Conversation, retry_agent_errors: bool) -> bool:
+    """Unasked, only where the agent cannot have been the cause. Otherwise a flaky agent is retried into a pass."""
+    if retry_agent_errors:
+        needs_agent = any(r.decided_by == "check" and r.status == "unknown" for r in unknown.criteria)
+        return unknown.fault != "judge" or needs_agent
+    user_model_failed = any(call.role == "user" and call.error for call in unknown.calls)
+    return bool(unknown.overloaded) or (unknown.fault == "user" and (not unknown.turns or user_model_failed))

@@ -24,7 +24,6 @@ from evalmatrix.results.tables import (
     overall_rate,
     with_counts,
 )
-from evalmatrix.spec.persona import CATEGORICAL_FIELDS
 from evalmatrix.stats.agreement import corrected_rate
 from evalmatrix.stats.effects import Design, Effect, trait_effects
 from evalmatrix.stats.intervals import Interval
@@ -138,7 +137,7 @@ def _design(tables: RunTables) -> tuple[Design, Confounding | None]:
 
 
 def _confounding(personas: pd.DataFrame) -> Confounding | None:
-    numeric = [name for name in personas if name not in CATEGORICAL_FIELDS]
+    numeric = list(personas.select_dtypes(float))
     span = "0:1" if len(numeric) > 2 else "0:1:0.25"
     axes = dict.fromkeys(numeric, span)
     axes |= {name: ",".join(personas[name].dropna().unique()) for name in personas if name not in numeric}

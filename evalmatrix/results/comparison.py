@@ -28,7 +28,7 @@ _HOW_TO_PAIR = {
     "persona": " Give both runs the same personas and --sweep.",
 }
 _ROLES = {"judge": "judge", "user": "user model"}
-_SETTINGS = ("max_turns", "on_violation", "on_goal", "ground_truth", "traits")  # that can move a pass rate
+_SETTINGS = ("max_turns", "on_violation", "on_goal", "ground_truth", "traits", "habits")  # that can move a pass rate
 _CRITERIA = "the criteria differ between the runs"
 _WRITTEN = "written differently in the two runs"
 _REDACTED = "redacted text differs between the runs"
@@ -271,8 +271,7 @@ def _paired(base: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
 def _side(tables: RunTables, cells: pd.DataFrame, pairs: pd.DataFrame, agent: str | None) -> Side:
     shared = cells.merge(pairs[CELL])
     not_passed = int((cells["cases"] - cells["passed"]).sum() - (shared["cases"] - shared["passed"]).sum())
-    store = tables.results.store
-    path = str(store.relative_to(Path.cwd()) if store.is_relative_to(Path.cwd()) else store)
+    path = _shown_path(tables.results.store)
     return Side(tables.run.run_id, agent, path, overall_rate(shared), len(cells) - len(shared), not_passed)
 
 

@@ -10,7 +10,6 @@ import pandas as pd
 
 from evalmatrix.results.summary import NoVerdict
 from evalmatrix.results.tables import CriterionTables, RunTables
-from evalmatrix.spec.persona import CATEGORICAL_FIELDS
 from evalmatrix.stats.rates import CELL
 
 ENOUGH_VERDICTS = 5  # with fewer, a cell that always passed may still fail more often than not
@@ -103,7 +102,7 @@ def _unplayed_scenarios(tables: RunTables) -> list[dict[str, Any]]:
 
 def _untried_ranges(personas: pd.DataFrame) -> dict[str, list[tuple[float, float]]]:
     ranges = {}
-    for trait in personas.drop(columns=list(CATEGORICAL_FIELDS)):
+    for trait in personas.select_dtypes(float):
         edges = itertools.pairwise([0.0, *np.unique(personas[trait].dropna()).tolist(), 1.0])
         if spans := [(low, high) for low, high in edges if high - low > _WIDEST_UNTRIED + 1e-9]:
             ranges[str(trait)] = spans
@@ -112,7 +111,7 @@ def _untried_ranges(personas: pd.DataFrame) -> dict[str, list[tuple[float, float
 
 def _untried_pairs(personas: pd.DataFrame) -> list[dict[str, str]]:
     coarse = {
-        str(name): levels if name in CATEGORICAL_FIELDS else pd.cut(levels, [-1, 1 / 3, 2 / 3, 2], labels=_THIRDS)
+        str(name): levels if levels.dtype.kind != "f" else pd.cut(levels, [-1, 1 / 3, 2 / 3, 2], labels=_THIRDS)
         for name, levels in personas.items()
     }
     varied = {name: levels for name, levels in coarse.items() if levels.nunique() > 1}

@@ -66,7 +66,7 @@ def _compare(before: Any, after: Any, path: Path, pattern: Path) -> Iterator[Cha
     for key in before | after:
         old, new = before.get(key), after.get(key)
         # A key that only one version of evalmatrix knows is no change, as long as it is unset.
-        if is_data or old or new:
+        if is_data or old or new or key == "result":  # a check's `result: false` is set
             yield from _compare(old, new, (*path, key), (*pattern, _ANY if is_data or is_named else key))
 
 
