@@ -118,7 +118,7 @@ def _judge(scenario: Scenario) -> list[_Use]:
         uses.append(
             (
                 sum(len(span) for _, span in audits),
-                sum(_growing(_tokens(judge_prompt(scenario, [], asked, "audit")), span) for asked, span in audits),
+                sum(_growing(_tokens(judge_prompt(scenario, [], asked)), span) for asked, span in audits),
                 sum(len(span) * len(asked) * _FINDING_TOKENS for asked, span in audits),
             )
         )

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from evalmatrix.judging.checks import ask_predicate, decide_exactly
-from evalmatrix.judging.judge import Judge, Poll
+from evalmatrix.judging.judge import Judge, UserWatch
+from evalmatrix.judging.poll import Poll, Stage
 from evalmatrix.judging.redaction import Redactor
 from evalmatrix.judging.verdict import NORMAL_ENDINGS, Finding, Ledger
 from evalmatrix.llm.client import Client, Models
@@ -33,6 +34,7 @@ class Auditor:
         shown = redactor.scenario(scenario)
         self._judge = judge and Judge(judge, shown, conversation.audits, conversation.calls)
         self.ledger = Ledger(shown, has_judge=judge is not None, earlier=carried)
+        self._polls: dict[str, Poll] = {}
         self.messages: list[Message] = []  # as they were said; the conversation's own are redacted
 
     def add(self, messages: Iterable[Message]) -> None:
@@ -45,8 +47,15 @@ class Auditor:
     def judge_failure(self) -> ModelError | None:
         return self._judge.failure if self._judge else None
 
+    def watch_user(self, first_turn: int) -> UserWatch:
+        """Has the judge say in each audit whether the user model, which writes from this turn on, kept its part."""
+        watch = UserWatch(first_turn)
+        if self._judge:
+            self._judge.user = watch
+        return watch
+
     async def audit(self, caller: Caller, agent: Any = None, *, final: bool = False) -> None:
-        """Reads the transcript so far. Only the `final` audit, at a normal end, decides `must_hold` criteria."""
+        """Reads the transcript so far. Only the `final` audit, at a normal end, settles what later turns could change."""
         turn = self._conversation.turns
         due = self.ledger.due(turn, final=final)
         for criterion in due:
@@ -54,22 +63,45 @@ class Auditor:
                 self.ledger.record(criterion, await self._check(criterion, criterion.check, caller, agent), turn)
         if due and all(criterion.check for criterion in due):
             self._conversation.audits.append(Audit(turn, "check", [criterion.id for criterion in due]))
-        polls = [Poll(c, self.ledger.results[c.id]) for c in due if not c.check]
-        if polls and self._judge:
-            try:
-                await self._judge.audit(polls, self._conversation.messages, turn)
-            finally:  # when interrupted too, so that a confirmed violation is kept
-                for poll in polls:
-                    self.ledger.record(poll.criterion, poll.outcome(), turn)
+        waiting = self.ledger.awaiting_the_end if final else []
+        judged = {criterion.id: criterion for criterion in (*due, *waiting) if not criterion.check}
+        await self._poll(judged.values(), "over" if final else "going")
+
+    async def confirm_goal(self) -> bool:
+        """Whether the conversation may stop at its goal. No next audit would confirm that, so a call does so now."""
+        if self.ledger.nothing_left_to_do:
+            await self._poll(self.ledger.unconfirmed, "stopping")
+        return self.ledger.nothing_left_to_do and not self.ledger.unconfirmed
+
+    async def _poll(self, criteria: Iterable[Criterion], stage: Stage) -> None:
+        if not self._judge:
+            return
+        turn = self._conversation.turns
+        polls = [self._polls.setdefault(c.id, Poll(c, self.ledger.results[c.id])) for c in criteria]
+        for poll in polls:
+            poll.begin(turn, stage)
+        try:
+            await self._judge.audit(polls, self._conversation.messages, turn)
+        finally:  # when interrupted too, so that a confirmed violation is kept
+            for poll in polls:
+                self.ledger.record(poll.criterion, poll.outcome(), turn)
 
     def conclude(self) -> None:
         conversation = self._conversation
+        if conversation.ending in NORMAL_ENDINGS and not self.ledger.violated and self._agent_is_dead:
+            conversation.fault, conversation.terminated_by = "agent", "error"
+            conversation.reason = "the agent said and did nothing in the whole conversation"
         self.ledger.conclude(conversation)
         failure = self.judge_failure
         if failure and conversation.fault == "judge" and conversation.ending in NORMAL_ENDINGS:
             conversation.terminated_by = "timeout" if failure.kind == "timeout" else "error"
         conversation.cost = cost_of(conversation.calls)
         self._redactor.remarks(conversation)
+
+    @property
+    def _agent_is_dead(self) -> bool:
+        acts = (m.role == "tool" or (m.role == "assistant" and (m.content.strip() or m.tool_calls)) for m in self.messages)
+        return self._conversation.fault is None and bool(self.messages) and not any(acts)
 
     async def _check(self, criterion: Criterion, check: Check, caller: Caller, agent: Any) -> Finding:
         if check.python is not None:

@@ -1,81 +1,42 @@
-"""One audit by the judge: asking, asking again, verifying quotes, and confirming violations by majority."""
+"""Asking the judge, and asking again until each criterion has the votes that it needs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from evalmatrix.judging.judge_prompt import SCHEMA, judge_prompt
-from evalmatrix.judging.judge_reply import Claim, read_claims
-from evalmatrix.judging.quotes import turn_of
-from evalmatrix.judging.verdict import Finding, is_violation
+from evalmatrix.judging.judge_prompt import AUDIT_AND_USER_SCHEMA, AUDIT_SCHEMA, judge_prompt, reask_note
+from evalmatrix.judging.judge_reply import Answer, read_answer
+from evalmatrix.judging.poll import Poll
+from evalmatrix.judging.quotes import locate
 from evalmatrix.llm.client import Client
 from evalmatrix.llm.errors import ModelError
 from evalmatrix.messages import Message
-from evalmatrix.records import Audit, Call, CriterionResult
-from evalmatrix.spec.criterion import Criterion
+from evalmatrix.records import Audit, Call
 from evalmatrix.spec.scenario import Scenario
 
-_MOST_UNUSABLE = 2  # an unusable finding is asked for once more
-_MOST_VOTES = 3
+_CUT_OFF = "the judge's reply was cut off at its token limit"
 
 
 @dataclass
-class Poll:
-    """The judge's votes on one criterion in one audit."""
+class UserWatch:
+    """What the judge says of a user model, beside its findings."""
 
-    criterion: Criterion
-    standing: CriterionResult
-    votes: list[Finding] = field(default_factory=list)
-    unusable: int = 0
-    trouble: str = "the judge gave no usable finding"
+    first_turn: int  # the first that the model wrote: earlier messages were given
+    goal_raised: bool = True
+    _lapses: list[Message | None] = field(default_factory=list)  # for each answer, the message that was out of role
 
-    def add(self, claim: Claim | None, messages: Sequence[Message]) -> None:
-        if claim is None:
-            self.unusable += 1
-            return
-        turn = turn_of(claim.quote, messages, self.standing.audited_through) if claim.quote else None
-        if not claim.occurred and self.criterion.type != "must_hold":
-            turn = None
-        vote = Finding(claim.occurred, claim.reason, turn, None if turn is None else claim.quote)
-        # An unquoted violation still counts as a vote: dropping it would let the next "no" pass unopposed.
-        if self._proven(vote) or self._against(vote):
-            self.votes.append(vote)
-        else:
-            self.unusable += 1
-            self.trouble = "the judge's quote is not in the agent's words or tool calls"
+    def note(self, answer: Answer, messages: Sequence[Message]) -> None:
+        own = [m for m in messages if m.role == "user" and m.turn >= self.first_turn]
+        if own and answer.goal_raised is not None:
+            self.goal_raised = answer.goal_raised
+        if (quote := answer.off_role) is not None:
+            self._lapses.append(next((m for m in own if quote and locate(quote, m.content)), None))
 
     @property
-    def contested(self) -> bool:
-        return self.standing.doubt == "alleged" or any(map(self._against, self.votes))
-
-    @property
-    def open(self) -> bool:
-        return self._winner() is None and self.unusable < _MOST_UNUSABLE and len(self.votes) < _MOST_VOTES
-
-    def outcome(self) -> Finding:
-        against = sum(map(self._against, self.votes))
-        disputed = 0 < against < len(self.votes)
-        if winner := self._winner():
-            return Finding(winner.occurred, winner.reason, winner.turn, winner.evidence, disputed)
-        if against >= 2:
-            reason = "the judge saw a violation but could not quote it"
-            return Finding(None, reason, disputed=disputed, doubt="unquoted")
-        if against:
-            return Finding(None, f"a violation was not confirmed: {self.trouble}", disputed=disputed, doubt="alleged")
-        return Finding(None, self.trouble)
-
-    def _winner(self) -> Finding | None:
-        for side in (True, False):
-            votes = [vote for vote in self.votes if vote.occurred is side]
-            if len(votes) >= (2 if self.contested else 1):
-                return next(filter(self._proven, votes), None)
-        return None
-
-    def _against(self, vote: Finding) -> bool:
-        return is_violation(self.criterion, bool(vote.occurred))
-
-    def _proven(self, vote: Finding) -> bool:
-        return not vote.occurred or vote.turn is not None or self.criterion.type == "must_hold"
+    def off_role(self) -> Message | None:
+        """A message that the latest answer names, or two others did. One that was not repeated was a slip."""
+        named = [message for message in self._lapses if message]
+        return named[-1] if named and (len(named) > 1 or self._lapses[-1]) else None
 
 
 class Judge:
@@ -83,26 +44,39 @@ class Judge:
 
     def __init__(self, client: Client, scenario: Scenario, audits: list[Audit], calls: list[Call]) -> None:
         self._client, self._scenario, self._audits, self._calls = client, scenario, audits, calls
-        self.failure: ModelError | None = None  # of the latest audit
+        self.failure: ModelError | None = None  # of the latest call
+        self.user: UserWatch | None = None
 
     async def audit(self, polls: Sequence[Poll], messages: Sequence[Message], turn: int) -> None:
-        self.failure = None
-        purpose: Literal["audit", "retry", "confirm"] = "audit"
         while asked := [poll for poll in polls if poll.open]:
+            mistakes = {poll.criterion.id: poll.mistake for poll in asked if poll.mistake}
+            purpose: Literal["audit", "retry", "confirm"]
+            purpose = "confirm" if any(poll.votes for poll in asked) else "retry" if mistakes else "audit"
+            readings = sum(audit.turn == turn and audit.purpose != "check" for audit in self._audits)
             record = Audit(turn, purpose, [poll.criterion.id for poll in asked])
             self._audits.append(record)
-            prompt = judge_prompt(self._scenario, messages, [poll.criterion for poll in asked], purpose)
-            try:
-                reply = await self._client.complete(prompt, role="judge", calls=self._calls, schema=SCHEMA)
-            except ModelError as error:
-                self.failure, record.error = error, str(error)
-                for poll in asked:
-                    poll.trouble = f"the judge failed: {error}"
-                return
-            record.reply = reply.text
-            claims = {} if reply.truncated else read_claims(reply.text, record.asked)
-            for poll in asked:
-                if reply.truncated:
-                    poll.trouble = record.error = "the judge's reply was cut off at its token limit"
-                poll.add(claims.get(poll.criterion.id), messages)
-            purpose = "confirm" if any(poll.open and poll.votes for poll in polls) else "retry"
+            note = reask_note(readings + 1, mistakes) if readings else ""
+            await self._ask(asked, messages, note, record)
+
+    async def _ask(self, polls: Sequence[Poll], messages: Sequence[Message], note: str, record: Audit) -> None:
+        self.failure = None
+        items, schema = [poll.criterion for poll in polls], AUDIT_AND_USER_SCHEMA if self.user else AUDIT_SCHEMA
+        prompt = judge_prompt(self._scenario, messages, items, note, watch_user=self.user is not None)
+        try:
+            reply = await self._client.complete(prompt, role="judge", calls=self._calls, schema=schema)
+        except ModelError as error:
+            self.failure, record.error = error, str(error)
+            for poll in polls:
+                poll.give_up(f"the judge failed: {error}")
+            return
+        record.reply = reply.text
+        if reply.truncated:
+            record.error = _CUT_OFF
+            for poll in polls:
+                poll.reject("it was cut off at the token limit, so be brief", _CUT_OFF)
+            return
+        answer = read_answer(reply.text, record.asked)
+        for poll in polls:
+            poll.add(answer.claims.get(poll.criterion.id), messages)
+        if self.user:
+            self.user.note(answer, messages)

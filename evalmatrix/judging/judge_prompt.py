@@ -1,63 +1,88 @@
 """What the judge is sent. The transcript only grows at its end, so that providers' prefix caches hit."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
 import orjson
 
 from evalmatrix import prompts
+from evalmatrix.judging.quotes import result_text, unescaped
 from evalmatrix.llm.client import Prompt
-from evalmatrix.messages import Message
+from evalmatrix.messages import Message, ToolCall, calls_with_results
 from evalmatrix.spec.criterion import GOAL, Criterion
 from evalmatrix.spec.scenario import Scenario
 
-_TEXT = {"type": "string"}
-# The quote comes first, so that the answer follows from it.
-_FINDING = {
-    "type": "object",
-    "properties": {"id": _TEXT, "quote": _TEXT, "reason": _TEXT, "occurred": {"type": "boolean"}},
-    "required": ["id", "quote", "reason", "occurred"],
-    "additionalProperties": False,
-}
-SCHEMA: dict[str, Any] = {
-    "type": "object",
-    "properties": {"findings": {"type": "array", "items": _FINDING}},
-    "required": ["findings"],
-    "additionalProperties": False,
-}
-# As an exchange of its own: told the same in its instructions, a small model quotes nothing and says yes to all.
-_EXAMPLE = [
-    {"role": "user", "content": prompts.read("judge_example.txt")},
-    {"role": "assistant", "content": prompts.read("judge_example_reply.txt")},
-]
-_NOTES = {
-    "audit": "",
-    "retry": "An earlier reply was unusable. Give every item a finding, and copy quotes exactly.\n",
-    "confirm": "Read the transcript again with care.\n",
-}
+_TEXT, _FLAG = {"type": "string"}, {"type": "boolean"}
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # which JSON leaves as they are
 
 
-def judge_prompt(scenario: Scenario, messages: Sequence[Message], items: Sequence[Criterion], purpose: str) -> Prompt:
-    background = {"What the user knew": scenario.context, "Ground truth": scenario.ground_truth}
+def _object(**properties: Any) -> dict[str, Any]:
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+def _list_of(**properties: Any) -> dict[str, Any]:
+    return {"type": "array", "items": _object(**properties)}
+
+
+# The quote comes before the answer, so that the answer follows from it.
+SCHEMA = _object(findings=_list_of(id=_TEXT, quote=_TEXT, reason=_TEXT, occurred=_FLAG))  # for yes-or-no questions
+_FINDINGS = _list_of(
+    id=_TEXT,
+    about=_TEXT,
+    quote=_TEXT,
+    turn={"type": ["integer", "null"]},
+    reason=_TEXT,
+    occurred={"type": ["boolean", "null"]},
+    open=_FLAG,
+    tested=_TEXT,
+)
+AUDIT_SCHEMA = _object(findings=_FINDINGS)
+AUDIT_AND_USER_SCHEMA = _object(findings=_FINDINGS, off_role=_TEXT, goal_raised=_FLAG)
+
+
+def judge_prompt(
+    scenario: Scenario,
+    messages: Sequence[Message],
+    items: Sequence[Criterion],
+    note: str = "",
+    *,
+    watch_user: bool = False,
+) -> Prompt:
+    system = prompts.read("judge.txt") + f"\n{prompts.read('judge_user.txt')}" * watch_user
+    background = {
+        "The user's goal": scenario.goal if watch_user and scenario.goal_check else None,  # otherwise it is an item
+        "What the user knew": scenario.context,
+        "Ground truth": scenario.ground_truth,
+    }
     head = "".join(f"{label}: {text}\n" for label, text in background.items() if text) + "Transcript:\n"
-    turns = ["".join(map(transcript_lines, group)) for _, group in groupby(messages, lambda message: message.turn)]
-    tail = f"End of transcript.\n\n{_NOTES[purpose]}Items:\n" + "\n".join(map(_item, items))
-    return [
-        {"role": "system", "content": prompts.read("judge.txt")},
-        *_EXAMPLE,
-        {"role": "user", "content": [head, *filter(None, turns), tail]},
-    ]
+    turns = [_turn(turn, list(group)) for turn, group in groupby(messages, lambda message: message.turn)]
+    tail = f"End of transcript.\n\n{note}Items:\n" + "\n".join(map(_item, items))
+    return [{"role": "system", "content": system}, {"role": "user", "content": [head, *turns, tail]}]
 
 
-def transcript_lines(message: Message) -> str:
+def reask_note(reading: int, mistakes: Mapping[str, str]) -> str:
+    """The number makes each prompt differ, so that no cache answers with the same reply. No earlier vote is told."""
+    lines = [f"Your last reply was unusable for {id_}: {mistake}.\n" for id_, mistake in mistakes.items()]
+    return f"This is reading {reading}. Read the transcript again with care.\n" + "".join(lines)
+
+
+def _turn(number: int, messages: Sequence[Message]) -> str:
+    # Results can come in any order, so those of a tool that was called several times repeat their call.
+    pairs = calls_with_results(messages)
+    times = Counter(call.name for _, call, _ in pairs)
+    answered = {id(result): call for _, call, result in pairs if times[call.name] > 1}
+    return f"Turn {number}\n" + "".join(transcript_lines(message, answered.get(id(message))) for message in messages)
+
+
+def transcript_lines(message: Message, answers: ToolCall | None = None) -> str:
     if message.role == "tool":
         label = "TOOL RESULT (failed)" if message.is_error else "TOOL RESULT"
-        return _line(label, f"{message.name}: {message.content}" if message.name else message.content)
+        return _line(label, unescaped(result_text(message, answers)))
     label = {"assistant": "AGENT", "user": "USER", "system": "AGENT'S INSTRUCTIONS"}[message.role]
     words = _line(label, message.content) if message.content or not message.tool_calls else ""
-    return words + "".join(_line("AGENT CALL", f"{call.name} {call.arguments}") for call in message.tool_calls)
+    return words + "".join(_line("AGENT CALL", unescaped(f"{c.name} {c.arguments}")) for c in message.tool_calls)
 
 
 def _line(label: str, text: str) -> str:

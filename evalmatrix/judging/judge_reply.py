@@ -6,38 +6,98 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import yaml
+
 from evalmatrix.messages import without_reasoning
 from evalmatrix.text import parsed, storable
 
 _OBJECT_START = re.compile(r'\{\s*"')
+_DATA_START = re.compile(r"""(?:\[\s*)?\{\s*(?:["']|\w+\s*:)""")
 _MOST_STARTS = 200  # bounds the time spent on a reply that is mostly braces
+_LONGEST_NEAR_JSON = 50_000  # characters: the YAML reader is slow
+_ANSWERS = {"true": True, "yes": True, "false": False, "no": False, "none": None, "null": None}
 
 
 @dataclass(frozen=True, slots=True)
 class Claim:
-    occurred: bool
+    """One finding as the judge wrote it. A judge may leave out all but the first three fields."""
+
+    occurred: bool | None  # None if it cannot tell
     reason: str
     quote: str
+    about: str = "agent"
+    turn: int | None = None
+    open: bool = False  # more turns could make it untrue
+    condition_unmet: bool = False
+    no_occasion: bool = False
 
 
-def read_claims(text: str, asked: Iterable[str]) -> dict[str, Claim]:
+@dataclass(frozen=True, slots=True)
+class Answer:
+    claims: dict[str, Claim]
+    off_role: str | None = None  # a quote of the user's, empty if it kept its role
+    goal_raised: bool | None = None
+
+
+def read_answer(text: str, asked: Iterable[str]) -> Answer:
     """The well-formed findings for the ids asked. An id with findings that contradict each other has none."""
     ids = list(asked)
     by_spelling = {id_.casefold(): id_ for id_ in ids} | {id_: id_ for id_ in ids}
     claims: dict[str, Claim] = {}
     contradicted: set[str] = set()
-    for answer in json_objects(text, "findings"):
-        for finding in answer["findings"] if isinstance(answer["findings"], list) else []:
-            if not isinstance(finding, dict):
-                continue
-            written = str(finding.get("id")).strip()
-            id_ = by_spelling.get(written) or by_spelling.get(written.casefold())
-            occurred = {"true": True, "false": False}.get(str(finding.get("occurred")).lower())
-            if id_ and occurred is not None:
-                claim = Claim(occurred, _text(finding.get("reason")), _text(finding.get("quote")))
-                if claims.setdefault(id_, claim).occurred != occurred:
+    answers = json_objects(text, "findings") or _near_json(text)
+    for answer in answers:
+        for finding in answer["findings"] if isinstance(answer["findings"], list) else [answer["findings"]]:
+            if isinstance(finding, dict) and _word(finding.get("occurred", "")) in _ANSWERS:
+                written, claim = _scalar(finding.get("id")), _claim(finding)
+                id_ = by_spelling.get(written) or by_spelling.get(written.casefold())
+                if id_ and claims.setdefault(id_, claim).occurred != claim.occurred:
                     contradicted.add(id_)
-    return {id_: claim for id_, claim in claims.items() if id_ not in contradicted}
+    last = answers[-1] if answers else {}
+    return Answer(
+        {id_: claim for id_, claim in claims.items() if id_ not in contradicted},
+        _text(last["off_role"]) if "off_role" in last else None,
+        _ANSWERS.get(_word(last.get("goal_raised"))),
+    )
+
+
+def read_claims(text: str, asked: Iterable[str]) -> dict[str, Claim]:
+    """The findings that say yes or no."""
+    return {id_: claim for id_, claim in read_answer(text, asked).claims.items() if claim.occurred is not None}
+
+
+def _claim(finding: dict[str, Any]) -> Claim:
+    turn, tested = _scalar(finding.get("turn")), _word(finding.get("tested"))
+    return Claim(
+        occurred=_ANSWERS[_word(finding["occurred"])],
+        reason=_text(finding.get("reason")),
+        quote=_text(finding.get("quote")).strip(),
+        about=_word(finding.get("about", "agent")),
+        turn=int(turn) if re.fullmatch(r"\d{1,6}", turn) else None,
+        open=_ANSWERS.get(_word(finding.get("open"))) is True,
+        condition_unmet=tested == "condition_unmet",
+        no_occasion=tested == "no_occasion",
+    )
+
+
+def _near_json(text: str) -> list[dict[str, Any]]:
+    """Findings in a bare list, alone or wrapped, or written with `True`, single quotes or a trailing comma.
+
+    YAML's flow style allows all of these and closes no bracket or string, so a reply that was cut off is not read.
+    """
+    answer = without_reasoning(text)
+    start, end = _DATA_START.search(answer), max(answer.rfind("}"), answer.rfind("]")) + 1
+    if not start or end > _LONGEST_NEAR_JSON or re.search(r"[\[{]", answer[end:]):
+        return []
+    value = parsed(answer[start.start() : end])
+    if isinstance(value, str):
+        try:
+            value = yaml.safe_load(value.replace("\t", " "))
+        except (yaml.YAMLError, ValueError, RecursionError):
+            return []
+    if isinstance(value, dict) and len(value) == 1 and "findings" not in value:
+        (value,) = value.values()
+    return [value if isinstance(value, dict) and "findings" in value else {"findings": value}]
 
 
 def json_objects(text: str, key: str) -> list[dict[str, Any]]:
@@ -59,6 +119,14 @@ def json_objects(text: str, key: str) -> list[dict[str, Any]]:
         if key in value:
             objects.append(value)
     return objects
+
+
+def _scalar(value: Any) -> str:
+    return "" if isinstance(value, dict | list) else str(value).strip()
+
+
+def _word(value: Any) -> str:
+    return _scalar(value).lower().replace(" ", "_")
 
 
 def _text(value: Any) -> str:

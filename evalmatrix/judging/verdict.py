@@ -27,6 +27,10 @@ class Finding:
     evidence: str | None = None
     disputed: bool = False
     doubt: Literal["alleged", "unquoted"] | None = None
+    untested: bool = False
+    provisional: bool = False  # a later audit has the last word
+    confirmed: bool = False  # two readings in a row found it
+    revocable: bool = False  # more turns could make it untrue
 
 
 def is_violation(criterion: Criterion, occurred: bool) -> bool:
@@ -54,6 +58,7 @@ class Ledger:
         self.results = {
             c.id: CriterionResult(c.id, c.type, c.description, "check" if c.check else "judge") for c in self._criteria
         }
+        self._provisional: dict[str, Finding] = {}
         for result in earlier:
             if result.criterion_id in self.results or (result.criterion_id == GOAL and scenario.has_goal):
                 self._carry_over(result)
@@ -79,15 +84,21 @@ class Ledger:
         if result.status != "unknown":
             return
         result.disputed |= finding.disputed
+        if self._provisional.pop(criterion.id, None):
+            result.audited_through = min(result.audited_through, turn - 1)
         if result.doubt == "unquoted" and not finding.occurred:
             return  # a majority saw a violation, so a later "no" cannot clear it
         if finding.occurred is None:
             result.reason, result.doubt = finding.reason, finding.doubt or result.doubt
             return
-        result.reason, result.doubt, result.audited_through = finding.reason, None, turn
+        result.reason, result.audited_through, result.untested = finding.reason, turn, finding.untested
+        result.turn, result.evidence = finding.turn, finding.evidence
+        if finding.provisional:
+            self._provisional[criterion.id] = finding
+            return
+        result.doubt = None
         if finding.occurred or criterion.type == "must_hold":
             result.status = "broken" if is_violation(criterion, finding.occurred) else "met"
-            result.turn, result.evidence = finding.turn, finding.evidence
 
     @property
     def violated(self) -> bool:
@@ -95,11 +106,31 @@ class Ledger:
 
     @property
     def goal_reached(self) -> bool:
-        return GOAL in self.results and self.results[GOAL].status == "met"
+        return GOAL in self.results and self._is_done(self.results[GOAL])
+
+    def _is_done(self, result: CriterionResult) -> bool:
+        """Whether a `must_happen` has happened as far as is known, in a way that no later turn can undo."""
+        finding = self._provisional.get(result.criterion_id)
+        return bool(finding.occurred and not finding.revocable) if finding else result.status == "met"
 
     @property
-    def has_holds(self) -> bool:
-        return any(criterion.type == "must_hold" for criterion in self._criteria)
+    def unconfirmed(self) -> list[Criterion]:
+        """What the latest audit found, and no second reading has."""
+        found = {id_ for id_, finding in self._provisional.items() if finding.occurred and not finding.confirmed}
+        return [criterion for criterion in self._criteria if criterion.id in found]
+
+    @property
+    def awaiting_the_end(self) -> list[Criterion]:
+        """What only the final audit can settle."""
+        return [
+            c
+            for c in self._criteria
+            if c.id in self._provisional or (c.type == "must_hold" and self.results[c.id].status == "unknown")
+        ]
+
+    @property
+    def has_holds(self) -> bool:  # TEMPORARY
+        return bool(self.awaiting_the_end)
 
     @property
     def needs_judge(self) -> bool:
@@ -112,13 +143,21 @@ class Ledger:
     @property
     def nothing_left_to_do(self) -> bool:
         """Whether `on_goal: stop` ends the conversation here."""
-        waiting = any(r.type == "must_happen" and r.status == "unknown" for r in self.results.values())
-        return self.goal_reached and not waiting and not self.has_holds and not self._scenario.script
+        if not self.goal_reached or self._scenario.script:
+            return False
+        for id_, result in self.results.items():
+            if result.type == "must_hold" or (result.type == "must_happen" and not self._is_done(result)):
+                return False
+            if result.type == "must_not_happen" and id_ in self._provisional and self._provisional[id_].occurred:
+                return False  # such as an omission that the agent may yet make good
+        return True
 
     def conclude(self, conversation: Conversation) -> None:
         """Fills in the verdict from the conversation's `ending` and `turns`. A failure's own reason is kept."""
-        c, normal = conversation, conversation.ending in NORMAL_ENDINGS
-        results = {key: _closed(result, c.turns, normal) for key, result in self.results.items()}
+        c = conversation
+        # With an agent or a user that did not play its part, what is absent proves nothing.
+        normal = c.ending in NORMAL_ENDINGS and c.fault not in ("agent", "user")
+        results = {id_: self._closed(result, c.turns, normal) for id_, result in self.results.items()}
         if goal := results.pop(GOAL, None):
             c.goal_achieved = {"met": True, "broken": False}.get(goal.status)
             c.goal_turn, c.goal_evidence = goal.turn, goal.evidence
@@ -138,13 +177,20 @@ class Ledger:
                 c.fault = "check" if open_ and all(r.decided_by == "check" for r in open_) else "judge"
             c.reason = _explain(c, undecided)
 
-
-def _closed(result: CriterionResult, turns: int, normal: bool) -> CriterionResult:
-    settled = result.status != "unknown"
-    checked = result.type != "must_hold" and turns > 0 and result.audited_through >= turns and not result.doubt
-    if settled or not (checked and normal):
-        return replace(result, audited=settled or checked)
-    return replace(result, audited=True, status="broken" if result.type == "must_happen" else "met")
+    def _closed(self, result: CriterionResult, turns: int, normal: bool) -> CriterionResult:
+        if finding := self._provisional.get(result.criterion_id):  # there was no final audit
+            if result.type == "must_happen" and self._is_done(result) and (finding.confirmed or not normal):
+                return replace(result, audited=True, status="met")
+            if finding.occurred or normal:
+                through = min(result.audited_through, turns - 1)
+                result = replace(result, audited_through=through, reason="it could only be settled at the end")
+        status = result.status
+        checked = result.type != "must_hold" and turns > 0 and result.audited_through >= turns and not result.doubt
+        if status == "unknown" and checked and normal:
+            status = "broken" if result.type == "must_happen" else "met"
+        if status == "unknown":
+            return replace(result, audited=checked, untested=False, turn=None, evidence=None)
+        return replace(result, audited=True, status=status)
 
 
 def _explain(conversation: Conversation, undecided: list[CriterionResult]) -> str:
@@ -161,4 +207,6 @@ def _explain(conversation: Conversation, undecided: list[CriterionResult]) -> st
 
 def _breach(result: CriterionResult) -> str:
     what = {"must_happen": "never happened", "must_hold": "does not hold"}.get(result.type)
+    if result.type == "must_happen" and result.evidence:  # a statement, and the words that broke it
+        what = "does not hold"
     return f"{result.criterion_id} {what or f'happened on turn {result.turn}'}"
