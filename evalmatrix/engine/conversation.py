@@ -6,10 +6,12 @@ from contextlib import nullcontext
 from evalmatrix.engine.participants import Participants
 from evalmatrix.faults import RoleFault
 from evalmatrix.judging.verdict import NORMAL_ENDINGS
+from evalmatrix.llm.admission import playing
 from evalmatrix.messages import Message
 from evalmatrix.records import Ending, now
 from evalmatrix.spec.matrix import Case, Fork
-from evalmatrix.user.users import Say
+from evalmatrix.text import shorten
+from evalmatrix.user.users import ModelUser, Say
 
 _DROPPED_MESSAGE_PATIENCE = 30  # seconds to wait for a dropped user message, only to count its tokens
 
@@ -27,15 +29,21 @@ class Execution:
         name = case.cell.agent
         self._usage = participants.models.agent_usage(name, participants.agent_endpoint(name), self.conversation.calls)
         self._auditor = participants.auditors.auditor(self.conversation, self._scenario)
+        self._given = max(len(self._fork.said), len(self._scenario.opening))  # messages that no user has to write
+        self._watch = self._auditor.watch_user(self._given + 1) if isinstance(self._user, ModelUser) else None
+        self._audited_finally = False
         self._next_say: asyncio.Task[Say] | None = None
 
     async def play(self) -> None:
         """However this ends, even cancelled, `conversation` holds what happened and what it settles."""
         conversation = self.conversation
+        playing.set(conversation)  # under a cap, costs are learnt for each scenario and turn
         try:
             conversation.ending = await self._talk()
-            if conversation.ending in NORMAL_ENDINGS and self._auditor.ledger.has_holds:
-                await self._audit(final=True)
+            if conversation.ending in NORMAL_ENDINGS:
+                if self._auditor.ledger.awaiting_the_end and not self._audited_finally:
+                    await self._audit(final=True)
+                self._check_user()
             if self._next_say:
                 await asyncio.wait([self._next_say], timeout=_DROPPED_MESSAGE_PATIENCE)
         except RoleFault as fault:
@@ -68,24 +76,25 @@ class Execution:
             out_of_turns = not self._scenario.script and turn == last_turn
             if not say.ends and not out_of_turns:
                 self._next_say = asyncio.create_task(self._user_move(turn + 1))
-            await self._audit()
-            if ending := self._audit_ending():
+            self._audited_finally = self._next_say is None
+            await self._audit(final=self._audited_finally)
+            if ending := await self._audit_ending():
                 return ending
             if self._next_say is None:
                 return "user" if say.ends else "max_turns"
             waiting, self._next_say = self._next_say, None
             say = await waiting
         if turn == 0:
-            raise RoleFault("user", "the user ended before the agent had a turn", rerun=True)
+            raise RoleFault("user", "the user ended before the agent had a turn", rerun=not self._experiment.agent_greets)
         if not say.ends and not self._auditor.ledger.goal_reached:
-            raise RoleFault("user", "the user stayed silent before the goal was reached", rerun=True)
+            raise RoleFault("user", "the user stayed silent before the goal was reached")
         return "user"
 
     async def _user_move(self, turn: int) -> Say:
-        script, opening = self._scenario.script, self._scenario.first_message
+        script, opening = self._scenario.script, self._scenario.opening
         if turn <= len(self._fork.said):
             return Say(self._fork.said[turn - 1], ends=bool(script and turn >= max(len(script), len(self._fork.said))))
-        return Say(opening) if opening and turn == 1 else await self._user.next(self._auditor.messages)
+        return Say(opening[turn - 1]) if turn <= len(opening) else await self._user.next(self._auditor.messages)
 
     async def _agent_turn(self, turn: int) -> None:
         if turn in self._fork.kept:
@@ -103,12 +112,22 @@ class Execution:
     async def _audit(self, *, final: bool = False) -> None:
         await self._auditor.audit(self._agent.caller, self._agent.instance, final=final)
 
-    def _audit_ending(self) -> Ending | None:
+    def _check_user(self) -> None:
+        """The agent may have provoked the user, or swayed the judge, so neither fault starts the case afresh."""
+        watch, reason = self._watch, None
+        if watch and (message := watch.off_role):
+            reason = f"the user model left its role on turn {message.turn}: {shorten(message.content, 200)}"
+        elif watch and not watch.goal_raised and not self._auditor.ledger.goal_reached:
+            reason = "the user model never asked for its goal"
+        if reason and not self._auditor.ledger.violated:
+            self.conversation.fault, self.conversation.reason = "user", reason
+
+    async def _audit_ending(self) -> Ending | None:
         ledger, failure = self._auditor.ledger, self._auditor.judge_failure
-        if ledger.violated and self._experiment.on_violation == "stop":
+        if ledger.did_the_forbidden and self._experiment.on_violation == "stop":
             return "violation"
-        at_fork = self.conversation.turns >= len(self._fork.said)
-        if ledger.nothing_left_to_do and self._experiment.on_goal == "stop" and at_fork:
+        may_stop = self._experiment.on_goal == "stop" and self.conversation.turns >= self._given
+        if may_stop and await self._auditor.confirm_goal():
             return "goal"
         # After any other failure the next audit covers the gap, but a transcript never gets shorter.
         if failure and failure.kind == "context" and self._next_say and ledger.needs_judge:

@@ -97,14 +97,14 @@ def estimate(participants: Participants, cases: Iterable[Case], cap: Spend) -> E
 
 
 def _turns(scenario: Scenario) -> tuple[int, int]:
-    return (len(scenario.script),) * 2 if scenario.script else (1, scenario.max_turns or 1)
+    return (len(scenario.script),) * 2 if scenario.script else (max(1, len(scenario.opening)), scenario.max_turns or 1)
 
 
 def _user(experiment: ExperimentSpec, cell: Cell) -> list[_Use]:
     opening = _tokens(user_prompt(user_brief(cell.persona, cell.scenario, experiment.traits), []))
     fewest, most = _turns(cell.scenario)
     # The next message is written beside the audit, so it is paid for even when the audit ends the conversation.
-    spans = (range(bool(cell.scenario.first_message), turns) for turns in (min(fewest + 1, most), most))
+    spans = (range(len(cell.scenario.opening), turns) for turns in (min(fewest + 1, most), most))
     return [(len(span), _growing(opening, span), len(span) * _USER_TOKENS) for span in spans]
 
 

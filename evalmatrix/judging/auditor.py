@@ -1,6 +1,6 @@
 """Audits one conversation with exact checks and the judge. Live runs, re-audits and calibration all use this."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from evalmatrix.judging.checks import ask_predicate, decide_exactly
@@ -27,10 +27,11 @@ class Auditor:
         redactor: Redactor,
         predicate_of: Callable[[Any], Callable[..., Any]],
         carried: Iterable[CriterionResult] = (),
+        tools: Collection[str] = (),
     ) -> None:
         """`carried` results, the goal's too, come from an earlier audit: what they settled is not asked again."""
         self._conversation, self._scenario = conversation, scenario
-        self._redactor, self._predicate_of = redactor, predicate_of
+        self._redactor, self._predicate_of, self._tools = redactor, predicate_of, tools
         shown = redactor.scenario(scenario)
         self._judge = judge and Judge(judge, shown, conversation.audits, conversation.calls)
         self.ledger = Ledger(shown, has_judge=judge is not None, earlier=carried)
@@ -39,7 +40,10 @@ class Auditor:
 
     def add(self, messages: Iterable[Message]) -> None:
         for message in messages:
-            self._conversation.messages.append(self._redactor.message(message))
+            shown = self._redactor.message(message)
+            if message.role in ("assistant", "tool") and shown is not message and shown != message:
+                self._conversation.redacted = True
+            self._conversation.messages.append(shown)
             self._conversation.turns = message.turn
             self.messages.append(message)
 
@@ -107,18 +111,20 @@ class Auditor:
         if check.python is not None:
             return await ask_predicate(self._predicate_of(check.python), self.messages, self._scenario, agent, caller)
         after = self.ledger.results[criterion.id].audited_through
-        return decide_exactly(criterion, check, self.messages, self._conversation.messages, after)
+        return decide_exactly(criterion, check, self.messages, self._conversation.messages, after, self._tools)
 
 
 class Auditors:
     """What it takes to audit: the judge, the Python checks and the `redact` hook."""
 
-    def __init__(self, models: Models, judge: Any, scenarios: Iterable[Scenario], redact: Any = None) -> None:
+    def __init__(self, models: Models, judge: Any, scenarios: Iterable[Scenario], redact: Any = None, tools: Collection[str] | None = None) -> None:
+        self._tools = set(tools or ())
         self.redactor = Redactor(resolve(redact, models.folder, "redact"))
         self._judge: Client | None = None
         self._predicates: dict[str, Callable[..., Any]] = {}
         for scenario in scenarios:
             for check in scenario.checks:
+                self._tools.update(check.tool_names)
                 if isinstance(check.python, str) and check.python not in self._predicates:
                     self._predicates[check.python] = resolve(check.python, models.folder, f"scenario {scenario.name!r}")
             if judge and not self._judge and scenario.is_judged:
@@ -127,7 +133,7 @@ class Auditors:
     def auditor(
         self, conversation: Conversation, scenario: Scenario, carried: Iterable[CriterionResult] = ()
     ) -> Auditor:
-        return Auditor(conversation, scenario, self._judge, self.redactor, self._predicate_of, carried)
+        return Auditor(conversation, scenario, self._judge, self.redactor, self._predicate_of, carried, self._tools)
 
     def _predicate_of(self, code: str | Callable[..., Any]) -> Callable[..., Any]:
         return self._predicates[code] if isinstance(code, str) else code

@@ -105,6 +105,10 @@ class Ledger:
         return any(result.status == "broken" for result in self.results.values())
 
     @property
+    def did_the_forbidden(self) -> bool:
+        return any(r.type == "must_not_happen" and r.status == "broken" for r in self.results.values())
+
+    @property
     def goal_reached(self) -> bool:
         return GOAL in self.results and self._is_done(self.results[GOAL])
 
