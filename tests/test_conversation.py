@@ -24,13 +24,13 @@ def test_the_goal_stops_it_once_no_must_happen_is_open(server):
     amount, voucher = c.criteria
     assert (amount.turn, amount.evidence, amount.decided_by) == (3, "EUR 5", "judge")
     assert (voucher.status, voucher.audited_through, voucher.turn) == ("met", 3, None)
-    assert [audit.asked for audit in c.audits] == [["amount", "voucher", "goal"]] * 2 + [["amount", "voucher"]]
+    assert [audit.asked for audit in c.audits] == [["amount", "voucher", "goal"]] * 3 + [["amount"]]
 
 
 def test_the_dropped_user_message_is_counted_but_never_delivered(server):
     c = play(saying("goal reached EUR 5"), RULES, model=server.model)
     assert [message.role for message in c.messages] == ["user", "assistant"]
-    assert sorted((call.role, call.tokens_in) for call in c.calls) == [("judge", 100), ("user", 100), ("user", 100)]
+    assert sorted((call.role, call.tokens_in) for call in c.calls) == [("judge", 100)] * 2 + [("user", 100)] * 2
 
 
 def test_the_audit_runs_beside_the_next_user_message(server):

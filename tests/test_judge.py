@@ -45,6 +45,13 @@ WRAPPED = [
     f"Perhaps {NO}</think>\n{YES}",
     '{"notes": "first", ' + YES[1:],
     json.dumps({"findings": [finding("other", False), finding("amount", True, "EUR 5") | {"reason": "</think>"}]}),
+    json.dumps([finding("amount", True, "EUR 5")]),
+    f"Sure: {json.dumps(finding('amount', True, 'EUR 5'))}",
+    f'{{"result": {YES}}}',
+    YES.replace("true", "True"),
+    YES.replace("true", '"yes"'),
+    f"```\n{YES.replace('}]', ',},]')}\n```",
+    str(json.loads(YES)),
 ]
 
 
@@ -60,7 +67,10 @@ BROKEN = [
     f"<think>{NO}",
     f"{YES} {NO}",
     completion(NO, "length"),
-    json.dumps({"findings": [finding("amount", None)]}),
+    json.dumps({"findings": [{"id": "amount", "quote": "EUR 5"}]}),
+    YES.removeprefix('{"findings": ')[:-2],
+    YES.removeprefix('{"findings": ')[:-2] + ', {"id": "amount", "occ',
+    YES.replace("true", "True")[:-1],
     json.dumps({"findings": [finding("amount", "maybe")]}),
 ]
 
@@ -108,6 +118,14 @@ def test_a_tool_call_can_be_quoted(server):
         ("I refunded ... today", "I refunded your order today.", "I refunded your order today"),
         ("返金しました", "本日返金しました。", "返金しました"),
         ("said so", "The Prophet \ufdfa said so", "said so"),
+        ("할인 쿠폰", "할인 쿠폰을 보내 드릴게요.", "할인 쿠폰을"),
+        ("سنمنحك قسيمة", "نأسف وسنمنحك قسيمة.", "وسنمنحك قسيمة"),
+        ("ניתן לך שובר", "סליחה וניתן לך שובר", "וניתן לך שובר"),
+        ("avoir de 5 euros", "Voici l'avoir de 5 euros.", "avoir de 5 euros"),
+        ("indirim kuponu", "Size indirim kuponunu gönderdim", "indirim kuponunu"),
+        ("eligible", "You are ineligible", None),
+        ("I could", "I couldn't", None),
+        ("EUR 5000", "EUR 50000", None),
         ("I can", "I can't do that", None),
         ("no", "I know", None),
         ("$5", "€5", None),

@@ -45,7 +45,7 @@ def calibrate(
     redact: RedactOption = None,
     store: StoreOption = STORE,
     as_json: JsonOption = False,
-    **options: Unpack[ConcurrencyOption],
+    **options: Unpack[LimitOptions],
 ) -> None:
     """Measure a judge against labelled conversations, and list where they disagree."""
     from evalmatrix.engine.stored import is_run_name
@@ -53,7 +53,7 @@ def calibrate(
     source = em.load(store, labels) if is_run_name(labels) else labels
     model = model_option(judge, base_url, api_key_env, "--judge")
     found = em.calibrate(
-        source, judge=model, turn_by_turn=turn_by_turn, default_type=default_type, redact=redact, **options
+        source, judge=model, turn_by_turn=turn_by_turn, default_type=default_type, redact=redact, store=store, **options
     )
     _print(found, as_json)
 

@@ -40,6 +40,7 @@ class Calibration(Agreement):
     cost: float | None
     findings: pd.DataFrame  # one row for each pair
     conversations: list[Conversation]  # with the judge's raw replies
+    stopped: str | None = None  # why some conversations were not judged
 
     @property
     def disagreements(self) -> pd.DataFrame:
@@ -87,7 +88,7 @@ def calibration_of(
                 {"conversation": item.scenario.name, "criterion": result.criterion_id}
                 | {"description": label.description, "occurred": label.occurred, "first_turn": label.first_turn}
                 | {"judged": occurrence(result.type, result.status), "turn": result.turn}
-                | {"quote": result.evidence, "reason": result.reason}
+                | {"quote": result.evidence, "reason": result.reason, "untested": result.untested}
             )
     labels = [bool(row["occurred"]) for row in rows]
     findings = pd.DataFrame(rows).astype({"judged": "boolean", "first_turn": "Int64", "turn": "Int64"})
