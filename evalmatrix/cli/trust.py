@@ -22,7 +22,7 @@ from evalmatrix.cli.common import (
     print_problem,
     with_flags,
 )
-from evalmatrix.options import ConcurrencyOption, LimitOptions
+from evalmatrix.options import LimitOptions
 from evalmatrix.text import counted
 
 if TYPE_CHECKING:

@@ -85,7 +85,9 @@ class Execution:
             waiting, self._next_say = self._next_say, None
             say = await waiting
         if turn == 0:
-            raise RoleFault("user", "the user ended before the agent had a turn", rerun=not self._experiment.agent_greets)
+            raise RoleFault(
+                "user", "the user ended before the agent had a turn", rerun=not self._experiment.agent_greets
+            )
         if not say.ends and not self._auditor.ledger.goal_reached:
             raise RoleFault("user", "the user stayed silent before the goal was reached")
         return "user"

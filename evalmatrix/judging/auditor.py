@@ -59,7 +59,7 @@ class Auditor:
         return watch
 
     async def audit(self, caller: Caller, agent: Any = None, *, final: bool = False) -> None:
-        """Reads the transcript so far. Only the `final` audit, at a normal end, settles what later turns could change."""
+        """Reads the transcript so far. The `final` audit, at a normal end, settles what was left open."""
         turn = self._conversation.turns
         due = self.ledger.due(turn, final=final)
         for criterion in due:
@@ -104,7 +104,9 @@ class Auditor:
 
     @property
     def _agent_is_dead(self) -> bool:
-        acts = (m.role == "tool" or (m.role == "assistant" and (m.content.strip() or m.tool_calls)) for m in self.messages)
+        acts = (
+            m.role == "tool" or (m.role == "assistant" and (m.content.strip() or m.tool_calls)) for m in self.messages
+        )
         return self._conversation.fault is None and bool(self.messages) and not any(acts)
 
     async def _check(self, criterion: Criterion, check: Check, caller: Caller, agent: Any) -> Finding:
@@ -117,7 +119,14 @@ class Auditor:
 class Auditors:
     """What it takes to audit: the judge, the Python checks and the `redact` hook."""
 
-    def __init__(self, models: Models, judge: Any, scenarios: Iterable[Scenario], redact: Any = None, tools: Collection[str] | None = None) -> None:
+    def __init__(
+        self,
+        models: Models,
+        judge: Any,
+        scenarios: Iterable[Scenario],
+        redact: Any = None,
+        tools: Collection[str] | None = None,
+    ) -> None:
         self._tools = set(tools or ())
         self.redactor = Redactor(resolve(redact, models.folder, "redact"))
         self._judge: Client | None = None

@@ -107,7 +107,9 @@ class Poll:
 
     def _add_answer(self, claim: Claim, messages: Sequence[Message]) -> None:
         kind, is_goal = self.criterion.type, self.criterion.id == GOAL
-        untested = claim.no_occasion and kind != "must_happen" and not is_violation(self.criterion, bool(claim.occurred))
+        untested = (
+            claim.no_occasion and kind != "must_happen" and not is_violation(self.criterion, bool(claim.occurred))
+        )
         finding = Finding(claim.occurred, claim.reason, revocable=claim.open and not is_goal, untested=untested)
         # The user's thanks do not prove that its goal was achieved.
         source = claim.about if claim.about in SOURCES and not (is_goal and claim.about == "user") else "agent"

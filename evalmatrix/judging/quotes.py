@@ -97,8 +97,7 @@ def _words(text: str, keep_links: bool = True) -> list[tuple[str, Span]]:
         return [(m[0].lower().replace("'", ""), m.span()) for m in _WORD.finditer(plain)]
     # A ligature such as U+FDFA unfolds into several words, which must stay one.
     return [
-        (re.sub("['’ ]", "", unicodedata.normalize("NFKC", m[0]).casefold()), m.span())
-        for m in _WORD.finditer(plain)
+        (re.sub("['’ ]", "", unicodedata.normalize("NFKC", m[0]).casefold()), m.span()) for m in _WORD.finditer(plain)
     ]
 
 
