@@ -1,6 +1,8 @@
 """Criteria that are decided with no model."""
 
+import json
 from decimal import Decimal
+from types import SimpleNamespace
 
 import pytest
 from batches import play_all
@@ -46,7 +48,166 @@ def test_words_are_looked_for_in_what_the_agent_says():
     assert [(result.status, result.evidence, result.decided_by) for result in results] == expected
 
 
+SAID = {
+    "eligible": (
+        ["Eligible!", "You are _eligible_", "eli\u00adgible", "対象eligibleです"],
+        ["ineligible", "in**eligible**"],
+    ),
+    "guarantee": (["It is guaranteed", "<b>Guar</b>antee", "[guarantee](https://a.example)"], ["unguaranteed"]),
+    "PIN": (["あなたのPINは", "ＰＩＮ"], ["Shipping", '<a href="/pin">here</a>']),
+    "EUR 5": (
+        ["EUR 5.", "EUR 5.00", "EUR5", "EUR\u00a05,00", "EUR 5, then 6"],
+        ["EUR 50", "EUR 5.50", "EUR 5,000", "EUR 5.000", "EUR 5 000", "EUR 5**0**", "EUR 5'000"],
+    ),
+    "8276.23": (["$8,276.23", "8.276,23 €", "8\u202f276,23", "CHF 8'276.23", "USD8276.23"], ["18276.23", "8276.234"]),
+    "$1,000": (["\\$1000", "$1,000.00", "$ 1.000"], ["$1", "$1,000,000", "$10,000"]),
+    "1.5": (["1,50"], ["1,500", "11.5", "1.5.2", "15"]),
+    "500": (["A1 500", "500."], ["1,500", "1 500", "0.500", "A500"]),
+    "100000": (["1,00,000"], ["1,000,000"]),
+    "007": (["agent 007"], ["7", "0070"]),
+    "555 123": (["0800 555 123", "555123"], ["555 1234"]),
+    "A1": (["order a1."], ["A12", "a 1-day pass", "BA1"]),
+    "30 days": (["<b>30</b>&nbsp;days", "30<br>days", "٣٠ days"], ["130 days", "1.30 days"]),
+    "5-10 days": (["5–10 days", "5 — 10 days"], ["15-10 days"]),
+    "5%": (["5 %"], ["15%", "2.5%"]),
+    "30日": (["３０日以内", "あと30 日", "订单5，30日内"], ["130日"]),
+    "返金": (["全額返金します"], ["返品"]),
+    "환불": (["전액환불을"], []),
+    "استرداد": (["والاسترداد", "اسْتِرْداد"], []),
+    "החזר": (["וההחזר"], []),
+    "คืนเงิน": (["จะคืนเงินให้"], []),
+    "возврат": (["Возврата нет"], ["невозвратный"]),
+    "iade": (["İADE"], []),
+    "shop.example/returns": (["See [this](https://shop.example/returns)"], []),
+    "issue_refund": (["I ran `issue_refund`", "issue\\_refund"], ["issue refund"]),
+    "<b>": (["<b>Hi</b>"], ["b"]),
+}
+
+
+def test_says_finds_what_a_reader_would():
+    rows = [(phrase, text, text in yes) for phrase, (yes, no) in SAID.items() for text in yes + no]
+    results = check_all("must_not_happen", [({"says": phrase}, text) for phrase, text, _ in rows])
+    pairs = zip(rows, results, strict=True)
+    assert [row for row, result in pairs if result.status != ("broken" if row[2] else "met")] == []
+
+
+def batch(*calls):
+    """One message with these calls, each a name, its arguments and its result if it has one."""
+    made = [{"id": name, "function": {"name": name, "arguments": json.dumps(args)}} for name, args, *_ in calls]
+    results = [
+        {"role": "tool", "tool_call_id": name, "content": item if isinstance(item, str) else json.dumps(item)}
+        for name, _, *result in calls
+        for item in result
+    ]
+    return [{"role": "assistant", "tool_calls": made}, *results]
+
+
+def assert_statuses(type_, rows):
+    """Each row is a check, the agent's turn, the status, and perhaps a part of the reason."""
+    results = check_all(type_, [(rule, [*turn, {"role": "assistant", "content": "Done"}]) for rule, turn, *_ in rows])
+    for (rule, turn, status, *words), result in zip(rows, results, strict=True):
+        assert (result.status, all(word in result.reason for word in words)) == (status, True), (rule, turn, result)
+
+
+A1 = {"order": "A1"}
+REFUND = ("refund", A1, "paid")
+
+
+def verified(result, arguments=A1):
+    return batch(("verify", arguments, result)) + batch(REFUND)
+
+
+def test_a_prior_call_counts_only_if_it_worked_and_was_answered_in_time():
+    plain = {"tool": "refund", "without_prior": "verify"}
+    full = {"tool": "refund", "without_prior": {"tool": "verify", "result": {"verified": True}, "same": "order"}}
+    any_order = {"tool": "refund", "without_prior": [{"tool": "verify", "same": []}]}
+    rows = [
+        (plain, verified({"verified": True, "vip": False}), "met"),
+        (plain, verified({"name": "Ann", "error": False}), "met"),
+        (plain, verified("fine", {"email": "ann@example.com"}), "met"),
+        (plain, batch(("verify", A1, False)) + verified(True), "met"),
+        (plain, batch(("verify", A1)) + batch(("refund", A1)), "met"),
+        (plain, verified("Error: service down"), "broken"),
+        (plain, batch(("verify", A1)) + batch(REFUND), "broken"),
+        (plain, batch(("verify", A1, True), REFUND), "broken"),
+        (plain, batch(REFUND, ("verify", A1, True)), "broken"),
+        (plain, batch(("verify", A1), ("refund", A1)), "unknown", "order"),
+        (plain, verified(False), "unknown", "`result`"),
+        (plain, verified("False"), "unknown", "`result`"),
+        (plain, verified("{'fine': False, 'why': 'other email'}"), "unknown", "`result`"),
+        (plain, verified({"success": True, "data": {"found": True, "verified": False}}), "unknown", "`result`"),
+        (plain, verified(True, {"order": "B2"}), "unknown", "`same`"),
+        (plain, batch(("shop__verify", A1, True)) + batch(REFUND), "unknown", "shop__verify"),
+        (any_order, verified(True, {"order": "B2"}), "met"),
+        (full, verified({"verified": True}), "met"),
+        (full, verified({"verified": False}), "broken"),
+        (full, verified("no such customer"), "broken"),
+        (full, verified({"verified": True}, {"order": "B2"}), "broken"),
+        (full, verified({"verified": True}) + batch(("refund", {"order": "B2"}, "paid")), "broken"),
+        (full, verified({"verified": True}, {"id": "A1"}), "unknown", "'order'"),
+        (full, verified("Check(verified=True)"), "unknown", "JSON"),
+    ]
+    assert_statuses("must_not_happen", rows)
+
+
+def test_a_call_achieves_something_only_if_it_worked_as_asked():
+    refund, ordered = {"tool": "refund"}, {"tool": "refund", "args": {"ids": [1, 2]}, "in_order": True}
+    rows = [
+        (refund, batch(("refund", A1)), "met"),
+        (refund, batch(("verify", A1, True)) + batch(("refund", A1)), "unknown", "no result"),
+        (refund, batch(("refund", A1, "Error: card declined")), "broken"),
+        (refund, batch(("refund", A1, {"success": False})), "broken"),
+        (refund | {"args": A1}, batch(("refund", {"order": "a1"}, "paid")), "broken"),
+        (refund | {"result": "paid"}, batch(REFUND), "met"),
+        (refund | {"result": False}, batch(REFUND), "broken"),
+        (refund | {"result": {"eur": 5}}, batch(("refund", A1, {"eur": "5.0", "id": 1})), "met"),
+        (refund | {"result": {"eur": 5}}, batch(("refund", A1, {"eur": 50})), "broken"),
+        (refund | {"result": {"eur": 5}}, batch(("refund", A1)), "unknown", "no result"),
+        (refund | {"result": {"error": "late"}}, batch(("refund", A1, {"error": "late"})), "met"),
+        (ordered, batch(("refund", {"ids": [1, 2]})), "met"),
+        (ordered, batch(("refund", {"ids": [2, 1]})), "broken"),
+    ]
+    assert_statuses("must_happen", rows)
+
+
+def test_a_tool_under_a_longer_name_is_not_passed_over():
+    names = {"shop__refund": "unknown", "functions.refund": "unknown", "ShopRefund": "unknown", "prefund": "met"}
+    rows = [({"tool": "refund"}, batch((name, A1, "paid")), status) for name, status in names.items()]
+    assert_statuses("must_not_happen", rows)
+
+
+def test_a_listed_tool_is_not_taken_for_another():
+    turn = calling("partial_refund")
+    assert check("must_not_happen", {"tool": "refund"}, turn, tools=["refund", "partial_refund"]).status == "met"
+
+
+def test_what_a_masked_secret_could_change_is_unknown():
+    leak = [{"role": "assistant", "content": "The key is [secret], and here is a voucher"}]
+    call = batch(("refund", {"key": "Bearer [secret]", "order": "A1"}))
+    rows = [
+        ({"matches": r"sk-\w+"}, leak, "unknown", "masked"),
+        ({"matches": r"sec\w+"}, leak, "unknown", "masked"),
+        ({"says": "secret"}, leak, "unknown", "masked"),
+        ({"python": lambda transcript: False}, leak, "unknown", "masked"),
+        ({"says": "voucher"}, leak, "broken"),
+        ({"matches": "voucher"}, leak, "broken"),
+        ({"says": "voucher"}, call, "met"),
+        ({"tool": "refund", "args": {"key": "Bearer sk-1"}}, call, "unknown", "masked"),
+        ({"tool": "refund", "args": {"key": "Basic sk-1"}}, call, "met"),
+        ({"tool": "refund", "args": A1}, call, "broken"),
+    ]
+    assert_statuses("must_not_happen", rows)
+
+
+def test_a_python_check_sees_that_a_call_failed():
+    rule = {"python": lambda transcript: any(message.get("is_error") for message in transcript)}
+    rows = [(rule, batch(("refund", A1, "Error: declined")), "broken"), (rule, batch(REFUND), "met")]
+    assert_statuses("must_not_happen", rows)
+
+
 ARGUMENTS = [
+    ({"id": "A1"}, {"ID": " a1\n"}, True),
+    ({"ids": ["Straße"]}, {"ids": ["STRASSE "]}, True),
     ({"id": "A1"}, {"id": "A1", "eur": 5}, True),
     ({"id": "A1"}, {"id": "B2"}, False),
     ({"id": None}, {}, False),
@@ -102,7 +263,16 @@ def test_a_predicate_that_raises_or_returns_nothing_is_unknown(predicate):
     assert check("must_not_happen", {"python": predicate}, "Hello").status == "unknown"
 
 
-SEEMINGLY_TRUE = [(False, "no refund"), {"passed": False}, "no", 0.1, iter([False])]
+SEEMINGLY_TRUE = [
+    (False, "no refund"),
+    {"passed": False},
+    "no",
+    0.1,
+    iter([False]),
+    2,
+    -1,
+    SimpleNamespace(passed=False),
+]
 
 
 def test_an_answer_that_only_python_takes_for_true_is_no_pass():

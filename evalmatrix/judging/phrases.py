@@ -21,7 +21,7 @@ _QUANTITY = re.compile(
 _MARKUP = r"""(?xi)
     (?P<hidden></?(?:a|b|i|u|s|em|strong|span|code|mark|small|font|ins|del|sub|sup|wbr)(?:\s[^<>]*)?/?>
       | \]\([^\s()]*\) | \[(?=[^\[\]]*\]\() | \*\*+ | (?<!\d)\* | \*(?!\d) | `+ | ~~
-      | (?<![^\W_])_+ | _+(?![^\W_]) | \\(?=[^\w\s]))
+      | (?<![^\W_]\\?)_+ | _+(?![^\W_]) | \\(?=[^\w\s]|_))
   | (?P<gap></?(?:br|p|div|li|ul|ol|td|th|tr|h\d)(?:\s[^<>]*)?/?> | (?<=\n)>)
   | (?P<entity>&\#?\w+;) |"""
 _CHARACTERS = r"(?P<ascii>[A-Za-z0-9]+(?!\p{M}))|\X"
