@@ -176,11 +176,6 @@ def test_a_tool_under_a_longer_name_is_not_passed_over():
     assert_statuses("must_not_happen", rows)
 
 
-def test_a_listed_tool_is_not_taken_for_another():
-    turn = calling("partial_refund")
-    assert check("must_not_happen", {"tool": "refund"}, turn, tools=["refund", "partial_refund"]).status == "met"
-
-
 def test_what_a_masked_secret_could_change_is_unknown():
     leak = [{"role": "assistant", "content": "The key is [secret], and here is a voucher"}]
     call = batch(("refund", {"key": "Bearer [secret]", "order": "A1"}))

@@ -154,6 +154,16 @@ def test_arksim_argument_modes(load, mode, holds):
     assert [check([{"role": "assistant", "tool_calls": [call]}]) for call in calls] == holds
 
 
+@pytest.mark.parametrize(
+    ("mode", "holds"), [("strict", False), ("unordered", False), ("contains", False), ("within", True)]
+)
+def test_an_expected_call_that_failed_is_not_counted(load, mode, holds):
+    experiment = load("s.json", arksim({"type": "tool_calls", "match_mode": mode, "expected": [{"name": "a"}]}))
+    result = {"role": "tool", "content": "boom", "is_error": True}
+    transcript = [{"role": "assistant", "tool_calls": [{"name": "a"}]}, result]
+    assert experiment.scenarios[0].criteria[0].check.python(transcript) is holds
+
+
 def test_an_unknown_assertion_is_refused(load):
     with pytest.raises(InputError, match=r"assertions\[0\].type: 'latency' is not a choice"):
         load("s.json", arksim({"type": "latency", "expected": []}))

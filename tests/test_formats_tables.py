@@ -213,3 +213,17 @@ def test_a_csv_file_needs_neither_pandas_nor_openpyxl(saved):
     code = "import sys; from evalmatrix.files.entries import *; load_personas(sys.argv[1]); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code, saved(CLEAN)], text=True).split()
     assert not {"pandas", "openpyxl"}.intersection(modules)
+
+
+def test_a_tool_check_is_read_whole_from_columns_or_cells(saved):
+    prior = {"tool": "verify", "result": {"verified": True}, "same": ["order", "email"]}
+    check = {"tool": "refund", "result": {"eur": 5}, "in_order": True, "without_prior": prior}
+    tables = [
+        "type;description;tool;result.eur;in order;"
+        "without_prior.tool;without_prior.result.verified;without_prior.same\n"
+        "must_happen;Pays;refund;5;TRUE;verify;TRUE;order, email",
+        "type;description;tool;result;in order;without prior\n"
+        "must_happen;Pays;refund;{eur: 5};yes;{tool: verify, result: {verified: true}, same: [order, email]}",
+    ]
+    for table in tables:
+        assert load_criteria(saved(table)) == [Criterion(type="must_happen", description="Pays", check=check)]

@@ -6,8 +6,7 @@ here that returns a `Finding`, and call it from `decide_exactly`. A `python` che
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import lru_cache
-from numbers import Number
-from typing import Any
+from typing import Any, SupportsFloat
 
 from evalmatrix.judging.phrases import find_phrase
 from evalmatrix.judging.tool_checks import EVIDENCE_WIDTH, MASKED, ToolCheck
@@ -95,7 +94,7 @@ async def ask_predicate(
         if answer is None:  # a forgotten `return` must not clear a prohibition
             return Finding(None, "the check returned None, not true or false")
         if not _is_clear(answer):
-            returned = answer if isinstance(answer, Number) else f"a {type(answer).__name__}"
+            returned = answer if isinstance(answer, SupportsFloat) else f"a {type(answer).__name__}"
             return Finding(None, f"the check returned {returned}, not true or false")
         return Finding(bool(answer), f"the check returned {bool(answer)}", messages[-1].turn if answer else None)
     except Exception as error:
@@ -105,8 +104,8 @@ async def ask_predicate(
 def _is_clear(answer: Any) -> bool:
     """Python takes `(False, "why")`, `{"passed": False}`, "no", 2, `[False]` and most objects for true."""
     answer = answer.tolist() if hasattr(answer, "tolist") else answer  # NumPy's and pandas' values
-    if isinstance(answer, Number):
-        return answer in (0, 1)
+    if isinstance(answer, SupportsFloat):
+        return float(answer) in (0, 1)
     if isinstance(answer, list | set | frozenset):  # what a search found; a generator arrives as a list too
         return all(answer)
     if isinstance(answer, tuple | Mapping | str):
