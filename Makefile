@@ -3,7 +3,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n auto --dist worksteal
 
-.PHONY: demo quick test lint docs bench lock
+LOWEST := .tools/lowest
+
+.PHONY: demo quick test lowest lint docs bench lock
 
 demo: .venv/.installed
 	@echo "The example agent has a weakness for the matrix to find, so the demo passes at --min-pass-rate 0.7."
@@ -14,6 +16,13 @@ quick: .venv/.installed-dev
 
 test: .venv/.installed-dev
 	$(PYTEST)
+
+# The demo and the quick tests on the oldest version of each dependency that pyproject.toml allows.
+# The files that are left out have only slow tests, and import packages that need newer versions.
+lowest: $(LOWEST)/.installed
+	$(LOWEST)/bin/evalmatrix run experiments/refund --min-pass-rate 0.7 --store $(LOWEST)/results.duckdb
+	$(LOWEST)/bin/pytest -q -n auto -m "not slow" \
+		$(foreach name,agent_frameworks local_model notebooks report_page,--ignore tests/test_$(name).py)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check
@@ -41,4 +50,11 @@ $(BIN)/python:
 
 .venv/.installed-dev: .venv/.installed
 	$(BIN)/pip install --quiet --no-deps --requirement requirements.lock
+	touch $@
+
+$(LOWEST)/.installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/pip install --quiet uv
+	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct --compile-bytecode \
+		--editable ".[cluster]" --group lowest
 	touch $@

@@ -54,9 +54,10 @@ def lines():
     conversations = list(play_into("results.duckdb", 60).records())
     with querying(Path("results.duckdb")) as db:
         runs = read_runs(db)
+    Path("copy.duckdb").mkdir()  # nothing can be folded into it, so the journal stays
     with Journal(Path("copy.duckdb"), "owner") as journal:
         journal.write_all([*runs, *conversations])
-        return next(Path("copy.duckdb.journal").glob("*.jsonl")).read_bytes().splitlines()
+    return next(Path("copy.duckdb.journal").glob("*.jsonl")).read_bytes().splitlines()
 
 
 def left_behind(store, data):
@@ -96,3 +97,12 @@ def test_a_torn_last_line_is_no_damage_but_a_line_that_is_no_record_is(lines, en
     play_into("killed.duckdb")
     assert len(stored("killed.duckdb", json.loads(lines[0])["run"]["run_id"])) == 60
     assert any(Path("killed.duckdb.journal").glob("owner.1.*")) == kept
+
+
+def test_many_small_journals_are_folded_together_and_only_the_damaged_one_is_kept(lines):
+    play_into("many.duckdb")
+    for number, line in enumerate(lines):
+        end = b"\n[]\n" if number == 7 else b'\n{"conversation":{"ru'
+        Path(f"many.duckdb.journal/owner{number}.1.jsonl").write_bytes(line + end)
+    assert len(stored("many.duckdb", json.loads(lines[0])["run"]["run_id"])) == 60
+    assert [file.name for file in Path("many.duckdb.journal").glob("*.1.*")] == ["owner7.1.damaged"]

@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -88,3 +89,94 @@ def test_an_empty_file_is_only_a_name_for_the_store():
     Path("results.duckdb").touch()
     assert em.run(".").gate().passed
     assert stored() == 1
+
+
+def copy_alone():
+    shutil.copyfile("results.duckdb", "copy.duckdb")
+    return "copy.duckdb"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("read_only", [True, False])
+def test_a_copy_of_a_locked_store_shows_that_it_lacks_a_run(read_only, cli):
+    write_experiment(AGENT, scenarios=SCRIPTED)
+    older = em.run(".").run_id
+    write_experiment("def agent(messages): return 'Go away'", scenarios=SCRIPTED)
+    with notebook(read_only):
+        latest = em.run(".").run_id
+        copy = copy_alone()
+    for command in (["report", "--gate", "--store", copy], ["merge", copy, "--gate", "--store", "merged.duckdb"]):
+        done = cli(*command)
+        assert (done.returncode, f"lacks its latest run, {latest}" in done.stderr) == (2, True)
+    assert em.load(copy, older).gate().passed
+    newer = em.run(".", store=copy).run_id
+    assert em.load(copy).run_id == newer
+    assert cli("runs").returncode == 0  # reading folds the journal
+    assert not list(Path("results.duckdb.journal").glob("*.jsonl"))
+    assert em.load(copy_alone()).gate().exit_code == 1
+
+
+@pytest.mark.slow
+def test_a_run_is_in_the_store_from_its_start():
+    write_experiment(AGENT, scenarios=SCRIPTED, repeat=30)
+    older = em.run(".").run_id
+    Path("hold").touch()
+    with running("run", ".") as process:
+        wait_for(lambda: list(Path().glob("waiting-*")) and len(list(Path().glob("*.journal/*.jsonl"))) == 1)
+        process.kill()
+    copied = em.load(copy_alone())
+    assert (copied.run_id != older, copied.gate().exit_code) == (True, 2)
+
+
+@pytest.mark.slow
+def test_a_store_that_must_be_copied_to_be_read_is_copied_once(monkeypatch):
+    write_experiment(AGENT, scenarios=SCRIPTED)
+    em.run(".")
+    copies, copyfile = [], shutil.copyfile
+    monkeypatch.setattr(shutil, "copyfile", lambda *paths: copies.append(copyfile(*paths)))
+    with notebook(read_only=False):
+        results = em.load()
+        assert (len(results.messages), len(list(results.records())), len(copies)) == (2, 1, 1)
+
+
+def test_a_notebooks_own_connection_keeps_its_settings():
+    write_experiment(AGENT, scenarios=SCRIPTED)
+    em.run(".")
+    query = "SELECT value FROM duckdb_settings() WHERE name IN ('memory_limit', 'threads', 'temp_directory')"
+    with duckdb.connect("results.duckdb") as db:
+        db.execute("SET memory_limit = '2GiB'; SET threads = 3")
+        before = db.execute(query).fetchall()
+        assert len(list(em.run(".").records())) == 1
+        assert db.execute(query).fetchall() == before
+
+
+def refuse(*arguments, **options):
+    raise PermissionError(13, "Zugriff verweigert")
+
+
+@pytest.mark.slow
+def test_windows_names_a_lock_in_its_own_language_and_refuses_a_copy(monkeypatch):
+    write_experiment(AGENT, scenarios=SCRIPTED)
+    em.run(".")
+
+    def locked(*arguments, **options):
+        raise duckdb.IOException("Cannot open file: Der Prozess kann nicht zugreifen.\nFile is already open in a.exe")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(duckdb, "connect", locked)
+        patch.setattr(shutil, "copyfile", refuse)
+        with pytest.raises(em.EvalmatrixError, match=r"open in another program.*Nothing is lost"):
+            em.run(".")
+    assert len(em.load(run="all").conversations) == 2
+
+
+def test_windows_keeps_a_journal_file_that_a_reader_has_open(monkeypatch):
+    write_experiment(AGENT, scenarios=SCRIPTED, repeat=2)
+    unlink = Path.unlink
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            Path, "unlink", lambda path, **keys: refuse() if path.suffix == ".jsonl" else unlink(path, **keys)
+        )
+        assert len(em.run(".").messages) == 4
+    assert len(em.load().messages) == 4
+    assert not list(Path("results.duckdb.journal").glob("*.jsonl"))

@@ -3,12 +3,15 @@
 import base64
 import gzip
 import hashlib
+from collections.abc import Iterator
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any, BinaryIO
 
 import jinja2
 import orjson
 
+from evalmatrix import json_text
 from evalmatrix.judging.quotes import locate, turn_of
 from evalmatrix.messages import Message
 from evalmatrix.records import Conversation
@@ -33,7 +36,7 @@ class HtmlReport:
         self._cases: list[list[Any]] = []
         self._texts: dict[str, int] = {}  # names and briefs, each stored once
         self._pending: list[dict[str, Any]] = []
-        self._chunks: list[tuple[str, str]] = []
+        self._chunks = TemporaryFile("w+", encoding="utf-8", newline="\n")  # noqa: SIM115 (`finish` closes it)
         self._bytes = 0
 
     def add(self, conversation: Conversation, groups: list[int]) -> None:
@@ -63,8 +66,8 @@ class HtmlReport:
             curves=curves_of(report.results, report.analysis.effects),
             signs=SIGNS,
             groups=groups,
-            index=_embeddable(orjson.dumps(index, option=orjson.OPT_NON_STR_KEYS)),
-            chunks=self._chunks,
+            index=_embeddable(json_text.dumps(index, option=orjson.OPT_NON_STR_KEYS)),
+            chunks=self._packed(),
             style=(_PAGE / "report.css").read_text("utf-8"),
             script=script,
             script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -75,12 +78,18 @@ class HtmlReport:
         return self._texts.setdefault(text, len(self._texts))
 
     def _pack(self) -> None:
-        data, self._pending = orjson.dumps(self._pending), []
+        data, self._pending = json_text.dumps(self._pending), []
         self._bytes += len(data)
         if self._bytes <= _PLAIN_BYTES:
-            self._chunks.append(("application/json", _embeddable(data)))
+            print("application/json", _embeddable(data), file=self._chunks)
         else:
-            self._chunks.append(("application/gzip", base64.b64encode(gzip.compress(data, 3, mtime=0)).decode()))
+            print("application/gzip", base64.b64encode(gzip.compress(data, 3, mtime=0)).decode(), file=self._chunks)
+
+    def _packed(self) -> Iterator[list[str]]:
+        """The type and the text of each chunk. They wait on disk, since the page has them last."""
+        with self._chunks as lines:
+            lines.seek(0)
+            yield from (line.removesuffix("\n").split(" ", 1) for line in lines)
 
 
 def _embeddable(data: bytes) -> str:

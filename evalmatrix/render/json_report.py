@@ -7,8 +7,7 @@ from datetime import datetime
 from itertools import groupby
 from typing import Any, BinaryIO
 
-import orjson
-
+from evalmatrix import json_text
 from evalmatrix.messages import Message, calls_with_results
 from evalmatrix.records import Conversation, CriterionResult
 from evalmatrix.render.cases import state_of
@@ -97,7 +96,7 @@ class JsonReport:
             "criteria": [_criterion(result) for result in conversation.criteria],
             "transcript": _lines(conversation.messages),
         }
-        self._write(orjson.dumps(record | {name: getattr(conversation, name) for name in _AS_STORED}))
+        self._write(json_text.dumps(record | {name: getattr(conversation, name) for name in _AS_STORED}))
 
     def finish(self) -> None:
         summary = self._report.summary
@@ -120,12 +119,12 @@ class JsonReport:
 
     def _open(self, fields: dict[str, Any], key: str) -> None:
         """Starts an object with these fields, and the list under `key`."""
-        self._write(orjson.dumps(fields | {key: []}).removesuffix(b"]}") + b"\n")
+        self._write(json_text.dumps(fields | {key: []}).removesuffix(b"]}") + b"\n")
         self._comma = b""
 
     def _close(self, fields: dict[str, Any]) -> None:
         """Ends the list, and then its object with these fields."""
-        self._file.write(b"\n]," + orjson.dumps(fields).removeprefix(b"{"))
+        self._file.write(b"\n]," + json_text.dumps(fields).removeprefix(b"{"))
         self._comma = b",\n"
 
 

@@ -6,6 +6,8 @@ import duckdb
 import orjson
 import pandas as pd
 
+from evalmatrix import json_text
+
 _DTYPES: dict[str, Any] = {"BOOLEAN": "boolean", "INTEGER": "Int64", "BIGINT": "Int64", "DOUBLE": "Float64"}
 _VECTORS_A_CHUNK = 8  # of 2,048 rows each
 
@@ -32,7 +34,7 @@ def _typed(frame: pd.DataFrame, kinds: dict[str, str]) -> pd.DataFrame:
         elif kind_name == "VARCHAR[]":
             frame[name] = pd.Series([items.tolist() for items in frame[name].to_numpy()], dtype=object)
         elif kind_name == "JSON":
-            values_read = [orjson.loads(text) if isinstance(text, str) else None for text in frame[name].tolist()]
+            values_read = [json_text.loads(text) if isinstance(text, str) else None for text in frame[name].tolist()]
             frame[name] = pd.Series(values_read, dtype=object)
     return frame
 
@@ -49,5 +51,21 @@ def _with_trait_columns(frame: pd.DataFrame) -> pd.DataFrame:
     codes, texts = pd.factorize(frame["traits"])
     distinct = [orjson.loads(text) for text in texts]
     frame["traits"] = pd.Series([distinct[code] for code in codes], dtype=object)
-    levels = pd.DataFrame(distinct, dtype="Float64").take(codes).reset_index(drop=True)
+    levels = _trait_columns(distinct).take(codes).reset_index(drop=True)
     return pd.concat([frame, levels], axis=1)
+
+
+def _trait_columns(personas: list[dict[str, Any]]) -> pd.DataFrame:
+    """Numbers for a trait, text for a categorical one, and true or false for a habit. `habits` names them together."""
+    columns: dict[str, pd.Series[Any]] = {}
+    for name in dict.fromkeys(name for traits in personas for name in traits):
+        levels = [traits.get(name) for traits in personas]
+        kinds = {type(level) for level in levels if level is not None}
+        if kinds == {bool}:
+            columns[name] = pd.Series([bool(level) for level in levels], dtype="boolean")
+        else:
+            columns[name] = pd.Series(levels, dtype="string" if str in kinds else "Float64")
+    habits = ["+".join(sorted(name for name, level in traits.items() if level is True)) for traits in personas]
+    if any(habits):
+        columns["habits"] = pd.Series([names or "none" for names in habits], dtype="string")
+    return pd.DataFrame(columns, index=range(len(personas)))

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from tempfile import SpooledTemporaryFile
 from typing import Any
 
 import duckdb
@@ -15,11 +16,12 @@ from evalmatrix.records import Conversation, Run
 from evalmatrix.results.frames import read_frame, rows_of
 from evalmatrix.results.summary import Summary
 from evalmatrix.store import snapshot as sql
+from evalmatrix.store.memory import in_little_memory
 from evalmatrix.store.reader import find_run, pick_case, querying
-from evalmatrix.store.rebuild import read_executions, read_runs
+from evalmatrix.store.rebuild import Shelf, read_runs
 
 ALL_RUNS = "all"
-_BATCH = 5_000
+_SHELVED_IN_MEMORY = 32_000_000  # bytes
 
 
 class Snapshot:
@@ -54,7 +56,7 @@ class Snapshot:
             def fetch(select: str, *values: object) -> list[tuple[Any, ...]]:
                 return db.execute(sql.within_snapshot(select), values).fetchall()
 
-            return Summary(fetch, self._runs, len(self.superseded))
+            return in_little_memory(db, lambda: Summary(fetch, self._runs, len(self.superseded)))
 
     @cached_property
     def trait_names(self) -> list[str]:
@@ -121,11 +123,11 @@ class Snapshot:
         return next(self.records([pick_case(self.store, self.run_id, case, ids)]))
 
     def records(self, case_ids: Iterable[str] | None = None) -> Iterator[Conversation]:
-        """Whole conversations, a batch at a time so that a large run needs little memory."""
+        """Whole conversations, one at a time so that a large run needs little memory."""
         rows = self.outcomes if case_ids is None else self.outcomes[self.outcomes["case_id"].isin(list(case_ids))]
         for run_id, group in rows.groupby("run_id"):
             ids = group["execution_id"].tolist()
-            for start in range(0, len(ids), _BATCH):
+            with SpooledTemporaryFile(_SHELVED_IN_MEMORY) as file:
                 with querying(self.store) as db:
-                    batch = read_executions(db, str(run_id), ids[start : start + _BATCH])
-                yield from batch
+                    shelf = Shelf(db, str(run_id), ids, file)
+                yield from map(shelf.take, ids)

@@ -1,7 +1,5 @@
 """Opening the DuckDB file, which one process can write or several can read, but never both."""
 
-import shutil
-import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -16,6 +14,8 @@ from evalmatrix.store.schema import MIGRATIONS, migrate, version_of
 
 # Within a process DuckDB refuses a reader beside a writer instead of waiting.
 _one_at_a_time = threading.RLock()
+# Windows translates the rest of its message into the user's language.
+_SIGNS_OF_A_LOCK = ("set lock", "another process", "is already open in", "different configuration")
 
 
 class StoreLockedError(StoreError):
@@ -24,6 +24,10 @@ class StoreLockedError(StoreError):
 
 def journal_folder(store: Path) -> Path:
     return store.with_name(store.name + ".journal")
+
+
+def segments_of(store: Path) -> list[Path]:
+    return sorted(journal_folder(store).glob("*.jsonl"))
 
 
 def is_made(store: Path) -> bool:
@@ -45,7 +49,7 @@ def create(store: Path) -> None:
             for suffix in ("", ".wal"):
                 Path(f"{draft}{suffix}").unlink(missing_ok=True)
             # Without this, DuckDB 1.x cannot open a file that a later version made.
-            with _offline(duckdb.connect(draft, config={"storage_compatibility_version": "v1.0.0"})) as db:
+            with offline(duckdb.connect(draft, config={"storage_compatibility_version": "v1.0.0"})) as db:
                 migrate(db)
                 db.checkpoint()  # closing would hide a full disk
             draft.replace(target)
@@ -61,19 +65,14 @@ def writing(store: Path, patience: float) -> Iterator[duckdb.DuckDBPyConnection]
 
 
 @contextmanager
-def reading(store: Path) -> Iterator[duckdb.DuckDBPyConnection]:
-    """The store at the current format, left unchanged: one that is locked or older is read from a copy."""
+def reading(store: Path, patience: float) -> Iterator[duckdb.DuckDBPyConnection | None]:
+    """The store, left unchanged, or None if it is missing, locked or of an older format."""
     with _one_at_a_time, _explained(store), ExitStack() as stack:
         db = None
         if is_made(store):
-            try:
-                db = stack.enter_context(_connect(store, patience=2, read_only=True))
-            except StoreLockedError:
-                db = None
-        if db is None or version_of(db) < len(MIGRATIONS):
-            db = stack.enter_context(_private_copy(store))
-            migrate(db)
-        yield db
+            with suppress(StoreLockedError):
+                db = stack.enter_context(_connect(store, patience, read_only=True))
+        yield db if db is not None and version_of(db) == len(MIGRATIONS) else None
 
 
 def check_readable(store: Path) -> None:
@@ -92,9 +91,9 @@ def _connect(store: Path, patience: float, *, read_only: bool) -> duckdb.DuckDBP
     deadline = time.monotonic() + patience
     while True:
         try:
-            return _offline(_open(store, read_only))
+            return offline(_open(store, read_only))
         except (duckdb.IOException, duckdb.ConnectionException) as error:
-            if not any(sign in str(error) for sign in ("lock", "another process", "different configuration")):
+            if not any(sign in str(error) for sign in _SIGNS_OF_A_LOCK):
                 raise
             if time.monotonic() >= deadline:
                 raise StoreLockedError(f"{store} is open in another program") from None
@@ -109,22 +108,16 @@ def _open(store: Path, read_only: bool) -> duckdb.DuckDBPyConnection:
         return duckdb.connect(store)
 
 
-def _offline(db: duckdb.DuckDBPyConnection) -> duckdb.DuckDBPyConnection:
+def literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+def offline(db: duckdb.DuckDBPyConnection) -> duckdb.DuckDBPyConnection:
     db.execute("SET autoinstall_known_extensions = false")
     # In Jupyter without ipywidgets the bar is off already, and setting it is an error.
     if db.execute("SELECT current_setting('enable_progress_bar')").fetchall()[0][0]:
         db.execute("SET enable_progress_bar = false")
     return db
-
-
-@contextmanager
-def _private_copy(store: Path) -> Iterator[duckdb.DuckDBPyConnection]:
-    with tempfile.TemporaryDirectory() as folder:
-        for suffix in ("", ".wal"):
-            if is_made(source := Path(f"{store}{suffix}")):
-                shutil.copyfile(source, Path(folder, f"copy.duckdb{suffix}"))
-        with _offline(duckdb.connect(Path(folder, "copy.duckdb"))) as db:
-            yield db
 
 
 @contextmanager

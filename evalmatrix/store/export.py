@@ -4,6 +4,8 @@ from pathlib import Path
 
 import duckdb
 
+from evalmatrix.store.connection import literal
+from evalmatrix.store.memory import in_little_memory
 from evalmatrix.store.snapshot import MATRIX_ORDER
 
 FORMATS = {"csv": "FORMAT csv, HEADER, FORCE_QUOTE *", "parquet": "FORMAT parquet", "jsonl": "FORMAT json"}
@@ -18,6 +20,7 @@ TEXT_COLUMNS = {
     "runs": ["stopped", "resolved", "details"],
 }
 _ORDER = {"conversations": MATRIX_ORDER, "coverage": MATRIX_ORDER, "runs": "started_at"}
+_GROUP_BYTES, _MOST_ROWS_IN_A_GROUP = 16_000_000, 122_880
 # What a spreadsheet takes for the start of a formula, in ASCII and in full width.
 _FORMULA = r"'^([\t\r\n]|[\s\pZ\pC]*[=+\-@＝＋－＠])'"
 
@@ -27,25 +30,51 @@ def copy_table(
 ) -> None:
     """Writes the relation's rows of one run, or of every run, with a column for each trait."""
     db.execute("SET TimeZone = 'UTC'")
-    rows = _rows(db, table, "true" if run_id is None else f"run_id = {_literal(run_id)}", transcripts)
+    rows = _rows(db, table, "true" if run_id is None else f"run_id = {literal(run_id)}", transcripts)
     if file_format == "csv":
         rows = _for_spreadsheets(db, rows)
-    db.execute(f"COPY ({rows}) TO {_literal(str(path.absolute()))} ({FORMATS[file_format]})")
+    options = FORMATS[file_format]
+    if file_format == "parquet":
+        options += f", ROW_GROUP_SIZE {in_little_memory(db, lambda: _rows_in_a_group(db, table))}"
+    in_little_memory(db, lambda: db.execute(f"COPY ({rows}) TO {literal(str(path.absolute()))} ({options})"))
+
+
+def _rows_in_a_group(db: duckdb.DuckDBPyConnection, table: str) -> int:
+    """Parquet's writer holds a whole group of rows in memory."""
+    size = " + ".join(["1", *(f"coalesce(strlen({name}::VARCHAR), 0)" for name in TEXT_COLUMNS[table])])
+    mean = db.execute(f"SELECT avg({size}) FROM {table}").fetchall()[0][0] or 1
+    return max(1, min(_MOST_ROWS_IN_A_GROUP, int(_GROUP_BYTES / mean)))
 
 
 def _rows(db: duckdb.DuckDBPyConnection, table: str, scope: str, transcripts: bool) -> str:
     source = f"FROM {table} WHERE {scope}"
     types = _types(db, source)
     columns = [
-        f"{name} AT TIME ZONE 'UTC' AS {name}" if kind == "TIMESTAMP" else _identifier(name)
+        f"{_value(table, name, kind)} AS {_identifier(name)}"
         for name, kind in types.items()
         if transcripts or name not in TEXT_COLUMNS[table]
     ]
     if "traits" in types:
         for (trait,) in db.execute(f"SELECT DISTINCT unnest(json_keys(traits)) {source} ORDER BY 1").fetchall():
-            pointer = "/" + trait.replace("~", "~0").replace("/", "~1")
-            columns.append(f"json_extract(traits, {_literal(pointer)})::DOUBLE AS {_identifier(trait)}")
+            columns.append(f"{_level(db, trait, source)} AS {_identifier(trait)}")
     return f"SELECT {', '.join(columns)} {source} ORDER BY {_ORDER.get(table, 'run_id, case_id, position')}"
+
+
+def _value(table: str, name: str, kind: str) -> str:
+    if table == "runs" and name in ("resolved", "details"):  # a file's folder says where its user keeps things
+        file_name = rf"json_object('source', regexp_extract({name} ->> 'source', '[^/\\]*$'))"
+        return f"if(({name} ->> 'source') IS NULL, {name}, json_merge_patch({name}, {file_name}))"
+    return f"{name} AT TIME ZONE 'UTC'" if kind == "TIMESTAMP" else _identifier(name)
+
+
+def _level(db: duckdb.DuckDBPyConnection, trait: str, source: str) -> str:
+    """A number, a category's text, or whether a habit is on: it is stored only where it is."""
+    pointer = literal("/" + trait.replace("~", "~0").replace("/", "~1"))
+    kinds = {kind for (kind,) in db.execute(f"SELECT DISTINCT json_type(traits, {pointer}) {source}").fetchall()}
+    level = f"(traits ->> {pointer})"
+    if "VARCHAR" in kinds:
+        return level
+    return f"({level} IS NOT NULL)" if "BOOLEAN" in kinds else f"{level}::DOUBLE"
 
 
 def _for_spreadsheets(db: duckdb.DuckDBPyConnection, rows: str) -> str:
@@ -66,10 +95,6 @@ def _as_text(expression: str) -> str:
 def _types(db: duckdb.DuckDBPyConnection, query: str) -> dict[str, str]:
     relation = db.sql(query)
     return dict(zip(relation.columns, map(str, relation.types), strict=True))
-
-
-def _literal(text: str) -> str:
-    return "'" + text.replace("'", "''") + "'"
 
 
 def _identifier(name: str) -> str:

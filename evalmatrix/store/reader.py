@@ -1,18 +1,22 @@
 """Reading a store together with the journals that have not reached it yet."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import duckdb
 
-from evalmatrix.errors import InputError
-from evalmatrix.store.connection import is_made, reading
-from evalmatrix.store.fold import fold_segment
-from evalmatrix.store.journal import segments_of
+from evalmatrix.errors import InputError, StoreError
+from evalmatrix.store.absent import noted_runs
+from evalmatrix.store.connection import is_made, reading, segments_of
+from evalmatrix.store.fold import SEGMENT_BYTES, fold_segments, in_batches, size_of
+from evalmatrix.store.journal import fold_if_free
+from evalmatrix.store.private_copy import private_copy
 from evalmatrix.store.schema import TABLES, VIEWS
 
 DEFAULT_STORE = Path("results.duckdb")
+_PATIENCE = 2.0
+_MOST_OVERLAID = 3 * SEGMENT_BYTES  # a longer journal is read once, into a copy, and not for each query
 
 
 def exists(store: Path) -> bool:
@@ -25,15 +29,36 @@ def querying(store: Path) -> Iterator[duckdb.DuckDBPyConnection]:
     if not exists(store):
         raise InputError(f"there is no store at {store}. Run an experiment first, or name the store with --store.")
     store = store.resolve()
+    fold_if_free(store)
     while True:
         was_made = is_made(store)
-        with reading(store) as db:
-            if segments := segments_of(store):
+        with reading(store, _PATIENCE) as db, ExitStack() as stack:
+            segments = segments_of(store)
+            if db is None or sum(map(size_of, segments)) > _MOST_OVERLAID:
+                db = stack.enter_context(private_copy(store))
+            elif segments:
                 _overlay(db, segments)
             # With no file to lock, a first fold may have moved rows out of the journal unseen.
             if was_made or not is_made(store):
+                _look_for_absent_run(db, store)
                 yield db
                 return
+
+
+def check_has_latest(db: duckdb.DuckDBPyConnection) -> None:
+    """Refuses to let an older run stand for one that the store is known to lack."""
+    if run_id := db.execute("SELECT getvariable('absent_run')").fetchall()[0][0]:
+        raise StoreError(
+            f"the store lacks its latest run, {run_id}: it was locked then, so that run is in the .journal folder "
+            "beside it, which is not here. Copy that folder too, or name an earlier run by its id."
+        )
+
+
+def _look_for_absent_run(db: duckdb.DuckDBPyConnection, store: Path) -> None:
+    for run_id, started in noted_runs(store).items():
+        query = "FROM run_log WHERE run_id = ? OR started_at > ? LIMIT 1"
+        if not db.execute(query, [run_id, started]).fetchall():
+            db.execute("SET VARIABLE absent_run = ?", [run_id])
 
 
 def latest_first(db: duckdb.DuckDBPyConnection) -> dict[str, str]:
@@ -47,6 +72,8 @@ def latest_first(db: duckdb.DuckDBPyConnection) -> dict[str, str]:
 
 def find_run(db: duckdb.DuckDBPyConnection, run: str) -> str:
     """The id that `latest`, a run id or a unique prefix of one stands for."""
+    if run == "latest":
+        check_has_latest(db)
     ids = list(latest_first(db))
     if not ids:
         raise InputError("the store has no runs")
@@ -60,6 +87,7 @@ def past_replays(store: Path, run: str) -> str:
     if run != "latest":
         return run
     with querying(store) as db:
+        check_has_latest(db)
         return next((run_id for run_id, kind in latest_first(db).items() if kind != "replay"), run)
 
 
@@ -99,5 +127,5 @@ def _overlay(db: duckdb.DuckDBPyConnection, segments: list[Path]) -> None:
         db.execute(f"CREATE TEMP VIEW {table.name} AS FROM {stored} UNION ALL FROM pending_{table.name}")
     for name, query in VIEWS.items():
         db.execute(f"CREATE TEMP VIEW {name} AS {query}")
-    for segment in segments:
-        fold_segment(db, segment, into="pending_")
+    for batch in in_batches(segments):
+        fold_segments(db, batch, into="pending_")
