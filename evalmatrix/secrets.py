@@ -44,10 +44,12 @@ _DIGEST_DIGITS = 4
 _Reach = Literal["anywhere", "word", "labelled"]
 # Each spelling of each secret, by its last characters, so that thousands of them cost a message little.
 _known: dict[str, dict[str, _Reach]] = {}
+_tagged_masks: dict[str, str] = {}
 
 
 def forget() -> None:
     _known.clear()
+    _tagged_masks.clear()
 
 
 def remember(secret: str) -> None:
@@ -86,8 +88,18 @@ def remember_address(url: str, *, is_webhook: bool = False) -> None:
         remember(part)
 
 
+def tell_apart(text: str) -> None:
+    """Gives each secret in the text a mask of its own, so that a judge who is asked about one does not see it in all.
+
+    Two digits say next to nothing about the value, and are the same in every process.
+    """
+    for secret, _ in _found_in(text):
+        if secret not in _tagged_masks:
+            _tagged_masks.update(dict.fromkeys(_spellings(secret), f"{MASK}#{digest(secret)[:2]}"))
+
+
 def scrub(text: str) -> str:
-    return _replaced(text, lambda secret: MASK) if _known else text
+    return _replaced(text, lambda secret: _tagged_masks.get(secret, MASK)) if _known else text
 
 
 def scrub_data(value: Any) -> Any:
@@ -198,13 +210,18 @@ def _private_parts(url: str, *, is_webhook: bool = False) -> Iterator[str]:
     yield from (part for part in path.split("/") if _RANDOM_PART.fullmatch(part))
 
 
-def _replaced(text: str, mask: Callable[[str], str]) -> str:
+def _found_in(text: str) -> list[tuple[str, _Reach]]:
+    """The longest first, since one may hold another."""
     if len(_known) < _MOST_TAILS_TO_SEARCH:
         tails = [tail for tail in tuple(_known) if tail in text]
     else:
         tails = [tail for tail in {text[i : i + _TAIL] for i in range(len(text))} if tail in _known]
     found = [item for tail in tails for item in tuple(_known.get(tail, {}).items()) if item[0] in text]
-    for secret, reach in sorted(found, key=lambda item: (-len(item[0]), item[0])):
+    return sorted(found, key=lambda item: (-len(item[0]), item[0]))
+
+
+def _replaced(text: str, mask: Callable[[str], str]) -> str:
+    for secret, reach in _found_in(text):
         if reach == "anywhere":
             text = text.replace(secret, mask(secret))
         else:

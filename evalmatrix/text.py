@@ -8,6 +8,7 @@ from typing import Any
 
 import orjson
 
+from evalmatrix import json_text
 from evalmatrix.secrets import clean, scrub
 
 
@@ -36,7 +37,7 @@ def as_cell(value: Any) -> Any:
 def parsed(text: str) -> Any:
     """The value of JSON text, or the text itself if it is not JSON."""
     try:
-        return orjson.loads(text)
+        return json_text.loads(text)
     except orjson.JSONDecodeError:
         return text
 

@@ -11,7 +11,7 @@ from evalmatrix.errors import InputError
 from evalmatrix.llm.errors import FatalError
 from evalmatrix.messages import Message
 from evalmatrix.records import Conversation
-from evalmatrix.secrets import active_hook, digest, remember_settings, scrub, scrub_data
+from evalmatrix.secrets import active_hook, digest, remember_settings, scrub, scrub_data, tell_apart
 from evalmatrix.spec.criterion import Criterion
 from evalmatrix.spec.scenario import Scenario
 from evalmatrix.text import as_text, parsed, storable, without_own_folders
@@ -20,8 +20,9 @@ from evalmatrix.usercode.calls import is_async
 # The keys of an experiment that hold people's words and data. Names and ids stay, since results are joined on them.
 _WRITTEN = {
     *("goal", "context", "script", "first_message", "starting_emotion", "conversation_strategy", "ground_truth"),
-    *("setup", "description", "says", "matches", "args", "background", "cultural_context", "system", "body"),
+    *("setup", "description", "says", "matches", "args", "result", "background", "cultural_context", "system", "body"),
 }
+_BRIEF = ("goal", "context", "ground_truth")  # what the judge reads of a scenario, besides its criteria
 
 
 class Redactor:
@@ -65,7 +66,8 @@ class Redactor:
     def scenario(self, scenario: Scenario) -> Scenario:
         """The scenario as the judge and the stored results show it. Exact checks keep their true values."""
         remember_settings(scenario.setup)
-        written = {name: getattr(scenario, name) for name in ("goal", "context", "ground_truth")}
+        written = {name: getattr(scenario, name) for name in _BRIEF}
+        tell_apart(" ".join(filter(None, [*written.values(), *(c.description for c in scenario.criteria)])))
         texts = {name: self.data(text) for name, text in written.items()}
         criteria = [self._criterion(criterion) for criterion in scenario.criteria]
         if texts == written and criteria == scenario.criteria:
@@ -75,6 +77,9 @@ class Redactor:
     def experiment(self, resolved: dict[str, Any]) -> dict[str, Any]:
         """For the store. Under `redacted` is a digest of each part that lost text, so that an edit still shows."""
         remember_settings([scenario.get("setup") for scenario in resolved.get("scenarios", [])])
+        for owner in (resolved, *resolved.get("scenarios", [])):
+            descriptions = (criterion["description"] for criterion in owner.get("criteria") or [])
+            tell_apart(" ".join(filter(None, [*map(owner.get, _BRIEF), *descriptions])))
         digests: dict[str, str] = {}
         clean: dict[str, Any] = self._written_parts(resolved, "", digests)
         return clean | {"redacted": resolved.get("redacted", {}) | digests} if self._hook or digests else clean

@@ -18,6 +18,7 @@ from typing import Any, Literal, Protocol, Self
 
 import orjson
 
+from evalmatrix import json_text
 from evalmatrix.llm.budget import Budget, BudgetSpentError, Spend
 from evalmatrix.llm.errors import FatalError
 from evalmatrix.llm.limiter import Quota
@@ -78,7 +79,7 @@ class PlannedCall:
 
     @classmethod
     def of(cls, request: dict[str, Any], kind: str, endpoint: str, price: Price | None) -> Self:
-        size = len(orjson.dumps(request, default=str, option=orjson.OPT_NON_STR_KEYS))
+        size = len(json_text.dumps(request, default=str, option=orjson.OPT_NON_STR_KEYS))
         longest = request.get("max_completion_tokens") or request.get("max_tokens")
         return cls(kind, endpoint, size, longest if isinstance(longest, int) else None, price)
 

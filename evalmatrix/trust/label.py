@@ -6,8 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import orjson
-
+from evalmatrix import json_text
 from evalmatrix.engine.rejudge import goal_result
 from evalmatrix.engine.stored import annotation, stored_scenarios
 from evalmatrix.errors import InputError
@@ -66,7 +65,7 @@ def in_random_order(results: Results, case_ids: Iterable[str]) -> Iterator[Conve
 
 def export_labels(results: Results, path: Path) -> int:
     """Writes a run's labels in the shape that `calibrate` reads, and returns the number of conversations."""
-    lines = [orjson.dumps(record) + b"\n" for record in labelled_records(results)]
+    lines = [json_text.dumps(record) + b"\n" for record in labelled_records(results)]
     try:
         with path.open("xb") as file:
             file.writelines(lines)
