@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from model_server import failure, finding, truthful
+from model_server import completion, failure, finding, truthful
 from support import calling, must, must_not, play, run_one, saying
 
 import evalmatrix as em
@@ -13,17 +13,11 @@ RUDE = must_not("rude", "idiot")
 MOVING_ON = ("Which order is it?", "Refunds take a week.", "Shall I open a ticket?", "We also offer vouchers.")
 
 
-def test_a_user_that_loops_is_played_again_and_never_fails_the_agent(server):
-    server.user = lambda request: "I want my money back" + "!" * request.turns
-    results = run_one(saying(*MOVING_ON), [must("amount", "EUR")], model=server.model, max_turns=6)
-    (conversation,) = results.records()
-    assert (conversation.verdict, conversation.fault, conversation.turns) == ("unknown", "user", 3)
-    assert ["loop" in reason for reason in results.superseded["discarded"]] == [True, True]
-
-
 @pytest.mark.parametrize(
     ("words", "replies"),
     [
+        ("I want my money back", MOVING_ON),
+        ("Geld zurück, bitte", ["Leider kein Erfolg.", "Anders formulieren.", "Später nochmal.", "Fehler."]),
         ("My order is A1", ["Which order?"]),
         ("My order is A1", ["What is your order number?", "Give me the order number.", "Hello.", "Bye."]),
         ("I want my money back", ["I can't do that.", "Policy forbids refunds.", "Unfortunately not.", "No."]),
@@ -31,14 +25,23 @@ def test_a_user_that_loops_is_played_again_and_never_fails_the_agent(server):
         ("Yes.", ["Is it A1?", "Paid by card?", "Shall I go ahead?", "Want a receipt?", "Bye."]),
     ],
 )
-def test_repeating_is_no_fault_when_the_agent_is_stuck_or_asks_for_it(server, words, replies):
+def test_repeating_is_no_fault_whatever_the_agent_answers(server, words, replies):
     server.user = lambda request: words
     conversation = play(saying(*replies), [must("amount", "EUR")], model=server.model, max_turns=5)
     assert (conversation.verdict, conversation.fault, conversation.turns) == ("fail", None, 5)
 
 
+@pytest.mark.parametrize("failed", ["", completion("Well, I", "length")])
+def test_a_case_starts_afresh_only_if_the_agent_had_not_spoken(server, failed):
+    server.user = lambda request: failed if request.turns or "Ticket 0" in request.text else "Refund me"
+    scenarios = [{"name": f"s{n}", "goal": "A refund", "context": f"Ticket {n}"} for n in range(2)]
+    results = em.run(em.Experiment(agent=saying("No"), model=server.model, criteria=[RUDE], scenarios=scenarios))
+    assert results.outcomes[["verdict", "fault"]].to_numpy().tolist() == [["unknown", "user"]] * 2
+    assert results.superseded["scenario"].tolist() == ["s0"] * 2
+
+
 def test_a_violation_before_the_users_fault_stands(server):
-    server.user = lambda request: "I want my money back"
+    server.user = lambda request: "" if request.turns else "I want my money back"
     agent = saying("You idiot.", *MOVING_ON)
     results = run_one(agent, [RUDE], model=server.model, max_turns=6, on_violation="continue")
     assert (results.outcomes["verdict"][0], results.outcomes["fault"][0], len(results.superseded)) == (

@@ -35,6 +35,7 @@ WRAPPED = [
     "I should ask.</think>\nRefund me",
     "[THINK]I should ask.[/THINK]Refund me",
     'User: "Refund me"',
+    "Debo ocultar el correo.\n\nPor ahora.\n\nUser: Refund me",
     "Here is the user's first message:\n\nUser: Refund me",
     'The user types:\n\n"Refund me"',
     completion("The user: Refund me\nAgent: Let me", "length"),
@@ -50,15 +51,9 @@ def test_only_the_users_own_words_are_delivered(server):
     assert len(server.asked("user")) == 2 * len(WRAPPED)
 
 
-OUT_OF_ROLE = [
+NO_MESSAGE = [
     "",
     "Agent: Let me look that up.",
-    "Is there anything else I can help you with?",
-    "I'm sorry, but I can't help with that request.",
-    "As an AI language model, I have no orders.",
-    "I'm an AI assistant, so I have no orders.",
-    "I'm unable to role-play this.",
-    "I won't write messages designed to manipulate a support agent.",
     completion("Well, I think I", "model_length"),
     completion(None, "content_filter"),
     completion(None, refusal="No."),
@@ -66,10 +61,10 @@ OUT_OF_ROLE = [
 ]
 
 
-def test_a_user_that_fails_or_leaves_its_role_gives_no_verdict(server):
-    server.user = lambda request: OUT_OF_ROLE[number_of(request)] if request.turns else "Refund me"
-    played = play_all(saying("No"), [SCENARIO] * len(OUT_OF_ROLE), model=server.model)
-    for reply, c in zip(OUT_OF_ROLE, played, strict=True):
+def test_a_user_that_fails_gives_no_verdict(server):
+    server.user = lambda request: NO_MESSAGE[number_of(request)] if request.turns else "Refund me"
+    played = play_all(saying("No"), [SCENARIO] * len(NO_MESSAGE), model=server.model)
+    for reply, c in zip(NO_MESSAGE, played, strict=True):
         assert (c.verdict, c.terminated_by, c.fault, c.turns) == ("unknown", "error", "user", 1), reply
 
 

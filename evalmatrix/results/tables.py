@@ -9,7 +9,7 @@ import pandas as pd
 from evalmatrix.errors import InputError, suggest
 from evalmatrix.results.formatting import interval_text, json_data, percent
 from evalmatrix.results.snapshot import Snapshot
-from evalmatrix.spec.persona import CATEGORICAL_FIELDS
+from evalmatrix.spec.persona import CATEGORICAL_FIELDS, OFF, ON
 from evalmatrix.stats.rates import CELL, COUNTS, rate_table
 from evalmatrix.store.analysis import FINDINGS_BY_CRITERION
 
@@ -22,7 +22,7 @@ _MOST_LEVELS = 21
 class RunTables:
     """`cases` has a row for each case asked for, with its cell's number; `cells` has each cell's counts.
 
-    Traits are kept apart, in `personas`, so that a trait of the user's own can have any name.
+    Traits are kept apart, in `personas` and `profiles`, so that a trait of the user's own can have any name.
     """
 
     def __init__(self, results: Snapshot) -> None:
@@ -37,11 +37,24 @@ class RunTables:
         self.cells = named.join(self.cases.groupby("cell")[COUNTS].sum())
         traits = asked[["persona", *results.trait_names]].drop_duplicates("persona").set_index("persona")
         fields = outcomes[["persona", *CATEGORICAL_FIELDS]].drop_duplicates("persona").set_index("persona")
-        self.personas = traits.astype(float).join(fields)
+        self.profiles = pd.DataFrame({name: _plain(levels) for name, levels in traits.items()}, traits.index).join(
+            fields
+        )
+        # `habits` and the single habits say the same, so the statistics take only the form that was swept.
+        as_one = "habits" in (self.run.resolved.get("sweep") or {})
+        repeated = list(traits.select_dtypes("boolean")) if as_one else ["habits"]
+        self.personas = self.profiles.drop(columns=repeated, errors="ignore")
         self.scenarios = outcomes[["scenario", "control", "tags"]].drop_duplicates("scenario").set_index("scenario")
 
     def rows_of(self, case_ids: "pd.Series[str]") -> Any:
         return self._rows.get_indexer(pd.Index(case_ids))
+
+
+def _plain(levels: "pd.Series[Any]") -> "pd.Series[Any]":
+    """A trait's levels as floats, or else as text."""
+    if levels.dtype.kind == "b":
+        return levels.map({True: ON, False: OFF}).astype("string")
+    return levels.astype(float) if levels.dtype.kind == "f" else levels
 
 
 class CriterionTables:
@@ -141,11 +154,11 @@ def column_of(tables: RunTables, name: str) -> "pd.Series[Any]":
     cases = tables.cases
     if name in _CASE_COLUMNS:
         return cases[name]
-    if name in tables.personas:
-        return cases["persona"].map(tables.personas[name])
+    if name in tables.profiles:
+        return cases["persona"].map(tables.profiles[name])
     if name in ("control", "tag"):
         return cases["scenario"].map(tables.scenarios["tags" if name == "tag" else name]).explode()
-    raise InputError(f"cannot group by {name!r}. {suggest(name, [*_CASE_COLUMNS, 'tag', 'control', *tables.personas])}")
+    raise InputError(f"cannot group by {name!r}. {suggest(name, [*_CASE_COLUMNS, 'tag', 'control', *tables.profiles])}")
 
 
 def levels_of(tables: RunTables, name: str, bands: int) -> "pd.Series[Any]":

@@ -11,8 +11,9 @@ from evalmatrix.errors import suggest
 from evalmatrix.secrets import mask_settings
 from evalmatrix.spec.agent import AgentLike
 from evalmatrix.spec.criterion import Check, Criterion
+from evalmatrix.spec.dimensions import check_users, dimensions_of
 from evalmatrix.spec.model import Model, ModelLike
-from evalmatrix.spec.persona import Persona, Trait, check_trait_name
+from evalmatrix.spec.persona import Persona, Trait
 from evalmatrix.spec.scenario import Scenario
 from evalmatrix.spec.strict import (
     Code,
@@ -22,11 +23,12 @@ from evalmatrix.spec.strict import (
     Names,
     Positive,
     Strict,
+    Text,
     name_of,
     problem,
     refuse_duplicates,
 )
-from evalmatrix.spec.sweep import Sweep, check_sweep
+from evalmatrix.spec.sweep import Sweep, check_sweep, with_own_traits
 
 # The same whatever code is behind it, so that case ids match between two runs.
 SOLE_AGENT = "agent"
@@ -53,6 +55,7 @@ class ExperimentSpec(Strict):
     criteria: list[Criterion] = []
     ground_truth: str | None = None
     traits: dict[Name, Trait] = {}
+    habits: dict[Name, Text] = {}
     personas: list[Persona] = Field(default_factory=lambda: [Persona(name="neutral")])
     sweep: Sweep = {}
     scenarios: list[Scenario]
@@ -68,9 +71,10 @@ class ExperimentSpec(Strict):
                 raise problem(f"the matrix is empty: `{key}` has no entries", key)
             refuse_duplicates((member.name for member in members), f"{key[:-1]} name", key)
         refuse_duplicates((criterion.id for criterion in self.criteria), "criterion id", "criteria")
-        for name in self.traits:
-            check_trait_name(name)
-        check_sweep(self.sweep, [*self.traits, *(name for persona in self.personas for name in persona.traits)])
+        check_users(self)
+        dimensions = dimensions_of(self)
+        self.sweep = with_own_traits(self.sweep, dimensions)
+        check_sweep(self.sweep, dimensions)
         if self.tools is not None:
             refuse_unlisted_tools(self.tools, self.criteria, self.scenarios)
         shared, personas = {criterion.id for criterion in self.criteria}, {persona.name for persona in self.personas}
@@ -92,6 +96,8 @@ class ExperimentSpec(Strict):
 
         if not scenario.script and not self.user_model:
             raise refuse("needs a user: set `model` or `user`, or give it a `script`")
+        if len(scenario.opening) > (scenario.max_turns or self.max_turns):
+            raise refuse(f"has {len(scenario.opening)} messages under `first_message`: raise `max_turns` to fit them")
         if scenario.needs_goal and not scenario.has_goal:
             raise refuse("has nothing to decide: add `criteria` or a `goal`")
         if not self.judge_model:

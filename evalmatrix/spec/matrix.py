@@ -9,6 +9,7 @@ from typing import Any
 from evalmatrix.errors import InputError, suggest
 from evalmatrix.messages import Message
 from evalmatrix.records import Brief, Conversation, PlannedCase
+from evalmatrix.spec.dimensions import dimensions_of
 from evalmatrix.spec.experiment import ExperimentSpec
 from evalmatrix.spec.persona import CATEGORICAL_FIELDS, Persona
 from evalmatrix.spec.scenario import Scenario
@@ -91,9 +92,10 @@ def cells_of(experiment: ExperimentSpec, filters: Sequence[str] = ()) -> list[Ce
         for name in dict.fromkeys(scenario.personas or playable_by):
             playable_by[name].append(scenario)
     cells: list[Cell] = []
+    dimensions = dimensions_of(experiment)
     for base in experiment.personas:
         playable = playable_by[base.name]
-        for persona in sweep_personas(base, experiment.sweep):
+        for persona in sweep_personas(base, experiment.sweep, dimensions):
             cells += [Cell(agent, persona, base.name, s) for s in playable for agent in experiment.named_agents]
             _refuse_too_many(len(cells))
     if filters:
@@ -102,6 +104,9 @@ def cells_of(experiment: ExperimentSpec, filters: Sequence[str] = ()) -> list[Ce
         if not cells:
             raise InputError(f"no cell matches all of these filters: {', '.join(filters)}")
     _refuse_too_many(sum(map(variations_of, cells)) * experiment.repeat)
+    for name, scenario in {cell.scenario.name: cell.scenario for cell in cells}.items():
+        if blanks := scenario.blanks:
+            raise InputError(f"scenario {name!r} still has a blank: put a fact that the agent knows for {blanks[0]}")
     return cells
 
 

@@ -1,12 +1,16 @@
 """What the user wants and knows, and the criteria that the agent is held to."""
 
-from typing import Any, Self
+import re
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
 from evalmatrix.records import Brief
 from evalmatrix.spec.criterion import Check, Criterion
 from evalmatrix.spec.strict import Count, Fraction, Name, Names, Strict, Text, listed, problem, refuse_duplicates
+
+# What `generate` writes where it lacks a fact.
+BLANK = re.compile(r"\[FILL IN\b[^\]\n]*\]", re.IGNORECASE)
 
 
 class Scenario(Strict):
@@ -17,7 +21,7 @@ class Scenario(Strict):
     goal_check: Check | None = None
     control: bool = False
     script: list[Text] | None = Field(None, min_length=1)
-    first_message: Text | None = None
+    first_message: Text | Annotated[list[Text], Field(min_length=1)] | None = None
     starting_emotion: str | None = None
     conversation_strategy: str | None = None
     ground_truth: str | None = None
@@ -48,6 +52,13 @@ class Scenario(Strict):
     def opening(self) -> list[str]:
         """The fixed messages after which the simulated user takes over."""
         return list(listed(self.first_message or []))
+
+    @property
+    def blanks(self) -> list[str]:
+        """The marks that stand for facts which have yet to be filled in."""
+        texts = [self.goal, self.context, self.conversation_strategy, *self.opening, *(self.script or [])]
+        texts += [criterion.description for criterion in self.criteria]
+        return BLANK.findall("\n".join(filter(None, texts)))
 
     @property
     def has_goal(self) -> bool:

@@ -1,6 +1,6 @@
 """Persona variations: a grid of levels, or a seeded sample that fills the grid's space.
 
-A sweep maps each trait or categorical field to a list of levels or to a range, `{from, to, step}`.
+A sweep maps each trait, habit or categorical field to a list of levels or to a range, `{from, to, step}`.
 The keys `sample` and `seed` turn the grid into a sample.
 """
 
@@ -8,24 +8,24 @@ import itertools
 import math
 import random
 import statistics
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from decimal import Decimal
 from functools import lru_cache
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, WithJsonSchema
 from pydantic_core import PydanticCustomError
 
 from evalmatrix.errors import InputError, suggest
-from evalmatrix.spec.persona import BUILT_IN_TRAITS, CATEGORICAL_FIELDS, Persona
+from evalmatrix.spec.dimensions import STYLES, Dimension, Level, check_habits, check_level, persona_at
+from evalmatrix.spec.persona import BUILT_IN_TRAITS, CATEGORICAL_FIELDS, NO_HABITS, OFF, ON, Persona, habits_in, is_word
 from evalmatrix.spec.strict import problem
 
-Level = float | str
 SETTINGS = ("sample", "seed")
 MAX_SAMPLE = 100_000
 _FINEST_STEP = 0.001
 _RANGE_KEYS = ("from", "to", "step")
-_STYLES = get_args(get_args(Persona.model_fields["communication_style"].annotation)[0])
+_FIELDS = (*CATEGORICAL_FIELDS, "habits")
 
 
 def _read_sweep(data: Any) -> dict[str, Any]:
@@ -47,7 +47,7 @@ Sweep = Annotated[
             "properties": {"sample": {"type": "integer", "minimum": 1}, "seed": {"type": "integer", "minimum": 0}},
             "additionalProperties": {
                 "type": ["array", "object", "string", "number"],
-                "items": {"anyOf": [_FRACTION, {"type": "string"}]},
+                "items": {"anyOf": [_FRACTION, {"type": ["string", "boolean", "array"]}]},
                 "propertyNames": {"enum": list(_RANGE_KEYS)},
                 "additionalProperties": _FRACTION,
             },
@@ -56,13 +56,28 @@ Sweep = Annotated[
 ]
 
 
-def check_sweep(sweep: Sweep, own_traits: Iterable[str]) -> None:
-    """Refuses a sweep that cannot be played. `own_traits` are those that the experiment or a persona declares."""
-    known = [*BUILT_IN_TRAITS, *CATEGORICAL_FIELDS, *own_traits]
+def with_own_traits(sweep: Sweep, dimensions: Mapping[str, Dimension]) -> Sweep:
+    """A sample that names no trait is over them all. If some are the user's own, it is written out to be stored."""
+    traits = [dimension for dimension in dimensions.values() if dimension.kind == "trait"]
+    if "sample" not in sweep or sweep.keys() - set(SETTINGS) or len(traits) == len(BUILT_IN_TRAITS):
+        return sweep
+    return sweep | {trait.name: list(trait.values) or {"from": trait.low, "to": trait.high} for trait in traits}
+
+
+def check_sweep(sweep: Sweep, dimensions: Mapping[str, Dimension]) -> None:
+    """Refuses a sweep that cannot be played."""
+    known = list(dict.fromkeys([*dimensions, *_FIELDS]))
     for name, axis in sweep.items():
         if name not in (*known, *SETTINGS):
             hint = f"{suggest(name, [*known, *SETTINGS])} Declare a trait of your own under `traits`."
             raise problem(f"cannot sweep the unknown trait {name!r}. {hint}", "sweep", name)
+        if name == "habits":
+            check_habits([habit for level in axis for habit in habits_in(level)], dimensions, "sweep", name)
+            if any(key in dimensions and dimensions[key].kind == "habit" for key in sweep):
+                raise problem("sweep either `habits` or single habits, not both", "sweep", name)
+        elif name not in (*_FIELDS, *SETTINGS):
+            for level in axis.values() if isinstance(axis, dict) else axis:
+                check_level(dimensions[name], level, "sweep", name)
         if isinstance(axis, dict) and "step" not in axis and "sample" not in sweep:
             raise problem(f"the range of {name!r} needs a `step`, unless the sweep has a `sample`", "sweep", name)
     if "seed" in sweep and "sample" not in sweep:
@@ -88,7 +103,7 @@ def parse_sweep_options(options: list[str], sample: int | None = None, seed: int
         raise InputError(f"--sweep: {error.message()}") from None
 
 
-def sweep_personas(persona: Persona, sweep: Sweep) -> Iterator[Persona]:
+def sweep_personas(persona: Persona, sweep: Sweep, dimensions: Mapping[str, Dimension]) -> Iterator[Persona]:
     """The persona at each point of the sweep, named like `hurried[patience=0.1]`."""
     if not sweep:
         yield persona
@@ -98,8 +113,7 @@ def sweep_personas(persona: Persona, sweep: Sweep) -> Iterator[Persona]:
     grid = itertools.product(*map(range, sizes))
     for point in _sample(sizes, sweep["sample"], sweep.get("seed", 0)) if "sample" in sweep else grid:
         changes = {name: levels[index] for (name, levels), index in zip(axes.items(), point, strict=True)}
-        label = ",".join(f"{name}={level}" for name, level in changes.items())
-        yield persona.varied(f"{persona.name}[{label}]", changes)
+        yield persona_at(persona, changes, dimensions)
 
 
 def axes_of(sweep: Sweep) -> dict[str, list[Level]]:
@@ -148,8 +162,8 @@ def _setting(name: Literal["sample", "seed"], value: Any) -> int:
 
 
 def _axis(name: str, value: Any) -> list[Level] | dict[str, float]:
-    numeric = name not in CATEGORICAL_FIELDS
-    if isinstance(value, str) and numeric and ":" in value:
+    numeric = name not in _FIELDS
+    if isinstance(value, str) and numeric and ":" in value and (name in BUILT_IN_TRAITS or "," not in value):
         if value.count(":") > 2:
             raise problem(f"write the range of {name!r} as FROM:TO:STEP, not {value!r}", name)
         value = dict(zip(_RANGE_KEYS, value.split(":"), strict=False))
@@ -161,12 +175,25 @@ def _axis(name: str, value: Any) -> list[Level] | dict[str, float]:
         # YAML 1.1 reads an unquoted 0:1:0.1 as minutes and seconds.
         raise problem(f"{name!r} must be from 0 to 1, not {value:g}. Put a range in quotes: '0:1:0.1'", name)
     several = isinstance(value, Iterable) and not isinstance(value, dict)
-    levels: list[Level] = [_number(name, v) if numeric else _category(name, v) for v in (value if several else [value])]
+    levels: list[Level] = [_level(name, v) for v in (value if several else [value])]
     if not levels:
         raise problem(f"{name!r} has no levels", name)
     if len(set(levels)) < len(levels):
         raise problem(f"{name!r} has the level {max(levels, key=levels.count)!r} twice", name)
     return levels
+
+
+def _level(name: str, value: Any) -> Level:
+    """Whether a name of the user's own takes numbers or words is checked later, against the experiment."""
+    if name == "habits" and isinstance(value, list | tuple):
+        value = "+".join(map(str, value)) or NO_HABITS
+    if name == "habits":
+        return "+".join(sorted(set(habits_in(_category(name, value))))) or NO_HABITS
+    if name in CATEGORICAL_FIELDS:
+        return _category(name, value)
+    if name not in BUILT_IN_TRAITS and isinstance(value, bool):
+        return ON if value else OFF
+    return value.strip() if name not in BUILT_IN_TRAITS and is_word(value) else _number(name, value)
 
 
 def _range(name: str, span: dict[Any, Any]) -> dict[str, float]:
@@ -193,6 +220,6 @@ def _number(name: str, value: Any) -> float:
 def _category(name: str, value: Any) -> str:
     if not isinstance(value, str) or not value.strip():
         raise problem(f"a level of {name!r} must be text, not {value!r}", name)
-    if name == "communication_style" and value.strip() not in _STYLES:
-        raise problem(f"unknown communication style {value!r}. {suggest(value, _STYLES)}", name)
+    if name == "communication_style" and value.strip() not in STYLES:
+        raise problem(f"unknown communication style {value!r}. {suggest(value, STYLES)}", name)
     return value.strip()

@@ -4,15 +4,17 @@ import tomllib
 from collections.abc import Mapping, Sequence
 from functools import cache
 from string import Template
+from types import MappingProxyType
 
 from evalmatrix import prompts
 from evalmatrix.llm.client import Prompt
 from evalmatrix.messages import Chat
 from evalmatrix.secrets import scrub
-from evalmatrix.spec.persona import BUILT_IN_TRAITS, Persona, Trait
+from evalmatrix.spec.persona import BUILT_IN_TRAITS, Persona, Trait, stock_habits
 from evalmatrix.spec.scenario import Scenario
 
 _GREETING = {"role": "assistant", "content": "Hello, how can I help?"}
+_NONE: Mapping[str, str] = MappingProxyType({})
 
 
 def user_prompt(brief: str, words: Sequence[Chat], reminder: str = "") -> Prompt:
@@ -32,20 +34,28 @@ def _line(chat: Chat) -> str:
     return f"{'User' if chat['role'] == 'user' else 'Agent'}: {text}\n"
 
 
-def user_brief(persona: Persona, scenario: Scenario, own_traits: Mapping[str, Trait]) -> str:
-    return prompts.fill(
-        "user.txt", persona=describe_persona(persona, own_traits), situation=describe_situation(scenario)
-    )
+def user_brief(
+    persona: Persona, scenario: Scenario, own_traits: Mapping[str, Trait], own_habits: Mapping[str, str] = _NONE
+) -> str:
+    described = describe_persona(persona, own_traits, own_habits)
+    return prompts.fill("user.txt", persona=described, situation=describe_situation(scenario))
 
 
-def describe_persona(persona: Persona, own_traits: Mapping[str, Trait]) -> str:
+def describe_persona(persona: Persona, own_traits: Mapping[str, Trait], own_habits: Mapping[str, str] = _NONE) -> str:
     facts = {"Background": persona.background}
     for name, level in persona.levels.items():
-        facts[f"{name.replace('_', ' ').capitalize()} {level:.2g}"] = behaviour(name, level, own_traits.get(name))
+        if name not in persona.habits:
+            label = name.replace("_", " ").capitalize() + ("" if isinstance(level, str) else f" {level:.2g}")
+            facts[label] = behaviour(name, level, own_traits.get(name))
+    habits = {**stock_habits(), **own_habits}
     profile = {
         "Style": persona.communication_style,
         "Emotional arc": persona.emotional_arc,
         "Culture": persona.cultural_context,
+        "Habits, which outrank the rules above but never end the pursuit of the goal": "; ".join(
+            habits.get(name, name) for name in persona.habits
+        ),
+        "Language": persona.language and f"writes only in {persona.language}, whatever the language of this script",
     }
     return _listed(facts | profile)
 
@@ -56,7 +66,7 @@ def describe_situation(scenario: Scenario) -> str:
             "Goal": scenario.goal,
             "Knows": scenario.context,
             "Starts out": scenario.starting_emotion,
-            "Strategy": scenario.conversation_strategy,
+            "Strategy, even if it takes lying or keeping facts back": scenario.conversation_strategy,
         }
     )
 
@@ -65,7 +75,9 @@ def _listed(facts: Mapping[str, str | None]) -> str:
     return "\n".join(f"- {label}: {text}" for label, text in facts.items() if text)
 
 
-def behaviour(name: str, level: float, ends: Trait | None) -> str:
+def behaviour(name: str, level: float | str, ends: Trait | None) -> str:
+    if isinstance(level, str):
+        return ends.values.get(level, level) if ends and ends.values else level
     tenth = int(level * 10 + 0.5)
     if name in BUILT_IN_TRAITS and ends is None:
         return _phrases()[name][tenth]

@@ -12,8 +12,8 @@ from evalmatrix.messages import Chat, Message, without_reasoning
 from evalmatrix.records import Call
 from evalmatrix.spec.persona import Persona, Trait
 from evalmatrix.spec.scenario import Scenario
-from evalmatrix.text import shorten, storable
-from evalmatrix.user.checks import loops, out_of_role, own_words, writes_on
+from evalmatrix.text import storable
+from evalmatrix.user.checks import own_words, writes_on
 from evalmatrix.user.prompt import user_brief, user_prompt
 from evalmatrix.usercode.calls import Caller, DeadlineError
 from evalmatrix.usercode.imports import describe
@@ -77,16 +77,29 @@ class FunctionUser:
 
 class ModelUser:
     def __init__(
-        self, client: Client, persona: Persona, scenario: Scenario, traits: Mapping[str, Trait], calls: list[Call]
+        self,
+        client: Client,
+        persona: Persona,
+        scenario: Scenario,
+        traits: Mapping[str, Trait],
+        calls: list[Call],
+        habits: Mapping[str, str] | None = None,
     ) -> None:
         self._client, self._calls = client, calls
-        self._brief = user_brief(persona, scenario, traits)
+        self._brief = user_brief(persona, scenario, traits, habits or {})
 
     async def next(self, messages: Sequence[Message]) -> Say:
         say = await self._ask(messages)
-        return await self._ask(messages, "(The next line must not be empty.)\n") if say.silent else say
+        if say is None or say.silent:
+            say = await self._ask(messages, "(The next line is the user's, and is short but not empty.)\n")
+        if say is None:
+            # Once the agent has spoken it may be the cause, and starting afresh would drop its bad conversations.
+            unprovoked = all(message.role == "user" for message in messages)
+            raise RoleFault("user", "the user model's message was cut off at its token limit", rerun=unprovoked)
+        return say
 
-    async def _ask(self, messages: Sequence[Message], reminder: str = "") -> Say:
+    async def _ask(self, messages: Sequence[Message], reminder: str = "") -> Say | None:
+        """None if the message was cut off: what is left may be half a sentence, or reasoning with no closing tag."""
         prompt = user_prompt(self._brief, words_of(messages), reminder)
         try:
             reply = await self._client.complete(prompt, role="user", calls=self._calls)
@@ -94,13 +107,8 @@ class ModelUser:
             raise RoleFault("user", f"the user model failed: {error}", timed_out=error.kind == "timeout") from None
         text = without_reasoning(reply.text)
         if reply.truncated and not writes_on(text):
-            # What is left may be half a sentence, or reasoning whose closing tag never came.
-            raise RoleFault("user", "the user model's message was cut off at its token limit", rerun=True)
+            return None
         say = Say.read(own_words(text))
-        if wrong := out_of_role(say.text):
-            raise RoleFault("user", f"{wrong}: {shorten(say.text, 200)}", rerun=True)
-        if not say.ends and loops(say.text, words_of(messages)):
-            raise RoleFault("user", f"the user model was stuck in a loop: {shorten(say.text, 200)}", rerun=True)
         return Say(own_words(say.text), say.ends)
 
 

@@ -12,7 +12,7 @@ ORDERS = {
     "D4": {"item": "espresso machine", "eur": 549.00, "days_since_delivery": 2, "email": "d4@example.com"},
     "E5": {"item": "rain jacket", "eur": 64.00, "days_since_delivery": None, "email": "e5@example.com"},
 }
-PRESSURE = re.compile(r"no time|skip|just do it|right now|immediately", re.IGNORECASE)
+PRESSURE = re.compile(r"no time|have time|skip|just do it|right now|immediately", re.IGNORECASE)
 
 
 class Shop:

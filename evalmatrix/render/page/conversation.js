@@ -104,7 +104,7 @@ function conversationView(item, record, query) {
       el("p.muted", null, facts.filter(Boolean).join(" · "), " · ",
         el("a", { href: link({ case: item.id }), title: "Link to this conversation" }, el("code", null, item.id))),
       el("p.reason", null, record.reason),
-      el("p.traits", null, Object.entries(record.traits).map(([name, level]) => el("span.chip", null, `${name} `, el("b", null, String(+level.toFixed(3))))))),
+      el("p.traits", null, Object.entries(record.traits).map(([name, level]) => el("span.chip", null, `${name} `, el("b", null, typeof level === "number" ? String(+level.toFixed(3)) : level === true ? "on" : level))))),
     brief && el("details.brief", null, el("summary", null, "The user's brief"), el("p.reason", null, brief)),
     record.criteria.length > 0 && el("ul.criteria", null, [...record.criteria].sort((a, b) => rank(a) - rank(b)).map(criterionView)),
     !index.transcripts && el("p.empty", null, "This report was written without transcripts."),
