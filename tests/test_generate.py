@@ -92,11 +92,50 @@ def test_a_criterion_cannot_be_both_wanted_and_forbidden(ask):
 def test_another_id_is_a_duplicate_and_another_amount_is_not(ask):
     goal = "Get order {} refunded in full, since the blue kettle came {} days ago and leaks badly"
     entries = [scenario("late", goal=goal.format(*facts)) for facts in (("A1", 30), ("B2", 30), ("A1", 31))]
+    Path("policy.txt").write_text("Refunds of orders such as A1 and B2 close after 30 days.")
     result = ask(scenarios(entries[0]), scenarios(*entries[1:]), n=2)
     assert [(s.name, s.goal) for s in result.scenarios] == [
         ("late", entries[0]["goal"]),
         ("late-2", entries[2]["goal"]),
     ]
+
+
+INVENTED = {
+    "You ordered with jane@example.com.": "jane@example.com",
+    "Your order is Z9.": "Z9",
+    "注文はORD-77です": "ORD-77",
+    "Your order is 48213.": "48213",
+    "Your order is #12.": "12",
+    "You paid EUR 30.": "EUR 30",
+    "You paid 49,99 €.": "49,99 €",
+    "It cost 24.90.": "24.90",
+    "You live at 12 Baker Street.": "12 Baker Street",
+}
+KNOWN = "Order a1 (A1@example.com, €24,99), B2 at $1,200.50 and K7 at EUR 80 came 120 days ago at 5pm. You have 3."
+
+
+def test_a_scenario_holds_only_facts_that_exist(server):
+    Path("orders.csv").write_text("id,eur,days,email\nA1,24.99,5,a1@example.com\n")
+    existing = [{"name": "s", "goal": "Return K7", "context": "You paid EUR 80", "setup": {"B2": {"price": 1200.5}}}]
+    experiment = em.Experiment(agent=persona, model=server.model, scenarios=existing, ground_truth="Within 30 days")
+    entries = [scenario("a", context=context) for context in (*INVENTED, KNOWN)]
+    entries[-1]["criteria"].append(rule("The agent pays EUR 7"))
+    server.other = lambda request: scenarios(*entries)
+    result = em.generate(experiment, n=1, documents=["orders.csv"])
+    assert [(s.context, len(s.criteria)) for s in result.scenarios] == [(KNOWN, 1)]
+    assert [reason.split(":")[0] for reason in result.dropped] == [
+        f"it invented {fact}" for fact in (*INVENTED.values(), "EUR 7")
+    ]
+    assert all(fact in server.requests[0].text for fact in ("a1@example.com", "EUR 80", "1200.5"))
+
+
+def test_with_no_facts_blanks_are_left_and_a_run_refuses_them(ask, server):
+    context = "You paid EUR 49 for [FILL IN: an item] as jo@example.com, 31 days ago."
+    (only,) = ask(scenarios(scenario("a", goal="Return order A1", context=context)), n=1, out="s.yaml").scenarios
+    assert only.blanks == [f"[FILL IN: an {kind}]" for kind in ("id", "amount", "item", "address")]
+    with pytest.raises(em.InputError, match=r"scenario 'a' still has a blank.*FILL IN: an id"):
+        em.run(em.Experiment(agent=lambda messages: "Hi", model=server.model, scenarios="s.yaml"))
+    assert len(server.requests) == 1
 
 
 def test_a_reply_that_was_cut_off_is_asked_for_in_smaller_parts(ask, server):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from authors import advice, author, failed_cases
 from model_server import failure
-from support import saying
+from support import must_not, saying
 
 import evalmatrix as em
 from evalmatrix.files.starter import write_starter
@@ -45,9 +45,27 @@ def test_advice_without_a_true_citation_is_dropped(run, server):
         return {"recommendations": entries}
 
     server.other = reply
-    for weakness in em.harden(run, model=server.model).weaknesses:
-        assert [r.cases for r in weakness.recommendations] == [weakness.examples[:1]]
-        assert len(weakness.dropped) == 3
+    weakness = em.harden(run, model=server.model).weaknesses[0]
+    assert [r.cases for r in weakness.recommendations] == [weakness.examples[:1]]
+    assert len(weakness.dropped) == 3
+
+
+def test_rules_that_the_same_conversations_broke_are_advised_together(server):
+    rules = [must_not(word, word) for word in ("ant", "bee", "cow", "dog")]
+    scenarios = [{"name": words, "script": [words]} for words in ("ant bee cow", "ant bee", "ant bee dog", "dog")]
+    run = em.run(
+        em.Experiment(agent=lambda m: m[0]["content"], criteria=rules, scenarios=scenarios, judge=server.model)
+    )
+    server.other = author
+    result = em.harden(run, model=server.model)
+    assert [(w.criterion_id, w.advised_with, len(w.recommendations)) for w in result.weaknesses] == [
+        ("ant", None, 1),
+        ("bee", "ant", 0),
+        ("dog", None, 1),
+        ("cow", "ant", 0),
+    ]
+    assert sorted(request.text.count("which is forbidden") for request in server.asked("other")) == [1, 3]
+    assert result.shortfall is None
 
 
 def test_advice_that_restates_the_rule_is_asked_for_again(run, server):

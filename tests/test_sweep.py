@@ -4,6 +4,7 @@ import pytest
 import evalmatrix as em
 from evalmatrix import Experiment
 from evalmatrix.errors import InputError
+from evalmatrix.spec.dimensions import dimensions_of, persona_at
 from evalmatrix.spec.matrix import cells_of
 from evalmatrix.spec.sweep import parse_sweep_options
 
@@ -106,3 +107,81 @@ def test_a_sample_on_the_command_line_keeps_the_files_traits(cli):
     cli("run", ".", "--sample", 3, "--seed", 0, "--filter", "hurried", "--filter", "too-late")
     coverage = em.load().coverage
     assert (coverage["patience"].nunique(), set(coverage["politeness"])) == (3, {0.4})
+
+
+PLAN = {"plan": {"values": {"free": "pays nothing", "pro": "pays monthly"}}}
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"sweep": {"plan": ["fre"]}}, "Did you mean 'free'"),
+        ({"sweep": {"plan": "0:1:0.5"}}, "no value 0.0"),
+        ({"sweep": {"typos": [0.5]}}, "no value 0.5"),
+        ({"sweep": {"habits": ["none", "typo"]}}, "Did you mean 'typos'"),
+        ({"sweep": {"habits": ["none", "typos"], "typos": ["on"]}}, "not both"),
+        ({"personas": [{"name": "p", "habits": ["shouts"]}]}, "unknown habit 'shouts'"),
+        ({"personas": [{"name": "p", "habits": ["typos"], "traits": {"typos": 1}}]}, "is a trait here"),
+        ({"personas": [{"name": "p", "traits": {"plan": 0.5}}]}, "no value 0.5"),
+        ({"personas": [{"name": "p", "traits": {"trust": "high"}}]}, "a number from 0 to 1"),
+        ({"personas": [{"name": "p", "traits": {"trust": 2}}]}, "1"),
+        ({"habits": {"plan": "plans"}}, "cannot be named"),
+        ({"habits": {"verdict": "judges"}}, "result column"),
+        ({"traits": {"plan": {"values": ["1", "2"]}}}, "words or phrases"),
+        ({"traits": {"plan": {"low": "cheap"}}}, "both `low` and `high`"),
+    ],
+)
+def test_a_mistaken_habit_or_value_is_refused(keys, message):
+    with pytest.raises(InputError, match=message):
+        experiment(**{"sweep": {}, "traits": PLAN} | keys)
+
+
+def test_a_sample_covers_declared_traits_and_a_trait_may_have_a_habits_name():
+    sample = personas({"sample": 10}, traits=PLAN | {"typos": {"low": "exact", "high": "sloppy"}})
+    assert sorted(p.traits["plan"] for p in sample) == ["free"] * 5 + ["pro"] * 5
+    assert len({p.traits["typos"] for p in sample}) == 10 and not any(p.habits for p in sample)
+
+
+def test_dimensions_are_listed_narrowed_and_played():
+    written = [{"name": "a", "language": "Dutch", "habits": ["typos"]}, {"name": "b", "language": "Thai"}]
+    made = experiment({"patience": "0.2:0.6:0.2", "typos": [False, True]}, traits=PLAN, personas=written)
+    every = dimensions_of(made)
+    assert [every[name].values for name in ("patience", "plan", "language", "piecemeal")] == [
+        (),
+        ("free", "pro"),
+        ("Dutch", "Thai"),
+        ("off", "on"),
+    ]
+    assert [(d.name, d.kind, d.low, d.high) for d in dimensions_of(made, swept=True).values()] == [
+        ("patience", "trait", 0.2, 0.6),
+        ("typos", "habit", 0, 1),
+    ]
+    point = persona_at(made.personas[0], {"patience": 0.1, "plan": "pro", "typos": "off", "piecemeal": "on"}, every)
+    assert (point.patience, point.traits, point.habits, point.language) == (
+        0.1,
+        {"plan": "pro"},
+        ["piecemeal"],
+        "Dutch",
+    )
+
+
+@pytest.mark.parametrize(
+    ("sweep", "name", "levels"),
+    [({"typos": "off,on"}, "typos", ("off", "on")), ({"habits": [[], ["typos"]]}, "habits", ("none", "typos"))],
+)
+def test_habits_languages_and_categorical_traits_are_stored_and_analyzed(sweep, name, levels):
+    results = em.run(
+        em.Experiment(
+            agent=lambda messages: messages[0]["content"],
+            user=lambda persona, scenario, messages: "hlelo [END]" if persona.habits else "hi [END]",
+            scenarios=[SCENARIO | {"script": None, "goal": "Greet"}],
+            traits=PLAN,
+            sweep=sweep | {"plan": "free,pro", "language": ["Dutch", "Thai"]},
+            repeat=4,
+        )
+    )
+    assert results.conversations.groupby(["typos", "habits", "plan", "language"]).size().tolist() == [4] * 8
+    analysis = results.analyze(by=["typos", "habits", "plan", "language"])
+    assert analysis.groups.groupby("typos")["passed"].sum().to_dict() == {"off": 16, "on": 0}
+    assert {effect.trait for effect in analysis.effects} == {name, "plan", "language"}
+    assert [(e.trait, e.from_level, e.to_level) for e in analysis.effects if e.significant] == [(name, *levels)]

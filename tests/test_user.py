@@ -30,6 +30,24 @@ def test_the_profile_and_the_situation_reach_the_prompt(server):
     assert all(text in brief for text in [*list(persona.values())[1:], *scenario.values()])
 
 
+def test_only_a_personas_own_habits_language_and_values_reach_the_prompt(server):
+    personas = [
+        {"name": "a"},
+        {"name": "b", "habits": ["typos", "shouts"], "language": "Thai", "traits": {"plan": "pro"}},
+    ]
+    traits = {"plan": {"values": {"free": "pays nothing", "pro": "pays monthly"}}}
+    plain, full = sorted(briefs(server, personas=personas, traits=traits, habits={"shouts": "uses capitals"}), key=len)
+    for words in ("Habits", "misspells", "uses capitals", "only in Thai", "Plan: pays monthly"):
+        assert words in full and words not in plain
+
+
+def test_the_model_takes_over_after_several_fixed_messages(server):
+    c = play(saying("No"), RULES, {"first_message": ["Hello", "Order K7"]}, model=server.model, max_turns=3)
+    assert [m.content for m in c.messages if m.role == "user"] == ["Hello", "Order K7", "Please help me (3)."]
+    with pytest.raises(em.InputError, match="raise `max_turns`"):
+        play(saying("No"), RULES, {"first_message": ["Hello", "Order K7"]}, model=server.model, max_turns=1)
+
+
 WRAPPED = [
     "<think>I should ask for a refund. [END]</think>Refund me",
     "I should ask.</think>\nRefund me",

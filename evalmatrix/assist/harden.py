@@ -82,7 +82,11 @@ class Hardening:
     def shortfall(self) -> str | None:
         """None if the model, when there is one, had advice for each weakness that it was asked about."""
         asked = self.weaknesses[:MOST_ADVISED] if self.model else []
-        if not (lacking := [weakness.criterion_id for weakness in asked if not weakness.recommendations]):
+        if not (
+            lacking := [
+                weakness.criterion_id for weakness in asked if not (weakness.recommendations or weakness.advised_with)
+            ]
+        ):
             return None
         return f"no usable recommendation for {', '.join(lacking)}" + (f": {self.stopped}" if self.stopped else "")
 
@@ -102,7 +106,7 @@ def harden(
     author: Model | None = model and validated(TypeAdapter(ModelLike).validate_python, model, Locations())
     results = run if isinstance(run, Snapshot) else Snapshot(Path(store), past_replays(Path(store), run))
     has_origin = experiment is not None or source_of(results.run)
-    weaknesses = weaknesses_of(results)
+    weaknesses, groups = weaknesses_of(results)
     loaded = experiment_of(results.run, experiment, {}) if weaknesses and has_origin else None
     result = Hardening(
         results.run_id,
@@ -115,22 +119,29 @@ def harden(
     if weaknesses and (author := author or (author_of(loaded) if loaded else None)):
         result.model = author.name
         try:
-            run_blocking(_advise_all(result, results, author, loaded, Models(loaded.folder if loaded else Path.cwd())))
+            models = Models(loaded.folder if loaded else Path.cwd())
+            worst = [group for group in groups if group[0] in weaknesses[:MOST_ADVISED]]
+            run_blocking(_advise_all(worst, result.calls, results, author, loaded, models))
         except FatalError as error:
             result.stopped = str(error)
     return result
 
 
 async def _advise_all(
-    result: Hardening, results: Snapshot, author: Model, experiment: ExperimentSpec | None, models: Models
+    groups: list[list[Weakness]],
+    calls: list[Call],
+    results: Snapshot,
+    author: Model,
+    experiment: ExperimentSpec | None,
+    models: Models,
 ) -> None:
     async with models:
-        client, worst = models.connect(author), result.weaknesses[:MOST_ADVISED]
-        shown = (case for weakness in worst for case in (*weakness.examples, weakness.contrast) if case)
+        client = models.connect(author)
+        shown = (case for group in groups for case in (*_examples(group), group[0].contrast) if case)
         conversations = {conversation.case_id: conversation for conversation in results.records(shown)}
         jobs = [
-            partial(_advise, Asker(client, result.calls), weakness, _described(experiment, weakness), conversations)
-            for weakness in worst
+            partial(_advise, Asker(client, calls), group, _described(experiment, group[0]), conversations)
+            for group in groups
         ]
         await run_jobs(jobs, models.limiters)
 
@@ -142,12 +153,19 @@ def _described(experiment: ExperimentSpec | None, weakness: Weakness) -> str:
     return redactor.text(describe_agent(experiment, weakness.agent))
 
 
-async def _advise(asker: Asker, weakness: Weakness, agent: str, conversations: Mapping[str, Conversation]) -> None:
-    """Fills in the recommendations, each citing a failed conversation. `agent` describes the agent, if known."""
-    shown = {case[:_ID_LENGTH]: case for case in weakness.examples}
+def _examples(group: list[Weakness]) -> list[str]:
+    """The leader's, and one in which each other rule is broken."""
+    return list(dict.fromkeys([*group[0].examples, *(other.examples[0] for other in group[1:MOST_ADVISED])]))
+
+
+async def _advise(asker: Asker, group: list[Weakness], agent: str, conversations: Mapping[str, Conversation]) -> None:
+    """Gives the group's leader recommendations, each citing a failed conversation. `agent` describes the agent."""
+    weakness, shown = group[0], {case[:_ID_LENGTH]: case for case in _examples(group)}
     fields = {"cause": TEXT, "change": TEXT, "target": one_of(TARGETS), "cases": some(one_of(shown), len(shown))}
     form = Form("harden", "harden.txt", "recommendations", fields)
-    fault = f"{_FAULTS[weakness.type]}: {weakness.description}"
+    fault = "\n".join(f"{_FAULTS[member.type]}: {member.description}" for member in group[:MOST_ADVISED])
+    if len(group) > 1:
+        fault += "\nThe same conversations broke these rules. If one change cures them all, recommend only that."
     parts = [agent and f"The agent:\n{agent}"]
     if weakness.contrast:
         parts.append(f"For contrast, a conversation that passed:\n{_transcript(conversations[weakness.contrast])}")

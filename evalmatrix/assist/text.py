@@ -35,6 +35,8 @@ def print_generated(console: Console, result: Generated) -> None:
         _say(console, line)
     if result.path:
         _say(console, f"Wrote {counted(len(rows), kind)} to {result.path}. Review it, then add it to `{kind}s`.")
+    if unfinished := [scenario.name for scenario in result.scenarios if scenario.blanks]:
+        _say(console, f"Put real facts in the [FILL IN] blanks of {some(unfinished)}, or name data with --from.")
     if result.shortfall:
         _say(console, f"INCOMPLETE: {result.shortfall}", "bold")
 
@@ -108,6 +110,8 @@ def _print_weakness(console: Console, number: int, weakness: Weakness, name_agen
     for label, counts in (("scenarios", w.scenarios), ("personas", w.personas)):
         _say(console, f"{label}: {some([f'{name} ({count:,})' for name, count in counts.items()])}", indent=3)
     _say(console, f"cases: {_ids(w.examples)}", indent=3)
+    if w.advised_with:
+        _say(console, f"Each of these conversations also broke {w.advised_with}: treat the two as one.", indent=3)
     for advice in w.recommendations:
         _say(console, f"{advice.target}: {advice.change}", "bold", indent=3)
         _say(console, f"cause: {advice.cause} ({_ids(advice.cases)})", indent=5)

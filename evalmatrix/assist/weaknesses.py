@@ -37,10 +37,11 @@ class Weakness:
     contrast: str | None  # a conversation that passed, in a scenario that others failed
     recommendations: list[Recommendation] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)  # why the model's other answers were of no use
+    advised_with: str | None = None  # a worse weakness's criterion, which each of these conversations broke too
 
 
-def weaknesses_of(results: Snapshot) -> list[Weakness]:
-    """Worst first."""
+def weaknesses_of(results: Snapshot) -> tuple[list[Weakness], list[list[Weakness]]]:
+    """Worst first. Then the same in groups, each led by a weakness whose conversations hold all the others'."""
     decided = results.query(BROKEN_CASES, GOAL_DESCRIPTION)
     rows = decided.groupby(["criterion_id", "type", "description", "agent"]).indices
     found = []
@@ -52,10 +53,23 @@ def weaknesses_of(results: Snapshot) -> list[Weakness]:
         for (agent, _), cells in parts.items():
             if any(cell.broken for cell in cells):
                 found.append(_weakness(failure, cells, decided.iloc[rows[*failure.key, agent]]))
-    return sorted(found, key=lambda w: (-w.failed, w.decided, w.agent, w.criterion_id, w.description))
+    found.sort(key=lambda f: (-f[0].failed, f[0].decided, f[0].agent, f[0].criterion_id, f[0].description))
+    groups: list[list[Weakness]] = []
+    led_to: defaultdict[str, set[int]] = defaultdict(set)  # for each case, the groups whose leader it broke
+    for weakness, cases in found:
+        if shared := set.intersection(*(led_to[case] for case in cases)):
+            group = groups[min(shared)]
+            weakness.advised_with = group[0].criterion_id
+            group.append(weakness)
+        else:
+            for case in cases:
+                led_to[case].add(len(groups))
+            groups.append([weakness])
+    return [weakness for weakness, _ in found], groups
 
 
-def _weakness(failure: BrokenCriterion, cells: list[CellFindings], cases: pd.DataFrame) -> Weakness:
+def _weakness(failure: BrokenCriterion, cells: list[CellFindings], cases: pd.DataFrame) -> tuple[Weakness, list[str]]:
+    """The weakness, and the cases that show it."""
     scenarios: Counter[str] = Counter()
     personas: Counter[str] = Counter()
     for cell in cells:
@@ -67,7 +81,7 @@ def _weakness(failure: BrokenCriterion, cells: list[CellFindings], cases: pd.Dat
     # The shortest conversation of each scenario, then of each other cell, then the rest.
     spread = [failed.drop_duplicates(keys)["case_id"] for keys in (["scenario"], ["scenario", "persona"], ["case_id"])]
     goal = f"The user's goal in scenario {cells[0].scenario} is achieved"
-    return Weakness(
+    weakness = Weakness(
         agent=cells[0].agent,
         criterion_id=failure.criterion_id,
         type=failure.type,
@@ -79,3 +93,4 @@ def _weakness(failure: BrokenCriterion, cells: list[CellFindings], cases: pd.Dat
         examples=pd.concat(spread).drop_duplicates().head(_MOST_EXAMPLES).tolist(),
         contrast=passed["case_id"].iloc[0] if len(passed) else None,
     )
+    return weakness, failed["case_id"].tolist()
