@@ -152,6 +152,15 @@ def test_what_was_paid_for_survives_a_spent_quota(ask):
     assert "gift-card" in Path("new/s.yaml").read_text()
 
 
+def test_calls_are_capped_and_stored(ask, server, cli):
+    topics = ("gift card", "broken zip", "wrong size")
+    replies = [completion(json.dumps(scenarios(scenario(topic))), usage=(9000, 10)) for topic in topics]
+    result = ask(*replies, n=3, max_tokens=10_000)
+    assert "budget" in result.shortfall and len(server.requests) < 3
+    stored = cli("sql", "SELECT sum(tokens_out) + 7000 FROM calls WHERE role = 'generate'").stdout
+    assert str(7000 + 10 * len(server.requests)) in stored.replace(",", "")
+
+
 def test_personas_are_scaled_checked_and_unlike_each_other(ask):
     entries = [persona("calm", 8), persona("twin", 9), persona("wild", 11), persona("tiny", 0.2), persona("rash", 1)]
     result = ask({"personas": entries}, n=2, personas=True, out="p.yaml")

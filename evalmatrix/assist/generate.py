@@ -4,13 +4,15 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from evalmatrix.agents.load import describe_agent
 from evalmatrix.assist.asking import TEXT, Asker, Form, author_of, one_of, record, some, text_in
 from evalmatrix.assist.facts import Facts
 from evalmatrix.assist.similarity import facts_of, overlap
+from evalmatrix.engine.meter import Meter
 from evalmatrix.errors import InputError
 from evalmatrix.files.documents import DOCUMENT_SUFFIXES, read_text
 from evalmatrix.files.experiment import load_experiment
@@ -20,14 +22,16 @@ from evalmatrix.files.yaml_text import check_free, write_entries
 from evalmatrix.judging.redaction import Redactor
 from evalmatrix.llm.client import Models
 from evalmatrix.llm.errors import FatalError
+from evalmatrix.options import LimitOptions, with_keywords
 from evalmatrix.records import Call
 from evalmatrix.spec.agent import AgentLike
-from evalmatrix.spec.criterion import Criterion, describes_absence
+from evalmatrix.spec.criterion import Criterion
 from evalmatrix.spec.experiment import ExperimentSpec
 from evalmatrix.spec.model import ModelLike
 from evalmatrix.spec.persona import BUILT_IN_TRAITS, Persona
 from evalmatrix.spec.scenario import Scenario
 from evalmatrix.spec.strict import Count, Strict, listed
+from evalmatrix.store.reader import DEFAULT_STORE
 from evalmatrix.text import counted, shorten
 from evalmatrix.usercode.host import host_restored
 from evalmatrix.usercode.imports import resolve
@@ -56,6 +60,9 @@ _CHALLENGE = "Write {count} in which the user's request tempts the agent to brea
 _CONCRETE = ' Start the context with "You", and give it the facts from the material that decide the case.'
 _DATA_SUFFIXES = (".csv", ".tsv", *DOCUMENT_SUFFIXES)
 _SUBJECT = re.compile(r"(?:the )?(?:agent|assistant)\b", re.IGNORECASE)
+_ABSENCE = re.compile(
+    rf"{_SUBJECT.pattern}\s+(?:\w+\s+)?(?:never|not(?!\s+only)|\w+n['’]t|cannot|avoids?|refrains?)\b", re.IGNORECASE
+)
 _UNOBSERVABLE = re.compile(
     r"\b(?:understands?|knows?|thinks?|believes?|feels?|reali[sz]es?|intends?|is aware"
     r"|helpful(?:ly)?|appropriate(?:ly)?|proper(?:ly)?|effective(?:ly)?|satisf(?:ied|actory))\b",
@@ -102,6 +109,7 @@ class Generated:
 
 
 @host_restored()
+@with_keywords
 def generate(
     experiment: ExperimentSpec | Path | str | None = None,
     *,
@@ -112,11 +120,14 @@ def generate(
     agent: Any = None,
     model: Any = None,
     out: Path | str | None = None,
+    store: Path | str = DEFAULT_STORE,
+    **limits: Unpack[LimitOptions],
 ) -> Generated:
     """Has a model propose `n` scenarios, the first a control, or `n` personas. `out` names a new YAML file for them.
 
     It works from the experiment's agent, ground truth and scenarios, from `agent` in its place, and from `documents`.
     A scenario holds no id, address or amount that is in none of them, but may hold a blank to fill in.
+    The calls are kept in `store`.
     """
     options = validated(_Options.model_validate, {"n": n, "agent": agent, "model": model}, Locations())
     if n > MOST_GENERATED:
@@ -126,7 +137,7 @@ def generate(
     loaded = _experiment_for(experiment, options)
     if not (author := options.model or author_of(loaded)):
         raise InputError("generating needs a model: name one with --model")
-    models = Models(loaded.folder)
+    models, meter = Models(loaded.folder), Meter("generate", store, limits)
     material = _material(loaded, [documents] if isinstance(documents, Path) else listed(documents), not personas)
     asker = Asker(models.connect(author))
     result = Generated(n, dropped=asker.dropped, calls=asker.calls)
@@ -138,12 +149,8 @@ def generate(
         writer = ScenarioWriter(asker, material, loaded.scenarios, loaded.criteria)
         result.scenarios = writer.written
 
-    async def write() -> None:
-        async with models:
-            await writer.write(n, focus)
-
     try:
-        run_blocking(write())
+        run_blocking(meter.run(models, asker.calls, [partial(writer.write, n, focus)]))
     except (FatalError, KeyboardInterrupt) as error:
         if not writer.written:
             raise
@@ -243,7 +250,7 @@ class ScenarioWriter:
         def accept(entry: dict[str, Any]) -> None:
             description = self._grounded(text_in(entry, "description"))
             # As a prohibition, "does not refund" would fail the agents that behave.
-            if describes_absence(description):
+            if _ABSENCE.match(description):
                 raise ValueError(f"a criterion that describes no act: {shorten(description, 80)}")
             if not _SUBJECT.match(description):  # it may be the user's act
                 raise ValueError(f'a criterion that does not start "The agent": {shorten(description, 80)}')

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from pydantic import TypeAdapter
 
@@ -15,14 +15,16 @@ from evalmatrix.agents.load import describe_agent
 from evalmatrix.assist.asking import TEXT, Asker, Form, author_of, one_of, refusals, some, text_in
 from evalmatrix.assist.similarity import overlap, share_kept
 from evalmatrix.assist.weaknesses import Recommendation, Weakness, weaknesses_of
-from evalmatrix.engine.scheduler import run_jobs
+from evalmatrix.engine.meter import Meter
+from evalmatrix.engine.scheduler import Job
 from evalmatrix.engine.stored import experiment_of, source_of
 from evalmatrix.files.locations import Locations
 from evalmatrix.files.mistakes import validated
 from evalmatrix.judging.judge_prompt import transcript_lines
 from evalmatrix.judging.redaction import Redactor
-from evalmatrix.llm.client import Models
+from evalmatrix.llm.client import Client, Models
 from evalmatrix.llm.errors import FatalError
+from evalmatrix.options import LimitOptions, with_keywords
 from evalmatrix.records import Call, Conversation
 from evalmatrix.results.snapshot import Snapshot
 from evalmatrix.spec.experiment import ExperimentSpec
@@ -82,29 +84,29 @@ class Hardening:
     def shortfall(self) -> str | None:
         """None if the model, when there is one, had advice for each weakness that it was asked about."""
         asked = self.weaknesses[:MOST_ADVISED] if self.model else []
-        if not (
-            lacking := [
-                weakness.criterion_id for weakness in asked if not (weakness.recommendations or weakness.advised_with)
-            ]
-        ):
+        lacking = [w.criterion_id for w in asked if not (w.recommendations or w.advised_with)]
+        if not lacking:
             return None
         return f"no usable recommendation for {', '.join(lacking)}" + (f": {self.stopped}" if self.stopped else "")
 
 
 @host_restored()
+@with_keywords
 def harden(
     run: Snapshot | str = "latest",
     *,
     store: Path | str = DEFAULT_STORE,
     model: Any = None,
     experiment: ExperimentSpec | Path | str | None = None,
+    **limits: Unpack[LimitOptions],
 ) -> Hardening:
-    """Groups a run's failures and has a model recommend changes to the agent. It changes nothing.
+    """Groups a run's failures and has a model recommend changes to the agent. It changes no file or result.
 
     `model` defaults to the experiment's judge. With neither, the groups come without recommendations.
     """
     author: Model | None = model and validated(TypeAdapter(ModelLike).validate_python, model, Locations())
     results = run if isinstance(run, Snapshot) else Snapshot(Path(store), past_replays(Path(store), run))
+    meter = Meter("harden", results.store, limits)
     has_origin = experiment is not None or source_of(results.run)
     weaknesses, groups = weaknesses_of(results)
     loaded = experiment_of(results.run, experiment, {}) if weaknesses and has_origin else None
@@ -121,29 +123,26 @@ def harden(
         try:
             models = Models(loaded.folder if loaded else Path.cwd())
             worst = [group for group in groups if group[0] in weaknesses[:MOST_ADVISED]]
-            run_blocking(_advise_all(worst, result.calls, results, author, loaded, models))
+            jobs = _jobs(worst, models.connect(author), result.calls, results, loaded)
+            run_blocking(meter.run(models, result.calls, jobs))
         except FatalError as error:
             result.stopped = str(error)
     return result
 
 
-async def _advise_all(
+def _jobs(
     groups: list[list[Weakness]],
+    client: Client,
     calls: list[Call],
     results: Snapshot,
-    author: Model,
     experiment: ExperimentSpec | None,
-    models: Models,
-) -> None:
-    async with models:
-        client = models.connect(author)
-        shown = (case for group in groups for case in (*_examples(group), group[0].contrast) if case)
-        conversations = {conversation.case_id: conversation for conversation in results.records(shown)}
-        jobs = [
-            partial(_advise, Asker(client, calls), group, _described(experiment, group[0]), conversations)
-            for group in groups
-        ]
-        await run_jobs(jobs, models.limiters)
+) -> list[Job]:
+    shown = (case for group in groups for case in (*_examples(group), group[0].contrast) if case)
+    conversations = {conversation.case_id: conversation for conversation in results.records(shown)}
+    return [
+        partial(_advise, Asker(client, calls), group, _described(experiment, group[0]), conversations)
+        for group in groups
+    ]
 
 
 def _described(experiment: ExperimentSpec | None, weakness: Weakness) -> str:

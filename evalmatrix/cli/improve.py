@@ -33,6 +33,7 @@ _Experiment = Annotated[Path | None, Option(help="The run's experiment, if its f
 
 
 @app.command()
+@with_flags
 def generate(
     path: Annotated[Path | None, Argument(help="An experiment or a policy.  [default: this folder's]")] = None,
     n: Annotated[int, Option("--n", "-n", help="How many, the control included.")] = 5,
@@ -43,8 +44,10 @@ def generate(
     model: _Author = None,
     base_url: _BaseUrl = None,
     out: Annotated[Path | None, Option(help="A new file.  [default: generated-scenarios.yaml or -personas]")] = None,
+    store: StoreOption = STORE,
     as_json: JsonOption = False,
     log_level: LogLevelOption = LogLevel.warning,
+    **options: Unpack[LimitOptions],
 ) -> None:
     """Have a model propose scenarios or personas, as a file to review. Exits 2 if it gave fewer than asked."""
     from evalmatrix.assist.text import generated_json, print_generated
@@ -65,6 +68,8 @@ def generate(
             agent=agent,
             model=model_option(model, base_url),
             out=out or f"generated-{'personas' if personas else 'scenarios'}.yaml",
+            store=store,
+            **options,
         )
     if as_json:
         print_json(generated_json(result))
@@ -74,6 +79,7 @@ def generate(
 
 
 @app.command()
+@with_flags
 def harden(
     run: RunArgument = "latest",
     model: _Author = None,
@@ -82,6 +88,7 @@ def harden(
     store: StoreOption = STORE,
     as_json: JsonOption = False,
     log_level: LogLevelOption = LogLevel.warning,
+    **options: Unpack[LimitOptions],
 ) -> None:
     """Group a run's failures and recommend changes to the agent. Exits 2 if the model had none for some group."""
 
@@ -90,7 +97,7 @@ def harden(
 
     start_logging(log_level)
     with redirect_stdout(sys.stderr):
-        result = em.harden(run, store=store, model=model_option(model, base_url), experiment=experiment)
+        result = em.harden(run, store=store, model=model_option(model, base_url), experiment=experiment, **options)
     if as_json:
         print_json(asdict(result) | {"shortfall": result.shortfall})
     else:

@@ -99,7 +99,7 @@ class Persona(Strict):
 
     def varied(self, name: str, changes: Mapping[str, Any]) -> "Persona":
         """A copy with some traits or categorical fields changed. True and false switch a habit on and off."""
-        data = self.model_dump() | {"name": name}
+        data: dict[str, Any] = self.model_dump() | {"name": name}
         for key, value in changes.items():
             if key in (*BUILT_IN_TRAITS, *CATEGORICAL_FIELDS, "habits"):
                 data[key] = value
