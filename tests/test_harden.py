@@ -21,7 +21,11 @@ def run():
 
 def test_failures_are_grouped_worst_first_and_advice_cites_them(run, server):
     server.other = author
-    before = {file: file.read_bytes() for file in Path().glob("*.*") if file.is_file()}
+    before = {
+        file: file.read_bytes()
+        for file in Path().glob("*.*")
+        if not file.name.startswith("results.") and file.is_file()
+    }
     result = em.harden(model=server.model)
     first, second = result.weaknesses
     assert (first.criterion_id, first.failed, first.decided) == ("skips-verification", 2, 20)
