@@ -48,6 +48,19 @@ def test_the_model_takes_over_after_several_fixed_messages(server):
         play(saying("No"), RULES, {"first_message": ["Hello", "Order K7"]}, model=server.model, max_turns=1)
 
 
+def test_the_user_can_give_a_key_that_its_model_never_sees(server, monkeypatch):
+    key, heard = "sk-live-4f9a8b7c6d5e4f3a2b1c0d9e", []
+    monkeypatch.setenv("SHOP_API_KEY", key)
+    server.user = lambda request: "It is [secret 1]"
+
+    def agent(messages):
+        heard.append(messages[-1]["content"])
+        return "No"
+
+    play(agent, RULES, {"context": f"Your key is {key}"}, model=server.model, max_turns=1)
+    assert heard == [f"It is {key}"] and not any(key in request.text for request in server.requests)
+
+
 WRAPPED = [
     "<think>I should ask for a refund. [END]</think>Refund me",
     "I should ask.</think>\nRefund me",

@@ -10,6 +10,7 @@ from evalmatrix.llm.client import Client
 from evalmatrix.llm.errors import ModelError
 from evalmatrix.messages import Chat, Message, without_reasoning
 from evalmatrix.records import Call
+from evalmatrix.secrets import Veil
 from evalmatrix.spec.persona import Persona, Trait
 from evalmatrix.spec.scenario import Scenario
 from evalmatrix.text import storable
@@ -86,7 +87,8 @@ class ModelUser:
         habits: Mapping[str, str] | None = None,
     ) -> None:
         self._client, self._calls = client, calls
-        self._brief = user_brief(persona, scenario, traits, habits or {})
+        self._veil = Veil()
+        self._brief = self._veil.hide(user_brief(persona, scenario, traits, habits or {}))
 
     async def next(self, messages: Sequence[Message]) -> Say:
         say = await self._ask(messages)
@@ -109,7 +111,7 @@ class ModelUser:
         if reply.truncated and not writes_on(text):
             return None
         say = Say.read(own_words(text))
-        return Say(own_words(say.text), say.ends)
+        return Say(self._veil.restore(own_words(say.text)), say.ends)
 
 
 def words_of(messages: Sequence[Message]) -> list[Chat]:
