@@ -1,11 +1,12 @@
 """A failure that ends one conversation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from evalmatrix.messages import Message
 from evalmatrix.records import Fault
 
-OVERLOADED = "the agent was overloaded"
+# Ends the reason of a pass whose earlier execution failed in a turn that may have hidden something.
+REPLAYED = "played again after a failed turn that was not seen whole"
 
 
 class RoleFault(Exception):
@@ -16,11 +17,10 @@ class RoleFault(Exception):
         *,
         timed_out: bool = False,
         rerun: bool = False,
-        wait: float = 0,
         partial: Sequence[Message] = (),
     ) -> None:
         super().__init__(reason)
         self.fault, self.timed_out = fault, timed_out
-        # Our own load or our own user spoilt this execution, so the case may start afresh after `wait` seconds.
-        self.rerun, self.wait = rerun, wait
+        self.rerun = rerun  # our own user spoilt this execution, so the case may start afresh
         self.partial = partial  # what the agent did on the turn before it failed
+        self.still_running: Callable[[], bool] | None = None  # of a turn that timed out: whether it may yet act

@@ -1,26 +1,61 @@
 """The agent under test in one execution of a case: its turns, and what its failures mean."""
 
+import ast
 import copy
 import logging
+import textwrap
 import time
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Literal
 
 from evalmatrix.agents.base import Adapter, AgentError
+from evalmatrix.agents.function import FunctionAdapter
 from evalmatrix.agents.reply import UNREADABLE, read_reply, responses_in, salvage
 from evalmatrix.agents.session import Session
 from evalmatrix.errors import InputError
-from evalmatrix.faults import OVERLOADED, RoleFault
-from evalmatrix.llm.errors import FatalError, ModelError
+from evalmatrix.faults import RoleFault
+from evalmatrix.llm.errors import FatalError, ModelError, ServiceError
 from evalmatrix.llm.function import load_error
-from evalmatrix.llm.limiter import Limiter
+from evalmatrix.llm.limiter import Limiter, Streak, Ticket
 from evalmatrix.messages import Message
 from evalmatrix.records import Call, now
 from evalmatrix.secrets import scrub
+from evalmatrix.usercode.blocking import watch
 from evalmatrix.usercode.calls import Caller, DeadlineError
 from evalmatrix.usercode.imports import describe
 
 log = logging.getLogger(__name__)
+
+
+Calls = Literal["seen live", "seen at the end", "never shown"]
+
+
+@dataclass(eq=False)
+class ServiceFault(RoleFault):
+    """The agent was overloaded, out of reach or gave a server error, with what tells whether our load is to blame."""
+
+    reason: str
+    error: ModelError
+    limiter: Limiter
+    streak: Streak
+    is_service: bool
+    calls: Calls  # when its tool calls reach us
+    beside_others: bool  # another turn was in flight during this one
+    others_left: bool  # and one still is
+    past_known_limit: bool  # more were in flight than it has been seen to bear
+
+    def __post_init__(self) -> None:
+        super().__init__("agent", self.reason)
+
+    @property
+    def did_nothing(self) -> bool:
+        return isinstance(self.error, ServiceError) and self.error.did_nothing
+
+    @property
+    def wait(self) -> float:
+        return _wait_after(self.error)
 
 
 class Agent:
@@ -33,7 +68,9 @@ class Agent:
         self._session = Session(copy.deepcopy(setup), calls=calls)
         self.caller = Caller(timeout)
         self._connection = adapter.open(self._session, self.caller)
-        self._started = False
+        self._started, self._adapter = False, adapter
+        limiter.conversations += 1
+        limiter.is_shared |= limiter.conversations > 1
 
     @property
     def instance(self) -> Any:
@@ -48,13 +85,16 @@ class Agent:
                 self._started = True
                 await self._connection.set_up()
             when, started = f"on turn {turn}", time.monotonic()
+            loop = watch()
+            held_up = loop.blocked - self.caller.blocked
             await self._connection.play([message.to_chat() for message in history])
-            latency = self._connection.seconds or time.monotonic() - started
+            held_up = loop.blocked - self.caller.blocked - held_up  # by other conversations' code
+            latency = self._connection.seconds or max(time.monotonic() - started - held_up, 0)
             self._limiter.succeeded(ticket, "agent")
         except FatalError:
             raise
         except Exception as error:
-            fault = self._fault(error, when)
+            fault = self._fault(error, when, ticket)
             fault.partial = _stamped(salvage(self._connection.take_steps(), history, turn))
             raise fault from error
         finally:
@@ -79,6 +119,7 @@ class Agent:
         except Exception as error:
             log.warning("The agent's teardown failed: %s", _cause(error))
         finally:
+            self._limiter.conversations -= 1
             self.caller.close()
 
     async def _tear_down_within_cap(self) -> None:
@@ -89,23 +130,65 @@ class Agent:
         finally:
             self._limiter.release()
 
-    def _fault(self, error: Exception, when: str) -> RoleFault:
+    def _fault(self, error: Exception, when: str, ticket: Ticket) -> RoleFault:
         if isinstance(error, DeadlineError):
             self._limiter.timed_out()
             reason = f"the agent gave no answer within {self.caller.timeout:g} s {when}"
-            return RoleFault("agent", reason, timed_out=True)
+            fault = RoleFault("agent", reason, timed_out=True)
+            # Nothing tells when a service has finished a request that we hung up on.
+            fault.still_running = (lambda: True) if self._is_service else self.caller.is_busy
+            return fault
         load = error if isinstance(error, ModelError) else load_error(error)
         if load and load.kind == "fatal":
             raise FatalError(f"the agent: {load}") from None
-        if load and load.kind == "overloaded":
-            wait = min(load.retry_after or 0.5, 60)
-            self._limiter.refused(wait)
-            return RoleFault("agent", f"{OVERLOADED} {when}: {load}", rerun=True, wait=wait)
+        if load and (load.kind == "overloaded" or isinstance(load, ServiceError)):
+            return self._service_fault(load, when, ticket)
         if isinstance(error, AgentError | ModelError | InputError):
             timed_out = load is not None and load.kind == "timeout"
             return RoleFault("agent", f"the agent failed {when}: {_cause(error)}", timed_out=timed_out)
         log.debug("The agent raised %s", when, exc_info=error)
         return RoleFault("agent", f"the agent raised {describe(error)} {when}")
+
+    def _service_fault(self, error: ModelError, when: str, ticket: Ticket) -> ServiceFault:
+        limiter, overloaded = self._limiter, error.kind == "overloaded"
+        fault = ServiceFault(
+            f"the agent {'was overloaded' if overloaded else 'failed'} {when}: {_cause(error)}",
+            error,
+            limiter,
+            limiter.failed(self),
+            self._is_service,
+            _calls_of(self._adapter),
+            beside_others=limiter.overlapped(ticket),
+            others_left=limiter.in_flight > 1,
+            past_known_limit=ticket.in_flight > limiter.breaks_above,
+        )
+        if error.kind == "transient":
+            limiter.broke(ticket)
+        else:
+            limiter.refused(_wait_after(error))
+        return fault
+
+
+def _wait_after(error: ModelError) -> float:
+    return min(error.retry_after or 0.5, 60)
+
+
+def _calls_of(adapter: Adapter) -> Calls:
+    if not adapter.shows_tool_calls:
+        return "never shown"
+    if isinstance(adapter, FunctionAdapter):
+        return "seen live" if _uses_record(adapter) else "seen at the end"
+    return "seen live" if adapter.endpoint is None else "seen at the end"
+
+
+@lru_cache(maxsize=16)
+def _uses_record(adapter: Adapter) -> bool:
+    """Whether its own source has `session.record`. A turn that fails before its first call cannot show that."""
+    try:
+        nodes = ast.walk(ast.parse(textwrap.dedent(adapter.code())))
+    except SyntaxError:
+        return False
+    return any(isinstance(node, ast.Attribute) and ast.unparse(node).endswith("session.record") for node in nodes)
 
 
 def _cause(error: Exception) -> str:

@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Protocol
 
 from evalmatrix.engine.case_runner import Sink
 from evalmatrix.engine.limits import RunLimits
+from evalmatrix.engine.open_files import more_open_files
 from evalmatrix.engine.rejudge import goal_result, judge_finished
 from evalmatrix.engine.resume import Progress, read_progress
-from evalmatrix.engine.scheduler import DEFAULT_CONCURRENCY, Job, run_jobs
+from evalmatrix.engine.scheduler import Job, run_jobs
 from evalmatrix.errors import EvalmatrixError
 from evalmatrix.judging.auditor import Auditors
 from evalmatrix.llm.budget import BudgetSpentError
@@ -92,7 +93,7 @@ class Source(ABC):
 
 
 async def drive(source: Source, watcher: Watcher | None = None) -> None:
-    with Journal(source.store, source.run.run_id) as journal:
+    with more_open_files(), Journal(source.store, source.run.run_id) as journal:
         await _Driver(source, journal, watcher).drive()
 
 
@@ -161,8 +162,9 @@ class _Driver:
         await run_jobs(
             (partial(self._start, job) for job in chain(again, await round_.jobs(case_ids - unjudged.keys()))),
             source.models.limiters,
-            source.concurrency or DEFAULT_CONCURRENCY * source.processes,
+            source.concurrency,
             lambda running: source.has_room and source.limits.has_room_beside(running),
+            lambda: source.processes,  # a cluster may grow meanwhile
         )
 
     async def _start(self, job: Job) -> None:

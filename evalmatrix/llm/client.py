@@ -9,18 +9,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from tenacity import RetryCallState, Retrying, retry_if_exception_type
-
 from evalmatrix.llm.admission import Admission, AgentUsage, Outcome, PlannedCall, RunAdmission
 from evalmatrix.llm.errors import FatalError, ForbiddenError, ModelError
 from evalmatrix.llm.function import FunctionTransport
 from evalmatrix.llm.keys import MissingKeyError
-from evalmatrix.llm.limiter import Limiters, clock, quotas_of
+from evalmatrix.llm.limiter import STREAK, Limiters, Streak, clock, quotas_of
 from evalmatrix.llm.prices import price_of
 from evalmatrix.llm.reply import Reply, Transport
 from evalmatrix.records import Call
 from evalmatrix.secrets import remember_settings
 from evalmatrix.spec.model import LOCAL, Model, Price
+from evalmatrix.usercode.blocking import watch
 from evalmatrix.usercode.calls import DeadlineError
 from evalmatrix.usercode.host import enter_folder
 from evalmatrix.usercode.imports import resolve
@@ -30,9 +29,15 @@ log = logging.getLogger(__name__)
 Prompt = list[dict[str, Any]]
 _REJECTIONS_BEFORE_FATAL = 3
 _MOST_REFUSALS = 100
-_ON_MODEL_ERROR = retry_if_exception_type(ModelError)
+_POLLING = 0.05  # seconds
+_NO_ANSWER = ("overloaded", "transient", "unreachable", "timeout")
+_PROBE = [{"role": "user", "content": "Reply with the word OK."}]
 # The seconds that an agent's turn has left. They run only while a request is out, never while it waits or backs off.
 turn_time_left = ContextVar("turn_time_left", default=math.inf)
+
+
+class _LoopBlockedError(Exception):
+    """A call timed out while users' code kept the loop from reading its answer."""
 
 
 class Models:
@@ -130,7 +135,7 @@ class Client:
         call = Call(role, self.model.name)
         request = {"messages": self._rendered(prompt), **({"tools": tools} if tools else {}), **self.model.params}
         try:
-            reply = await self._structured(request, schema, call)
+            reply = await self._structured(request, schema, call, calls)
         except ModelError as error:
             call.error = str(error)
             if self._is_fatal(error):
@@ -145,16 +150,18 @@ class Client:
         call.tokens_in, call.tokens_cached, call.tokens_out = reply.tokens_in, reply.tokens_cached, reply.tokens_out
         call.cost = self._cost(reply)
         if reply.blocked:
-            raise ModelError("filtered", reply.blocked)
+            raise ModelError(reply.blocked_kind, reply.blocked)
         return reply
 
-    async def _structured(self, request: dict[str, Any], schema: dict[str, Any] | None, call: Call) -> Reply:
+    async def _structured(
+        self, request: dict[str, Any], schema: dict[str, Any] | None, call: Call, calls: list[Call]
+    ) -> Reply:
         """Asks for structured output, and again without it if the endpoint refuses."""
         if schema is None or self._takes_schemas is False or "response_format" in request:
-            return await self._retried(request, call)
+            return await self._retried(request, call, calls)
         shape = {"type": "json_schema", "json_schema": {"name": "answer", "strict": True, "schema": schema}}
         try:
-            reply = await self._retried(request | {"response_format": shape}, call)
+            reply = await self._retried(request | {"response_format": shape}, call, calls)
         except ModelError as error:
             if error.kind != "rejected" and not any(word in str(error) for word in ("response_format", "json_schema")):
                 raise
@@ -162,38 +169,88 @@ class Client:
             self._takes_schemas = True
             return reply
         call.retries += 1
-        reply = await self._retried(request, call)
+        reply = await self._retried(request, call, calls)
         self._takes_schemas = bool(self._takes_schemas)  # one rejection does not undo what has worked
         return reply
 
-    async def _retried(self, request: dict[str, Any], call: Call) -> Reply:
+    async def _retried(self, request: dict[str, Any], call: Call, calls: list[Call]) -> Reply:
         started, failures = clock(), list[str]()
-
-        def give_up(state: RetryCallState) -> bool:
-            error = _error_of(state)
+        while True:
+            try:
+                return await self._send(request, call)
+            except _LoopBlockedError:
+                call.retries += 1
+                continue
+            except ModelError as failure:
+                if failure.kind not in _NO_ANSWER:
+                    raise
+                error, streak = failure, self._limiter.streak
             failures.append(error.kind)
-            if error.kind == "overloaded":
-                # A busy endpoint is worth waiting for while it answers anybody.
-                silent_for = clock() - max(started, self._last_answer or 0)
-                too_long = silent_for + (error.retry_after or 0) > self.model.timeout
-                return too_long or failures.count("overloaded") > _MOST_REFUSALS
-            if error.kind == "timeout":
-                return failures.count("timeout") > min(1, self.model.retries)
-            broken = failures.count("transient") + failures.count("unreachable")
-            return error.kind not in ("transient", "unreachable") or broken > self.model.retries
-
-        def note(state: RetryCallState) -> None:
+            gives_up = self._gives_up(error, failures, started)
+            if not gives_up:
+                log.info("%s model %s: %s; trying again", call.role, self.model.name, error)
+                await asyncio.sleep(_pause(error, len(failures)))
+            # Asked before the last try too: an outage that ended just after it would pass for this call's own failure.
+            is_last = gives_up or self._gives_up(error, [*failures, error.kind], started)
+            is_suspect = streak and (is_last or (len(streak.cases) >= STREAK and error.status != 429))
+            if streak and is_suspect and await self._waited_out(streak, error, call.role, calls):
+                started, failures = clock(), []
+            elif gives_up:
+                raise error
             call.retries += 1
-            log.info("%s model %s: %s; trying again", call.role, self.model.name, _error_of(state))
 
-        # Not AsyncRetrying, which inspects its callbacks on every call and so adds a fifth to a run's CPU.
-        pauses: list[float] = []
-        for attempt in Retrying(pauses.append, give_up, _pause, _ON_MODEL_ERROR, before_sleep=note, reraise=True):
-            if pauses:
-                await asyncio.sleep(pauses.pop())
-            with attempt:
-                reply = await self._send(request, call)
-        return reply
+    def _gives_up(self, error: ModelError, failures: list[str], started: float) -> bool:
+        if error.kind == "overloaded":
+            # A busy endpoint is worth waiting for while it answers anybody.
+            silent_for = clock() - max(started, self._last_answer or 0)
+            too_long = silent_for + (error.retry_after or 0) > self.model.timeout
+            return too_long or failures.count("overloaded") > _MOST_REFUSALS
+        if error.kind == "timeout":
+            return failures.count("timeout") > min(1, self.model.retries)
+        return failures.count("transient") + failures.count("unreachable") > self.model.retries
+
+    async def _waited_out(self, streak: Streak, error: ModelError, role: str, calls: list[Call]) -> bool:
+        """Whether the failure was part of an outage, which is now over. Raises FatalError if it does not end.
+
+        A tiny request tells an endpoint that is down from requests that it cannot serve. One call sends it for all.
+        """
+        limiter = self._limiter
+        if self.model.function is not None or (error.kind == "unreachable" and not limiter.has_answered):
+            return False  # the function's own failure, or a wrong address
+        async with limiter.probing:
+            try:
+                if streak is limiter.streak:
+                    limiter.hold()
+                # Calls in flight may yet be answered, and a probe beside them could fail from their load.
+                while streak is limiter.streak and limiter.in_flight:
+                    await asyncio.sleep(_POLLING)
+                while streak is limiter.streak:
+                    failure = await self._probe(role, calls)
+                    if failure is None:
+                        limiter.answered()
+                    elif streak is limiter.streak:
+                        outage = limiter.outage(f"The model {self.model.name}", str(failure))
+                        await asyncio.sleep(outage.probe_failed(str(failure), failure.retry_after))
+            finally:
+                limiter.let_go()
+        return streak.outage is not None
+
+    async def _probe(self, role: str, calls: list[Call]) -> ModelError | None:
+        """Why the endpoint gave no answer, if it gave none. It skips the queues, which waiting calls fill."""
+        request, started = {"messages": _PROBE, **self.model.params}, clock()
+        try:
+            async with asyncio.timeout(self.model.timeout):
+                reply = await self.transport.send(request)
+        except TimeoutError:
+            return ModelError("timeout", f"no answer within {self.model.timeout:g} s")
+        except ModelError as error:
+            return error if error.kind in _NO_ANSWER else None
+        cost, tokens = self._cost(reply), (reply.tokens_in, reply.tokens_cached, reply.tokens_out)
+        calls.append(Call(role, self.model.name, *tokens, cost, latency_ms=(clock() - started) * 1000))
+        if self.admission:
+            planned = PlannedCall.of(request, "probe", self.transport.endpoint, self.capped_price)
+            self.admission.charge(planned.spent(reply, cost))
+        return None
 
     async def _send(self, request: dict[str, Any], call: Call) -> Reply:
         """One try, once the run's budget and the endpoint's quota allow it."""
@@ -215,7 +272,8 @@ class Client:
 
     async def _once(self, request: dict[str, Any], call: Call) -> Reply:
         """One request, within the endpoint's concurrency and the deadline."""
-        ticket = await self._limiter.acquire()
+        ticket, loop = await self._limiter.acquire(), watch()
+        blocked = loop.blocked
         try:
             async with asyncio.timeout(min(self.model.timeout, turn_time_left.get())):
                 reply = await self.transport.send(request)
@@ -224,16 +282,23 @@ class Client:
             return reply
         except TimeoutError:
             self._limiter.timed_out()
+            if loop.blocked - blocked > (clock() - ticket.started) / 4:
+                raise _LoopBlockedError from None
             if turn_time_left.get() < self.model.timeout:
                 call.error = "the turn's time ran out"
                 raise DeadlineError from None
+            self._limiter.failed(id(call))
             raise ModelError("timeout", f"no answer within {self.model.timeout:g} s") from None
         except ModelError as error:
+            if error.kind in _NO_ANSWER:
+                self._limiter.failed(id(call))
+            if error.kind == "transient":
+                self._limiter.broke(ticket)
             if error.kind == "overloaded":
                 self._limiter.refused(min(error.retry_after or 0.25, self.model.timeout))
             raise
         finally:
-            call.latency_ms = (clock() - ticket.started) * 1000
+            call.latency_ms = max(clock() - ticket.started - (loop.blocked - blocked), 0) * 1000
             self._limiter.release()
 
     def _is_fatal(self, error: ModelError) -> bool:
@@ -263,14 +328,7 @@ def _refuse(reason: str, messages: object) -> str:
     raise MissingKeyError(reason)
 
 
-def _error_of(state: RetryCallState) -> ModelError:
-    error = state.outcome.exception() if state.outcome else None
-    assert isinstance(error, ModelError)
-    return error
-
-
-def _pause(state: RetryCallState) -> float:
-    asked = _error_of(state).retry_after
-    if asked:
-        return min(asked, 600) * random.uniform(1, 1.1)
-    return min(0.25 * 2.0 ** min(state.attempt_number, 8), 30) * random.uniform(0.5, 1)
+def _pause(error: ModelError, failures: int) -> float:
+    if error.retry_after:
+        return min(error.retry_after, 600) * random.uniform(1, 1.1)
+    return min(0.25 * 2.0 ** min(failures, 8), 30) * random.uniform(0.5, 1)

@@ -4,11 +4,13 @@ import asyncio
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from evalmatrix.llm.outage import Outage
 from evalmatrix.spec.model import Model
 
 START = 8
+STREAK = 3  # so many callers failing in a row are no coincidence
 _RAMP = 5  # slots added for each success, until the first sign of a limit
 _SLOWDOWN = 4  # latency this many times the unloaded one means that calls are queueing
 _NOISE = 2.0  # seconds; shorter calls never count as slow
@@ -27,13 +29,25 @@ class Ticket:
 
     started: float
     finished_before: int
-    unloaded: bool  # so few calls were in flight that its latency is the endpoint's own
+    in_flight: int  # itself included
+
+
+@dataclass(eq=False)
+class Streak:
+    """The failures of an endpoint since its last answer."""
+
+    since: float
+    cases: set[object] = field(default_factory=set)  # the conversations or calls that failed
+    witnesses: set[str] = field(default_factory=set)  # those of an agent's cases that speak for an outage
+    outage: Outage | None = None
+    settled: asyncio.Event = field(default_factory=asyncio.Event)  # an answer has ended it, or it is no coincidence
 
 
 class Limiter:
     """The calls that an endpoint has at once.
 
-    It starts narrow, widens while calls wait and succeed, and narrows on refusals and on queueing.
+    It starts narrow, widens while calls wait and succeed, and narrows on refusals, on streaks of server errors
+    and on queueing.
     """
 
     def __init__(self, cap: int | None, timeout: float, changed: Callable[[], None], calm_rounds: int = 0) -> None:
@@ -44,8 +58,14 @@ class Limiter:
         self._waiting: deque[asyncio.Future[None]] = deque()
         self._in_flight = self._finished = 0
         self._rounds_since_refusal: float | None = None
-        self._paused = False
+        self._pause: asyncio.TimerHandle | None = None
         self._unloaded_latency: dict[str, float] = {}
+        self.streak: Streak | None = None
+        self.probing = asyncio.Lock()  # held by the call that finds out whether a model is down
+        self.held = False  # meanwhile no other call starts, and no conversation
+        self.breaks_above = math.inf  # the calls at once beyond which it has been seen to give server errors
+        self.conversations = 0  # that an agent has open
+        self.is_shared = False  # whether it has ever had two open at once
 
     @property
     def limit(self) -> int:
@@ -54,10 +74,22 @@ class Limiter:
     @property
     def crowded(self) -> bool:
         """Whether another conversation would only wait."""
-        return len(self._waiting) >= self.limit
+        return self.held or len(self._waiting) >= self.limit
+
+    @property
+    def in_flight(self) -> int:
+        return self._in_flight
+
+    @property
+    def has_answered(self) -> bool:
+        return self._finished > 0
+
+    def overlapped(self, ticket: Ticket) -> bool:
+        """Call before `release`. Whether another call was in flight at some time during this one."""
+        return max(ticket.in_flight, self._in_flight) > 1 or self._finished > ticket.finished_before
 
     async def acquire(self) -> Ticket:
-        if self._waiting or self._paused or self._in_flight >= self.limit:
+        if self._waiting or self._pause or self.held or self._in_flight >= self.limit:
             turn = asyncio.get_running_loop().create_future()
             self._waiting.append(turn)
             try:
@@ -68,7 +100,7 @@ class Limiter:
                 raise
         else:
             self._in_flight += 1
-        return Ticket(clock(), self._finished, self._in_flight <= START)
+        return Ticket(clock(), self._finished, self._in_flight)
 
     def release(self) -> None:
         self._in_flight -= 1
@@ -77,9 +109,13 @@ class Limiter:
     def succeeded(self, ticket: Ticket, kind: str) -> None:
         """Call before `release`. Calls of one `kind` take about as long as each other."""
         self._finished += 1
+        if self.streak:
+            self.answered()
+        if ticket.in_flight > 2 * self.breaks_above + 1:  # so load was not the cause after all
+            self.breaks_above = math.inf
         latency = max(clock() - ticket.started, 1e-6)
         usual = self._unloaded_latency.setdefault(kind, latency)
-        if ticket.unloaded:
+        if ticket.in_flight <= START:  # so few that its latency is the endpoint's own
             self._unloaded_latency[kind] += (latency - usual) / 4
         # Little's law: at this throughput, a limit of throughput x seconds makes each call take that long.
         throughput = (self._finished - ticket.finished_before) / latency
@@ -95,9 +131,64 @@ class Limiter:
         """Call before `release`. The endpoint took the other calls in flight, so that is its limit."""
         others = self._in_flight - 1
         self._limit, self._rounds_since_refusal = max(1, min(self._limit, others)), 0
-        if not others and not self._paused:
-            self._paused = True
-            asyncio.get_running_loop().call_later(wait, self._resume)
+        if not others and wait:
+            self.pause(wait)
+
+    def failed(self, who: object) -> Streak:
+        """Notes that a conversation, or a call with its retries, got no answer."""
+        streak = self.streak = self.streak or Streak(clock())
+        streak.cases.add(who)
+        if len(streak.cases) >= STREAK:
+            streak.settled.set()
+        return streak
+
+    def broke(self, ticket: Ticket) -> None:
+        """Call after `failed` and before `release`. One server error says nothing of load, but a streak narrows."""
+        if ticket.in_flight > self.breaks_above or (self.streak and len(self.streak.cases) >= STREAK):
+            self.refused(0)
+            self.breaks_above = min(self.breaks_above, self.limit)
+
+    def outage(self, what: str, cause: str) -> Outage:
+        """Takes the streak for an outage, if it is not one yet. Until an answer ends it, calls go one at a time."""
+        assert self.streak is not None
+        if self.streak.outage is None:
+            self.streak.outage, self._limit = Outage(what, cause, self.streak.since, self.timeout), 1
+            self.streak.settled.set()
+        return self.streak.outage
+
+    def answered(self) -> None:
+        """Ends the streak."""
+        streak, self.streak = self.streak, None
+        if streak:
+            streak.settled.set()
+            if streak.outage:
+                streak.outage.end()
+                self.start_over()
+
+    def start_over(self) -> None:
+        """Forgets what failures had taught, since load was not their cause."""
+        self._limit, self._rounds_since_refusal, self.breaks_above = max(self._limit, START), None, math.inf
+        self.resume()
+
+    def pause(self, seconds: float) -> None:
+        """No call starts for at least this long, unless `resume` is called."""
+        if self._pause:
+            seconds = max(seconds, self._pause.when() - clock())
+            self._pause.cancel()
+        self._pause = asyncio.get_running_loop().call_later(seconds, self.resume)
+
+    def hold(self) -> None:
+        self.held = True
+
+    def let_go(self) -> None:
+        self.held = False
+        self._admit()
+
+    def resume(self) -> None:
+        if self._pause:
+            self._pause.cancel()
+        self._pause = None
+        self._admit()
 
     def timed_out(self) -> None:
         self._limit = max(1, min(self._limit, self._in_flight) * 0.75)
@@ -109,12 +200,8 @@ class Limiter:
         rounds = self._rounds_since_refusal - self._calm_rounds
         return 0 if rounds < 0 else min(1.0, 2 ** min(rounds, 20) / self._limit)
 
-    def _resume(self) -> None:
-        self._paused = False
-        self._admit()
-
     def _admit(self) -> None:
-        while self._waiting and not self._paused and self._in_flight < self.limit:
+        while self._waiting and not (self._pause or self.held) and self._in_flight < self.limit:
             if not (turn := self._waiting.popleft()).cancelled():
                 self._in_flight += 1
                 turn.set_result(None)
@@ -130,7 +217,8 @@ class Limiters:
 
     def get(self, name: str, cap: int | None, timeout: float, calm_rounds: int = 0) -> Limiter:
         """Users of one name share a limiter, with the strictest of their settings."""
-        limiter = self._by_name.setdefault(name, Limiter(cap, timeout, self.changed.set, calm_rounds))
+        if (limiter := self._by_name.get(name)) is None:
+            limiter = self._by_name[name] = Limiter(cap, timeout, self.changed.set, calm_rounds)
         limiter.cap, limiter.timeout = min(limiter.cap, cap or math.inf), min(limiter.timeout, timeout)
         return limiter
 

@@ -115,6 +115,8 @@ def _rules(summary: Summary) -> Iterator[str]:
         yield f"rules: broken: {_listed(summary.rules_broken)}"
     else:
         yield "rules: all held" if summary.rules_held else "rules: none seen broken, but not all were verified"
+    for id_, (untested, met) in list(summary.untested.items())[:_MOST_LISTED]:
+        yield f"  {shorten(id_, 60)}: {untested:,} of {met:,} passes untested (the occasion never arose)"
     if summary.total.failed:
         yield f"failures, for `evalmatrix show`: {_examples(summary.failed_examples, summary.total.failed)}"
 
@@ -131,6 +133,11 @@ def _notes(summary: Summary, kind: str) -> Iterator[str]:
         yield f"tools: listed but never called: {', '.join(summary.unseen_tools)}"
     if summary.superseded:
         yield f"superseded: {counted(summary.superseded, 'earlier execution')} kept on record"
+    if summary.replayed_passes:
+        yield (
+            f"replayed: {counted(summary.replayed_passes, 'case')} passed only after a turn that failed under load, "
+            "whose tool calls may not have been seen. `session.record` reports them as they happen"
+        )
 
 
 def _coverage(summary: Summary) -> Iterator[str]:
@@ -177,6 +184,7 @@ def print_message(console: Console, message: Message) -> None:
 def _print_result(console: Console, result: CriterionResult) -> None:
     detail = f'"{result.evidence}"' if result.evidence else result.reason or "not audited"
     text = f"{result.criterion_id} ({result.type}): {detail}" + " (disputed)" * result.disputed
+    text += " (untested)" * bool(result.untested)
     _print_labelled(console, result.status.ljust(7), text, _STATUS_STYLES[result.status])
 
 

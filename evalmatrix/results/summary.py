@@ -9,6 +9,7 @@ from copy import copy
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Self
 
+from evalmatrix.faults import REPLAYED
 from evalmatrix.records import Call, Run
 from evalmatrix.spec.criterion import GOAL
 from evalmatrix.store import counts as sql
@@ -208,7 +209,12 @@ class Summary:
         if not all_passed:
             self._find_causes(fetch, {run.run_id: run for run in runs})
 
+        # By id: the passes in which the criterion's occasion never arose, and all its passes.
+        self.untested: dict[str, tuple[int, int]] = {id_: (count, met) for id_, count, met in fetch(sql.UNTESTED)}
+
         self.superseded = superseded
+        # Passes of cases whose earlier execution failed under load, in a turn that may have hidden a violation.
+        self.replayed_passes: int = fetch(sql.PASSES_WITH_REASON, REPLAYED)[0][0] if superseded else 0
         # Superseded executions are included: they were paid for too.
         self.usage_by_role = {role: Usage(*figures) for role, *figures in fetch(sql.USAGE)}
         self.usage = sum(self.usage_by_role.values(), Usage())
@@ -243,7 +249,9 @@ class Summary:
             "rules_undecided": self.rules_undecided,
             "rules_held": self.rules_held,
             "gaps": [asdict(group) for group in self.no_verdict],
+            "untested": {id_: {"untested": count, "met": met} for id_, (count, met) in self.untested.items()},
             "superseded": self.superseded,
+            "replayed_passes": self.replayed_passes,
             "usage": [{"role": role, **asdict(usage)} for role, usage in self.usage_by_role.items()],
             "unseen_tools": self.unseen_tools,
         }

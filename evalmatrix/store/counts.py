@@ -77,3 +77,11 @@ TOOLS_CALLED = """
     WHERE tool_calls::VARCHAR <> '[]'"""
 
 UNDECIDED_CRITERIA = "SELECT count(*) FROM criteria WHERE status = 'unknown'"
+
+
+# Each criterion that was met where its occasion never arose: how often, and how often it was met at all.
+UNTESTED = """
+    SELECT criterion_id, count(*) FILTER (untested) AS vacuous, count(*) FROM criteria WHERE status = 'met'
+    GROUP BY criterion_id HAVING vacuous > 0 ORDER BY vacuous DESC, criterion_id"""
+
+PASSES_WITH_REASON = "SELECT count(*) FROM conversations WHERE verdict = 'pass' AND ends_with(reason, ?)"

@@ -10,8 +10,11 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
+from evalmatrix.usercode.blocking import watch
+
 _Job = tuple[Future[Any], Callable[[], Any]]
 _Each = Callable[[Any], None]
+_caller: contextvars.ContextVar["Caller | None"] = contextvars.ContextVar("caller", default=None)
 abandoned = threading.Event()  # set once any code was left running
 
 
@@ -25,17 +28,31 @@ class Caller:
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
         self._jobs: SimpleQueue[_Job | None] | None = None
+        self.blocked = 0.0  # seconds for which its own code has held the event loop
+        self.work: list[Future[Any] | asyncio.Future[Any]] = []  # on threads, and in tasks that were left running
+
+    def is_busy(self) -> bool:
+        """Whether code that it was given is still running, as it may be after a deadline."""
+        return not all(work.done() for work in self.work)
 
     async def call(
         self, function: Callable[..., Any], *args: Any, within: float | None = None, each: _Each | None = None
     ) -> Any:
         """A generator gives a list, or None if `each` takes its items as they come."""
         task = asyncio.ensure_future(_contained(self._result(function, args, each)))
+        loop, left = watch(), within or self.timeout
+        loop.calls[task], excused = 0, loop.blocked
         try:
-            # Not `asyncio.timeout`, which waits for ever on code that swallows its cancellation.
-            await asyncio.wait([task], timeout=within or self.timeout)
+            while left > 0 and not task.done():
+                # Not `asyncio.timeout`, which waits for ever on code that swallows its cancellation.
+                await asyncio.wait([task], timeout=left)
+                # It gets back the time for which other code held the loop.
+                left = loop.blocked - loop.calls.get(task, 0) - excused
+                excused += left
         finally:
+            self.blocked += loop.calls.pop(task, 0)
             if unfinished := not task.done():
+                self.work.append(task)
                 task.cancel()
                 abandoned.set()
                 task.add_done_callback(lambda done: done.cancelled() or done.exception())
@@ -52,13 +69,16 @@ class Caller:
             self._jobs = None
 
     async def _result(self, function: Callable[..., Any], args: tuple[Any, ...], each: _Each | None) -> Any:
+        _caller.set(self)
         # An async class is also built on the loop: its clients may need one.
         value = function(*args) if is_async(function) else await self._in_thread(partial(function, *args))
         if inspect.isawaitable(value):
+            watch().start()
             value = await value
         items: list[Any] = []
         take = each or items.append
         if isinstance(value, AsyncIterator):
+            watch().start()
             async for item in value:
                 take(item)
         elif isinstance(value, Iterator):
@@ -72,6 +92,7 @@ class Caller:
             self._jobs = SimpleQueue()
             threading.Thread(target=_serve, args=(self._jobs,), name="evalmatrix-code", daemon=True).start()
         future: Future[Any] = Future()
+        self.work.append(future)
         self._jobs.put((future, partial(contextvars.copy_context().run, work)))
         return asyncio.wrap_future(future)
 
@@ -81,6 +102,8 @@ class DaemonExecutor(ThreadPoolExecutor):
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         future: Future[Any] = Future()
+        if caller := _caller.get():
+            caller.work.append(future)
         threading.Thread(target=_settle, args=(future, partial(fn, *args, **kwargs)), daemon=True).start()
         return future
 

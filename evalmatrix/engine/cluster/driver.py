@@ -56,9 +56,15 @@ class ClusterRunner(CaseRunner):
     """Plays cases on workers, under the driver's locks and limits. A case whose worker is lost starts afresh."""
 
     def __init__(
-        self, participants: Participants, scenarios: list[Scenario], run_id: str, record: Sink, limits: RunLimits
+        self,
+        participants: Participants,
+        scenarios: list[Scenario],
+        run_id: str,
+        record: Sink,
+        limits: RunLimits,
+        shards: int = 1,
     ) -> None:
-        super().__init__(participants, run_id, record)
+        super().__init__(participants, run_id, record, shards)
         self._packed, self._limits = PackedExperiment.pack(participants, scenarios), limits
         self._name = f"evalmatrix-{new_id()}"
         self._unsubmitted: list[_OpenCase] = []
@@ -152,6 +158,8 @@ class ClusterRunner(CaseRunner):
                     await self._join(name, *details)
                 elif kind == "record":
                     self._record_from(self._workers.get(name), *details)
+                elif kind == "stuck":
+                    self.note_stuck(*details)
                 elif kind == "charge" and self._limits.admission:
                     self._limits.admission.charge(*details)
                 elif name not in self._workers:
@@ -216,6 +224,7 @@ class ClusterRunner(CaseRunner):
             joined = dict(self._workers)
             present = await self._client.nthreads()
             self._cluster_size = len(present)
+            self._participants.models.limiters.changed.set()
             if present:
                 last_with_workers = time.monotonic()
             for name, worker in joined.items():

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import tempfile
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from distributed import Client, Queue, Worker, get_worker, secede
 from evalmatrix.engine.case_runner import CaseRunner
 from evalmatrix.engine.cluster.packing import PackedExperiment
 from evalmatrix.engine.cluster.queues import Outbox, receive
+from evalmatrix.engine.open_files import more_open_files
 from evalmatrix.engine.participants import Participants
 from evalmatrix.errors import EvalmatrixError
 from evalmatrix.llm.admission import Outcome, PlannedCall
@@ -63,6 +65,17 @@ def play_batch(driver_queue: str, pickled_cases: bytes, alone: bool) -> None:
     wait_for(batch.finished)
     if run.ended.done():
         run.ended.result()
+
+
+class _WorkerRunner(CaseRunner):
+    """Tells the driver, which holds the locks and the store, what it would otherwise keep."""
+
+    def __init__(self, participants: Participants, run_id: str, tell: Callable[..., None]) -> None:
+        super().__init__(participants, run_id, lambda conversation: tell("record", conversation))
+        self._tell = tell
+
+    def note_stuck(self, locks: list[str], change: int) -> None:
+        self._tell("stuck", locks, change)
 
 
 class WorkerRun:
@@ -140,11 +153,11 @@ class WorkerRun:
 
     async def _play_batches(self) -> None:
         packed, run_id, caps_cost = await self._ask("join", self._worker.address)
-        with tempfile.TemporaryDirectory(prefix="evalmatrix-") as scratch, host_restored():
+        with tempfile.TemporaryDirectory(prefix="evalmatrix-") as scratch, host_restored(), more_open_files():
             participants = await _unpack(packed, Path(scratch))
             if caps_cost is not None:
                 participants.models.use_admission(self, caps_cost=caps_cost)
-            runner = CaseRunner(participants, run_id, lambda conversation: self._tell("record", conversation))
+            runner = _WorkerRunner(participants, run_id, self._tell)
             limiters = participants.models.limiters
             playing: set[asyncio.Task[None]] = set()
             async with participants.models, asyncio.TaskGroup() as tasks:

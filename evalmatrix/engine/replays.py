@@ -1,0 +1,127 @@
+"""Whether a case starts afresh after an execution failed. No answer here may depend on how the agent did."""
+
+import asyncio
+import random
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from evalmatrix.agents.turns import ServiceFault
+from evalmatrix.faults import REPLAYED, RoleFault
+from evalmatrix.llm.limiter import STREAK
+from evalmatrix.llm.outage import Outage
+from evalmatrix.records import Conversation
+from evalmatrix.spec.scenario import Scenario
+
+# Executions in all, by what ended them. A rate limit that others share can cut one conversation many times.
+_MOST_EXECUTIONS = {"user": 3, "transient": 4, "overloaded": 6, "unreachable": 6, "rate limit": 25}
+_FAILURES_FROM_THE_START = 20  # so many cases of an agent that has never answered mean that it is down
+_WAIT_FOR_OTHERS = 2.0  # seconds for which a server error waits to see whether other conversations get it too
+_HINT = (
+    "It was not played again, since it may have called a tool that was not seen: "
+    "report calls as they happen with `session.record`"
+)
+_SERVICE_HINT = (
+    "It was not played again, since it may have called a tool that was not seen. Only a 429 says that nothing was "
+    "done; an agent in Python can report calls as they happen with `session.record`"
+)
+
+Answered = Counter[tuple[str, str]]  # by agent and scenario, the most turns that the agent has answered
+
+
+@dataclass
+class Replays:
+    """The executions of one case."""
+
+    scenario: Scenario
+    answered: Answered  # shared by the run's cases
+    wait: float = 0  # seconds before the next execution
+    _failures: Counter[str] = field(default_factory=Counter)
+    _outage: Outage | None = None  # the one that ended the last execution
+    _unseen: bool = False  # whether a discarded execution may have hidden something
+
+    async def starts_afresh(self, conversation: Conversation, fault: RoleFault | None) -> bool:
+        """Also notes in the conversation what a reader, or a resume, must know. Raises FatalError in a long outage."""
+        c, key = conversation, (conversation.agent, conversation.scenario)
+        self.answered[key] = max(self.answered[key], c.turns - (fault is not None))
+        c.overloaded = False
+        if self._unseen and c.verdict == "pass":
+            c.reason += f"; {REPLAYED}"
+        if isinstance(fault, ServiceFault):
+            return await self._after_service_fault(c, fault)
+        self.wait, self._outage = 0, None
+        return bool(fault and fault.fault == "user" and fault.rerun) and _is_clean(c) and self._has_tries("user")
+
+    def is_free(self, conversation: Conversation, fault: RoleFault | None) -> bool:
+        """Whether a run that stops now may leave the case to a resume, though the agent failed."""
+        if not isinstance(fault, ServiceFault) or not _is_clean(conversation):
+            return False
+        if fault.streak.outage and fault.limiter.is_shared:
+            return True
+        return fault.did_nothing or (fault.error.kind != "transient" and not self._could_hide_a_violation(fault))
+
+    async def pause(self) -> None:
+        if self._outage is None:
+            await asyncio.sleep(self.wait)
+            return
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._outage.over.wait(), self.wait)
+
+    async def _after_service_fault(self, c: Conversation, fault: ServiceFault) -> bool:
+        limiter, error, streak = fault.limiter, fault.error, fault.streak
+        self._look_for_outage(c, fault)
+        if error.kind == "transient" and not fault.past_known_limit:
+            # A server error is the agent's own crash, unless other conversations get it at the same time.
+            if limiter.is_shared and len(streak.cases) < STREAK:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(streak.settled.wait(), _WAIT_FOR_OTHERS)
+            if not streak.outage and len(streak.cases) < STREAK:
+                if self._failures["transient"]:
+                    limiter.start_over()  # it failed again with less load, so the narrowing was a mistake
+                return False
+        if not _is_clean(c):
+            return False
+        outage, rate_limited = streak.outage, error.status == 429 and limiter.is_shared
+        free = fault.did_nothing or not self._could_hide_a_violation(fault)
+        if not (free or fault.beside_others or rate_limited or (outage and limiter.is_shared)):
+            c.reason += f". {_SERVICE_HINT if fault.is_service else _HINT}"
+            return False
+        c.overloaded = free and error.kind != "transient"
+        kind = "rate limit" if rate_limited else error.kind
+        if not (outage and outage is self._outage) and not self._has_tries(kind):  # one outage counts once
+            return False
+        self._unseen |= not c.overloaded
+        self._outage = outage
+        if outage and error.kind != "unreachable":
+            # Long enough for new cases to probe too, in case all those that failed would fail anyway.
+            self.wait = min(2 * outage.pause * len(streak.cases), limiter.timeout / 4)
+        else:
+            self.wait = fault.wait * min(self._failures[kind], 4) * random.uniform(1, 1.5)
+        return True
+
+    def _look_for_outage(self, c: Conversation, fault: ServiceFault) -> None:
+        """A failure on a turn that the agent has never answered may be its bug, so such a scenario counts once."""
+        limiter, streak, error = fault.limiter, fault.streak, fault.error
+        streak.witnesses.add(c.case_id if self.answered[c.agent, c.scenario] >= max(c.turns, 1) else c.scenario)
+        from_the_start = not limiter.has_answered and len(streak.cases) >= _FAILURES_FROM_THE_START
+        for_everyone = not fault.others_left and (len(streak.witnesses) >= STREAK or from_the_start)
+        if streak is limiter.streak and (streak.outage or for_everyone or error.kind == "unreachable"):
+            outage = limiter.outage(f"The agent {c.agent!r}", str(error))
+            if not fault.others_left:
+                limiter.pause(outage.probe_failed(str(error), error.retry_after))
+
+    def _could_hide_a_violation(self, fault: ServiceFault) -> bool:
+        """Whether a call that the failed turn made, and did not report, could have broken a criterion."""
+        if fault.calls == "seen live":
+            return False
+        kinds = {c.check.kind if c.check else "judge" for c in self.scenario.criteria if c.type != "must_happen"}
+        return bool(kinds & ({"python"} if fault.calls == "never shown" else {"python", "tool", "judge"}))
+
+    def _has_tries(self, kind: str) -> bool:
+        self._failures[kind] += 1
+        return self._failures[kind] < _MOST_EXECUTIONS[kind]
+
+
+def _is_clean(c: Conversation) -> bool:
+    """Starting afresh must not turn a violation into a pass, even one that the judge suspected but could not prove."""
+    return c.verdict == "unknown" and not any(result.doubt for result in c.criteria)
