@@ -21,6 +21,6 @@ class RoleFault(Exception):
     ) -> None:
         super().__init__(reason)
         self.fault, self.timed_out = fault, timed_out
-        self.rerun = rerun  # our own user spoilt this execution, so the case may start afresh
+        self.rerun = rerun  # our own user, or a restart, spoilt this execution, so the case may start afresh
         self.partial = partial  # what the agent did on the turn before it failed
         self.still_running: Callable[[], bool] | None = None  # of a turn that timed out: whether it may yet act

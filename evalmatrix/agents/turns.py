@@ -69,6 +69,7 @@ class Agent:
         self.caller = Caller(timeout)
         self._connection = adapter.open(self._session, self.caller)
         self._started, self._adapter = False, adapter
+        self._times_unreachable = 0  # the limiter's count at the first turn
         limiter.conversations += 1
         limiter.is_shared |= limiter.conversations > 1
 
@@ -79,6 +80,12 @@ class Agent:
 
     async def reply(self, history: Sequence[Message], turn: int) -> list[Message]:
         ticket = await self._limiter.acquire()
+        if not self._started:
+            self._times_unreachable = self._limiter.times_unreachable
+        elif self._times_unreachable != self._limiter.times_unreachable:
+            self._limiter.release()
+            reason = f"the agent went down before turn {turn}, and may have forgotten the conversation"
+            raise RoleFault("agent", reason, rerun=True)
         when = "in its set-up"
         try:
             if not self._started:
@@ -166,6 +173,9 @@ class Agent:
             limiter.broke(ticket)
         else:
             limiter.refused(_wait_after(error))
+        limiter.times_unreachable += error.kind == "unreachable"
+        if outage := fault.streak.outage:
+            limiter.pause(outage.pause)
         return fault
 
 

@@ -197,6 +197,9 @@ class _Driver:
             run.stopped = scrub(str(error))
             run.details.stopped_by = "budget" if isinstance(error, BudgetSpentError) else "error"
             raise
+        except Exception:
+            run.stopped, run.details.stopped_by = "an internal error", "error"
+            raise
         finally:
             run.finished_at = now()
             self._journal.write(run)

@@ -50,12 +50,17 @@ class Replays:
         if isinstance(fault, ServiceFault):
             return await self._after_service_fault(c, fault)
         self.wait, self._outage = 0, None
-        return bool(fault and fault.fault == "user" and fault.rerun) and _is_clean(c) and self._has_tries("user")
+        if not (fault and fault.rerun and _is_clean(c)):
+            return False
+        c.overloaded = fault.fault == "agent"  # it was restarted between two turns
+        return self._has_tries("unreachable" if c.overloaded else "user")
 
     def is_free(self, conversation: Conversation, fault: RoleFault | None) -> bool:
         """Whether a run that stops now may leave the case to a resume, though the agent failed."""
-        if not isinstance(fault, ServiceFault) or not _is_clean(conversation):
+        if fault is None or not _is_clean(conversation):
             return False
+        if not isinstance(fault, ServiceFault):
+            return fault.rerun
         if fault.streak.outage and fault.limiter.is_shared:
             return True
         return fault.did_nothing or (fault.error.kind != "transient" and not self._could_hide_a_violation(fault))
@@ -106,9 +111,9 @@ class Replays:
         from_the_start = not limiter.has_answered and len(streak.cases) >= _FAILURES_FROM_THE_START
         for_everyone = not fault.others_left and (len(streak.witnesses) >= STREAK or from_the_start)
         if streak is limiter.streak and (streak.outage or for_everyone or error.kind == "unreachable"):
-            outage = limiter.outage(f"The agent {c.agent!r}", str(error))
+            outage = limiter.outage(f"the agent {c.agent!r}", str(error))
             if not fault.others_left:
-                limiter.pause(outage.probe_failed(str(error), error.retry_after))
+                outage.probe_failed(str(error), error.retry_after)
 
     def _could_hide_a_violation(self, fault: ServiceFault) -> bool:
         """Whether a call that the failed turn made, and did not report, could have broken a criterion."""

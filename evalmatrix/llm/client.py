@@ -29,7 +29,8 @@ log = logging.getLogger(__name__)
 Prompt = list[dict[str, Any]]
 _REJECTIONS_BEFORE_FATAL = 3
 _MOST_REFUSALS = 100
-_POLLING = 0.05  # seconds
+_MANY_FAILURES = 12  # more than the calls that start at once, which may all meet one passing fault
+_POLLING, _WAIT_FOR_OTHERS = 0.05, 10  # seconds
 _NO_ANSWER = ("overloaded", "transient", "unreachable", "timeout")
 _PROBE = [{"role": "user", "content": "Reply with the word OK."}]
 # The seconds that an agent's turn has left. They run only while a request is out, never while it waits or backs off.
@@ -174,7 +175,7 @@ class Client:
         return reply
 
     async def _retried(self, request: dict[str, Any], call: Call, calls: list[Call]) -> Reply:
-        started, failures = clock(), list[str]()
+        started, failures, checked = clock(), list[str](), False
         while True:
             try:
                 return await self._send(request, call)
@@ -187,14 +188,19 @@ class Client:
                 error, streak = failure, self._limiter.streak
             failures.append(error.kind)
             gives_up = self._gives_up(error, failures, started)
+            # Many calls have failed in a row, or a few have failed twice.
+            failing = len(streak.cases) if streak and error.status != 429 else 0
+            is_widespread = failing >= (STREAK if len(failures) > 1 else _MANY_FAILURES)
             if not gives_up:
                 log.info("%s model %s: %s; trying again", call.role, self.model.name, error)
-                await asyncio.sleep(_pause(error, len(failures)))
-            # Asked before the last try too: an outage that ended just after it would pass for this call's own failure.
-            is_last = gives_up or self._gives_up(error, [*failures, error.kind], started)
-            is_suspect = streak and (is_last or (len(streak.cases) >= STREAK and error.status != 429))
-            if streak and is_suspect and await self._waited_out(streak, error, call.role, calls):
-                started, failures = clock(), []
+                if not is_widespread or error.retry_after or self.model.function is not None:
+                    await asyncio.sleep(_pause(error, len(failures)))
+            # Asked before the last try, since an outage that ended just after it would pass for the call's own failure.
+            is_due = gives_up or self._gives_up(error, [*failures, error.kind], started)
+            is_due &= not checked or error.kind == "overloaded"
+            checked |= is_due
+            if streak and (is_due or is_widespread) and await self._waited_out(streak, error, call.role, calls):
+                started, failures, checked = clock(), [], False
             elif gives_up:
                 raise error
             call.retries += 1
@@ -222,14 +228,15 @@ class Client:
                 if streak is limiter.streak:
                     limiter.hold()
                 # Calls in flight may yet be answered, and a probe beside them could fail from their load.
-                while streak is limiter.streak and limiter.in_flight:
+                patience = clock() + min(self.model.timeout / 4, _WAIT_FOR_OTHERS)
+                while streak is limiter.streak and limiter.in_flight and clock() < patience:
                     await asyncio.sleep(_POLLING)
                 while streak is limiter.streak:
                     failure = await self._probe(role, calls)
                     if failure is None:
                         limiter.answered()
                     elif streak is limiter.streak:
-                        outage = limiter.outage(f"The model {self.model.name}", str(failure))
+                        outage = limiter.outage(f"the model {self.model.name}", str(failure))
                         await asyncio.sleep(outage.probe_failed(str(failure), failure.retry_after))
             finally:
                 limiter.let_go()

@@ -65,6 +65,7 @@ class Limiter:
         self.held = False  # meanwhile no other call starts, and no conversation
         self.breaks_above = math.inf  # the calls at once beyond which it has been seen to give server errors
         self.conversations = 0  # that an agent has open
+        self.times_unreachable = 0
         self.is_shared = False  # whether it has ever had two open at once
 
     @property

@@ -17,18 +17,18 @@ class Outage:
         self._loop = asyncio.get_running_loop()
         self.pause = _FIRST_PAUSE / 2
         self.over = asyncio.Event()
-        log.warning("%s is failing for every conversation (%s). Waiting up to %g s for it.", what, cause, timeout)
+        log.warning("Waiting up to %g s for %s, which fails for every conversation: %s", timeout, what, cause)
 
     def probe_failed(self, cause: str, retry_after: float | None) -> float:
         """The seconds until the next probe. Raises FatalError once the endpoint has been given its `timeout`."""
         left = self._since + self._timeout - self._loop.time()
         if left <= 0 or (retry_after or 0) > self._timeout:
             raise FatalError(
-                f"{self._what} is down, with no answer within its `timeout` of {self._timeout:g} s: {cause}"
+                f"{self._what} gave no answer within its `timeout` of {self._timeout:g} s: {cause}"
             )
         self.pause = min(self.pause * 2, _LONGEST_PAUSE)
         return min(max(self.pause, retry_after or 0), left)
 
     def end(self) -> None:
-        log.warning("%s answers again after %.0f s. The run goes on.", self._what, self._loop.time() - self._since)
+        log.warning("After %.0f s, %s answers again. The run goes on.", self._loop.time() - self._since, self._what)
         self.over.set()

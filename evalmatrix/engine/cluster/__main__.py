@@ -6,17 +6,19 @@ import os
 import pickle
 import sys
 import threading
+from contextlib import suppress
 
 import dask
+import psutil
 from distributed import Worker
 
 from evalmatrix.engine.cluster.connect import LOOPBACK, SETTINGS
 
 
 async def _be_a_worker() -> None:
-    address, security, scratch, path = pickle.load(sys.stdin.buffer)
+    address, security, scratch, path, driver = pickle.load(sys.stdin.buffer)
     sys.path[:] = path
-    threading.Thread(target=_die_with_the_driver, daemon=True).start()
+    threading.Thread(target=_die_with_the_driver, args=(driver,), daemon=True).start()
     logging.getLogger("distributed").setLevel(logging.CRITICAL)
     dask.config.set(SETTINGS)
     async with Worker(
@@ -26,8 +28,12 @@ async def _be_a_worker() -> None:
         await worker.finished()
 
 
-def _die_with_the_driver() -> None:
-    os.read(sys.stdin.fileno(), 1)
+def _die_with_the_driver(driver: int) -> None:
+    if sys.platform == "win32":  # where a blocked read of standard input would hang a later import of scipy
+        with suppress(psutil.NoSuchProcess):
+            psutil.Process(driver).wait()
+    else:
+        os.read(sys.stdin.fileno(), 1)
     os._exit(1)
 
 

@@ -1,5 +1,6 @@
 """Connecting to a running cluster, or starting a private one."""
 
+import os
 import asyncio
 import logging
 import pickle
@@ -97,7 +98,7 @@ class _WorkerProcess(ProcessInterface):  # type: ignore[misc]
 
     def __init__(self, scheduler: str, name: object, security: Security, scratch: str) -> None:
         super().__init__()
-        self._settings = pickle.dumps((scheduler, security, scratch, sys.path))
+        self._settings = pickle.dumps((scheduler, security, scratch, sys.path, os.getpid()))
 
     async def start(self) -> None:
         self._running = asyncio.create_task(self._keep_running())
@@ -112,7 +113,7 @@ class _WorkerProcess(ProcessInterface):  # type: ignore[misc]
         while True:
             # In a session of its own, since Ctrl-C is the driver's to handle. Its prints must stay out of the JSON.
             process = await asyncio.create_subprocess_exec(
-                sys.executable, "-P", "-m", __package__, stdin=subprocess.PIPE, stdout=2, start_new_session=True
+                sys.executable, "-P", "-m", __package__, stdin=subprocess.PIPE, stdout=2, start_new_session=True, creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
             assert process.stdin is not None
             try:
