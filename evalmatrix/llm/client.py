@@ -17,7 +17,7 @@ from evalmatrix.llm.limiter import STREAK, Limiters, Streak, clock, quotas_of
 from evalmatrix.llm.prices import price_of
 from evalmatrix.llm.reply import Reply, Transport
 from evalmatrix.records import Call
-from evalmatrix.secrets import remember_settings
+from evalmatrix.secrets import remember_settings, scrub_data
 from evalmatrix.spec.model import LOCAL, Model, Price
 from evalmatrix.usercode.blocking import watch
 from evalmatrix.usercode.calls import DeadlineError
@@ -134,6 +134,8 @@ class Client:
     ) -> Reply:
         """Adds the call to `calls` however it ends. Raises ModelError, or FatalError if the run cannot go on."""
         call = Call(role, self.model.name)
+        if role != "agent":  # the agent under test gets the true text
+            prompt = scrub_data(prompt)
         request = {"messages": self._rendered(prompt), **({"tools": tools} if tools else {}), **self.model.params}
         try:
             reply = await self._structured(request, schema, call, calls)

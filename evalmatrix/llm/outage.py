@@ -23,9 +23,7 @@ class Outage:
         """The seconds until the next probe. Raises FatalError once the endpoint has been given its `timeout`."""
         left = self._since + self._timeout - self._loop.time()
         if left <= 0 or (retry_after or 0) > self._timeout:
-            raise FatalError(
-                f"{self._what} gave no answer within its `timeout` of {self._timeout:g} s: {cause}"
-            )
+            raise FatalError(f"{self._what} gave no answer within its `timeout` of {self._timeout:g} s: {cause}")
         self.pause = min(self.pause * 2, _LONGEST_PAUSE)
         return min(max(self.pause, retry_after or 0), left)
 

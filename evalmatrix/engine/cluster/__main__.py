@@ -9,7 +9,7 @@ import threading
 from contextlib import suppress
 
 import dask
-import psutil
+import psutil  # type: ignore[import-untyped]
 from distributed import Worker
 
 from evalmatrix.engine.cluster.connect import LOOPBACK, SETTINGS

@@ -1,8 +1,8 @@
 """Connecting to a running cluster, or starting a private one."""
 
-import os
 import asyncio
 import logging
+import os
 import pickle
 import subprocess
 import sys
@@ -113,7 +113,14 @@ class _WorkerProcess(ProcessInterface):  # type: ignore[misc]
         while True:
             # In a session of its own, since Ctrl-C is the driver's to handle. Its prints must stay out of the JSON.
             process = await asyncio.create_subprocess_exec(
-                sys.executable, "-P", "-m", __package__, stdin=subprocess.PIPE, stdout=2, start_new_session=True, creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+                sys.executable,
+                "-P",
+                "-m",
+                __package__,
+                stdin=subprocess.PIPE,
+                stdout=2,
+                start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
             assert process.stdin is not None
             try:
