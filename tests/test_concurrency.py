@@ -122,8 +122,8 @@ def test_retry_after_is_honoured(server):
 def test_server_errors_are_retried_with_growing_pauses_and_then_given_up(server):
     server.judge = lambda request: truthful(request) if len(server.times) == 1 else failure(500, "oops")
     results = server.run(judged(server.model | {"retries": 4}, 2), concurrency=1)
-    assert sorted(results.calls["retries"]) == [0, 4]
-    pauses = gaps(server.times[1:])
+    assert sorted(results.calls["retries"]) == [0, 0, 4]  # with the probe, which finds that the endpoint is up
+    pauses = gaps([time for time, sent in zip(server.times, server.requests, strict=True) if sent.role == "judge"][1:])
     assert pauses == sorted(pauses) and 0.25 <= pauses[0] <= 0.5 and 2 <= pauses[-1] <= 4
 
 
