@@ -9,7 +9,7 @@ from agents.models import get_default_model
 from evalmatrix.agents.base import AgentError
 from evalmatrix.agents.framework import FrameworkAdapter, FrameworkConnection
 from evalmatrix.agents.reply import said, tool_result
-from evalmatrix.messages.dialects import read_responses_call
+from evalmatrix.messages.calls import read_responses_call
 
 # How the SDK answers the model for a tool that raised. It marks the result in no other way.
 _FAILED = "An error occurred while "

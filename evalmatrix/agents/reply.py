@@ -7,9 +7,10 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from evalmatrix.errors import InputError
-from evalmatrix.messages import Chat, Message, calls_with_results, from_chat
+from evalmatrix.messages import Chat, Message, calls_with_results
 from evalmatrix.messages.calls import ReportedCall, ReportedResult
-from evalmatrix.messages.responses import Response, read_response
+from evalmatrix.messages.responses import Response, read_response, read_words, transcript_of
+from evalmatrix.messages.values import as_data
 from evalmatrix.text import as_text
 
 MAX_TURN_CHARACTERS = 1_000_000
@@ -36,17 +37,21 @@ def value_text(value: Any) -> str:
 
 def responses_in(steps: Sequence[Any], history: Sequence[Message]) -> list[Response]:
     """The turn's own steps. Many agents return the whole history with their answer at its end."""
-    return [_as_response(step) for step in _after_history(steps, history)]
+    responses = [_as_response(step) for step in _after_history(steps, history)]
+    waiting = [call for _, call, result in calls_with_results(history) if result is None]
+    return [Response(waiting), *responses] if waiting else responses
 
 
 def read_reply(responses: Sequence[Response], turn: int) -> list[Message]:
-    messages = _read(responses, turn) or [Message("assistant", turn=turn)]
+    transcript = transcript_of(responses, turn, "assistant")
+    if transcript.failure:
+        raise InputError(f"it holds a response that did not end normally ({transcript.failure})")
+    transcript.check()
+    messages = transcript.messages or [Message("assistant", turn=turn)]
     if other := next((message.role for message in messages if message.role not in ("assistant", "tool")), None):
         raise InputError(f"it holds a {other} message; return only what the agent said and did")
     if (size := sum(map(_size, messages))) > MAX_TURN_CHARACTERS:
         raise InputError(f"it has {size:,} characters, and the limit for one turn is {MAX_TURN_CHARACTERS:,}")
-    if broken := next((response for response in responses if response.ending != "complete"), None):
-        raise InputError(f"it holds a response that did not end normally ({broken.finish_reason})")
     return messages
 
 
@@ -89,17 +94,18 @@ def _after_history(steps: Sequence[Any], history: Sequence[Message]) -> Sequence
 
 def _as_response(step: Any) -> Response:
     if isinstance(step, str):
-        return Response([{"role": "assistant", "content": step}])
+        return read_words(step)
     if isinstance(step, ReportedCall | ReportedResult):
         return Response([step])
-    body = step.model_dump() if hasattr(step, "model_dump") else step
+    body = as_data(step)
     if not isinstance(body, Mapping):
         raise InputError(f"expected text, a message or a list of messages, not {type(step).__name__}")
     return read_response(body) or Response([body])
 
 
 def _read(responses: Iterable[Response], turn: int = 0) -> list[Message]:
-    return from_chat((item for response in responses for item in response.items), turn, default_role="assistant")
+    """As much as can be read."""
+    return transcript_of(responses, turn, "assistant").messages
 
 
 def _size(message: Message) -> int:

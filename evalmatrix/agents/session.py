@@ -45,11 +45,13 @@ class Session:
 
     def record_streamed(self, item: Any) -> None:
         """Takes what a generator yields: a chunk of text, or a whole message."""
-        self._streamed += len(str(item)) or 1
+        self._streamed += len(str(item.content or item.tool_call_chunks if _is_chunk(item) else item)) or 1
         if self._streamed > MAX_TURN_CHARACTERS:  # or an endless one would fill the memory
             raise InputError(f"it streamed more than the limit for one turn, {MAX_TURN_CHARACTERS:,} characters")
         if isinstance(item, str):
             self._chunks.append(item)
+        elif _is_chunk(item) and self._steps and _is_chunk(self._steps[-1]) and not self._chunks:
+            self._steps[-1] += item
         elif item is not None:  # a provider's stream ends with a chunk that has no content
             self.record(item)
 
@@ -67,3 +69,8 @@ class Session:
         self.record()
         steps, self._steps, self._streamed = self._steps, [], 0
         return steps
+
+
+def _is_chunk(item: Any) -> bool:
+    """A piece of a LangChain message, which joins the next by addition."""
+    return getattr(item, "type", None) == "AIMessageChunk"

@@ -1,47 +1,106 @@
 """One record of a log as a conversation: a list of messages, a request with its response, or an input and output."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from evalmatrix.errors import InputError
-from evalmatrix.messages import Message, from_chat
+from evalmatrix.messages import Message
 from evalmatrix.messages.calls import read_calls
 from evalmatrix.messages.dialects import is_message
-from evalmatrix.messages.responses import Response, read_response
-from evalmatrix.text import parsed
+from evalmatrix.messages.failures import why_broken
+from evalmatrix.messages.responses import Response, read_response, read_words, transcript_of
+from evalmatrix.messages.values import is_empty, structure_in
 
-HISTORY_KEYS = ("messages", "conversations", "conversation", "turns", "transcript")
-INPUT_KEYS = ("input", "prompt", "question", "query", "user_input", "instruction", "request", "user")
+HISTORY_KEYS = ("messages", "conversations", "conversation", "turns", "transcript", "contents", "events")
+INPUT_KEYS = (
+    *("input", "prompt", "question", "query", "user_input", "instruction", "request"),
+    *("user_message", "message", "utterance", "text", "user"),
+)
 OUTPUT_KEYS = ("output", "actual_output", "response", "completion", "reply", "answer", "assistant")
+_EARLIER_KEYS = ("history", "chat_history")
+_CALL_KEYS = ("tools_called", "toolsCalled", "tool_calls", "toolCalls")
+_SYSTEM_KEYS = ("system", "instructions", "systemInstruction", "system_instruction")
+# `answer` is the expected one wherever it is not the reply, and the others tell what the agent was given.
+_LABELS = ("answer", "context", "retrieval_context", "goal", "task", "scenario", "instruction")
+
+
+@dataclass(slots=True)
+class Exchange:
+    messages: list[Message]
+    failure: str | None  # why a turn of the agent's did not end normally
+    continued: bool  # it goes on from an earlier part that is not there
 
 
 def first(record: dict[str, Any], keys: tuple[str, ...]) -> Any:
     return next((record[key] for key in keys if record.get(key) not in (None, "")), None)
 
 
-def read_exchange(record: dict[str, Any]) -> tuple[list[Message], bool]:
-    """The messages, and whether the record is whole: no earlier part missing, and no reply cut short."""
-    request = _body(record["request"]) if isinstance(record.get("request"), dict) else record
-    history = first(request, HISTORY_KEYS)
-    if isinstance(history, str):  # a spreadsheet's cell
-        history = parsed(history)
-    if isinstance(history, list):
+def history_key(record: dict[str, Any]) -> str | None:
+    """The key that holds the record's messages. A spreadsheet's cell holds them as text."""
+    for key in HISTORY_KEYS:
+        value = structure_in(record.get(key))
+        if isinstance(value, list) and (key != "events" or any(map(is_message, value))):
+            return key
+    return None
+
+
+def read_exchanges(records: Sequence[dict[str, Any]]) -> Exchange:
+    """One conversation from the records of its turns. Most have one record."""
+    transcript = transcript_of(response for record in records for response in _responses(record))
+    transcript.check()
+    return Exchange(transcript.messages, transcript.failure, bool(_request(records[0]).get("previous_response_id")))
+
+
+def _request(record: dict[str, Any]) -> dict[str, Any]:
+    request = _body(structure_in(record.get("request")))
+    return request if isinstance(request, dict) else record
+
+
+def _responses(record: dict[str, Any]) -> list[Response]:
+    request = _request(record)
+    if asked_key := history_key(request):
         # Beside a whole conversation, `answer` and the like are labels, not a further message.
-        asked, answer = history, first(record, ("response", "output", "completion"))
+        asked = structure_in(request[asked_key])
+        answer_key = next((key for key in ("response", "output", "completion") if not is_empty(record.get(key))), None)
     else:
         # The first key that is there counts even when it is empty: a later one may hold the expected answer.
-        asked, answer = _asked(request), next((record[key] for key in OUTPUT_KEYS if key in record), None)
-    response = _response(record if "choices" in record else _body(answer))
-    system = first(request, ("system", "instructions"))
-    opening = [{"role": "system", "content": system}] if system else []
-    items = [*opening, *asked]
-    if not (history and isinstance(answer, str) and _ends_with(items, answer)):
-        items += [*read_calls(first(record, ("tools_called", "toolsCalled", "tool_calls")) or []), *response.items]
-    continued = request.get("previous_response_id") or record.get("status") in ("incomplete", "failed")
-    return from_chat(items), response.ending == "complete" and not continued
+        answer_key = next((key for key in OUTPUT_KEYS if key in record), None)
+        asked_key, asked = _asked(request, answer_key)
+    answer = record.get(answer_key or "")
+    response = _response(record if "choices" in record else answer)
+    if asked and response.items[: len(asked)] == asked:  # many agents return the history with their answer
+        response.items = response.items[len(asked) :]
+    read = {asked_key, answer_key, "request", *_SYSTEM_KEYS, *_LABELS}
+    for key in _EARLIER_KEYS:
+        earlier = structure_in(request.get(key))
+        if asked_key in INPUT_KEYS and isinstance(earlier, list) and all(map(is_message, earlier)):
+            asked = [*earlier, *asked]
+            read.add(key)
+    if system := first(request, _SYSTEM_KEYS):
+        asked = [{"role": "system", "content": system}, *asked]
+    if asked_key in HISTORY_KEYS and isinstance(answer, str) and _ends_with(asked, answer):
+        response = Response([])
+    calls = []
+    if call_key := next((key for key in _CALL_KEYS if record.get(key)), None):
+        known = [call for message in transcript_of([Response(asked), response]).messages for call in message.tool_calls]
+        if not known:  # otherwise they must repeat those in the messages
+            calls = read_calls(structure_in(record[call_key]))
+            read.add(call_key)
+    if asked_key in HISTORY_KEYS or request is not record:
+        read |= {"tools", "prompt"}  # those that the agent was offered
+    if "choices" in record:
+        read |= {"choices"}
+        response.rest = {}
+    rest = {key: value for key, value in (record | request).items() if key not in read}
+    rest["offered"] = request.get("tools")
+    cause = why_broken(record)
+    return [Response([*asked, *calls]), response, Response([], "failed" if cause else "complete", cause, rest=rest)]
 
 
 def _ends_with(items: list[Any], reply: str) -> bool:
-    return any(last.role == "assistant" and last.content == reply for last in from_chat(items[-1:])[-1:])
+    said = transcript_of([Response(items[-1:]), Response([{"role": "assistant", "content": reply}])]).messages
+    return len(said) > 1 and (said[-2].role, said[-2].content) == ("assistant", said[-1].content)
 
 
 def _body(value: Any) -> Any:
@@ -49,25 +108,42 @@ def _body(value: Any) -> Any:
     return value["body"] if isinstance(value, dict) and isinstance(value.get("body"), dict) else value
 
 
-def _asked(request: dict[str, Any]) -> list[Any]:
-    asked = first(request, INPUT_KEYS)
-    if asked is None:
+def _asked(request: dict[str, Any], answer_key: str | None) -> tuple[str, list[Any]]:
+    key = next((key for key in INPUT_KEYS if request.get(key) not in (None, "")), None)
+    if key is None or (key in ("message", "text", "utterance") and not answer_key):
         raise InputError(
             "expected a conversation: `messages`, a `request` and `response`, or an `input` and `output`. "
             f"This has {', '.join(list(request)[:10]) or 'no keys'}"
         )
-    if isinstance(asked, dict) and isinstance(asked.get("messages"), list):
-        asked = asked["messages"]
-    if isinstance(asked, list) and any(map(is_message, asked)):
-        return asked
+    if key == "user" and answer_key != "assistant":
+        _refuse_user_name(request, answer_key)
+    asked = request[key]
+    data = structure_in(asked)
+    if isinstance(data, dict) and (inner := history_key(data)):
+        data = structure_in(data[inner])
+    if isinstance(data, list) and any(map(is_message, data)):
+        return key, data
+    if is_message(data) and data.keys() & {"content", "parts"}:
+        return key, [data]
     if request.get("instruction") and request.get("input"):  # Alpaca's two halves of one message
         asked = f"{request['instruction']}\n\n{asked}"
-    return [{"role": "user", "content": asked}]
+    return key, [{"role": "user", "content": asked}]
+
+
+def _refuse_user_name(request: dict[str, Any], answer_key: str | None) -> None:
+    """A column `user` is as often who spoke as what was said."""
+    for key, value in request.items():
+        is_known = key in ("user", answer_key, *_LABELS, *_SYSTEM_KEYS) or key.startswith("expected")
+        is_words = isinstance(value, str) and sum(map(str.isalpha, value)) > len(value) / 2
+        if not is_known and (key in INPUT_KEYS or (is_words and " " in value and " " not in str(request["user"]))):
+            raise InputError(f"`user` or `{key}` may hold the user's words: name that one `input`")
 
 
 def _response(answer: Any) -> Response:
     if answer in (None, ""):
         return Response([])
+    if isinstance(answer, str):
+        return read_words(answer)
     if isinstance(answer, list) and any(map(is_message, answer)):
-        return Response(answer)
-    return read_response(answer) or Response([{"role": "assistant", "content": answer}])
+        return Response([{"role": "assistant", "content": item} if isinstance(item, str) else item for item in answer])
+    return read_response(answer := _body(answer)) or Response([{"role": "assistant", "content": answer}])

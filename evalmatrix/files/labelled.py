@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from evalmatrix.errors import InputError
 from evalmatrix.files.documents import numbered_lines, read_json, read_text
-from evalmatrix.files.exchanges import read_exchange
+from evalmatrix.files.exchanges import read_exchanges
 from evalmatrix.files.limits import MAX_RECORDED_BYTES
 from evalmatrix.files.locations import Location, Locations
 from evalmatrix.files.mistakes import validated
@@ -65,7 +65,7 @@ def _labelled(record: Any, number: int, default_type: str) -> Labelled:
     if not isinstance(record, dict):
         raise InputError("expected one JSON object a line, with `messages` and `criteria`")
     given = validated(_Record.model_validate, record, Locations())
-    messages = read_exchange(record)[0]
+    messages = read_exchanges([record]).messages
     if not any(message.role == "assistant" and message.turn for message in messages):
         raise InputError("the conversation has no reply of the agent's to a user")
     criteria = [

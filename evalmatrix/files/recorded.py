@@ -23,11 +23,12 @@ from evalmatrix.files.documents import (
     parse_json,
     read_text,
 )
-from evalmatrix.files.exchanges import HISTORY_KEYS, INPUT_KEYS, OUTPUT_KEYS, first, read_exchange
+from evalmatrix.files.exchanges import HISTORY_KEYS, INPUT_KEYS, OUTPUT_KEYS, first, read_exchanges
+from evalmatrix.files.grouping import SESSION_KEYS, TASK_KEYS, grouped
 from evalmatrix.files.limits import MAX_RECORDED_BYTES, too_deep
 from evalmatrix.files.locations import Location
 from evalmatrix.files.tables import TABLE_SUFFIXES, read_table
-from evalmatrix.files.tau import from_tau2, from_tau_bench
+from evalmatrix.files.tau import from_inspect, from_tau2, from_tau_bench
 from evalmatrix.messages import Message
 from evalmatrix.messages.dialects import is_message
 from evalmatrix.text import as_text, parsed, shorten
@@ -36,13 +37,11 @@ from evalmatrix.usercode.host import host_restored
 Record = dict[str, Any]
 
 # By the key that marks the format: of a whole JSON file, and of one record in any file.
-_FILE_FORMATS: dict[str, Callable[[Record], list[Record]]] = {"simulations": from_tau2}
+_FILE_FORMATS: dict[str, Callable[[Record], list[Record]]] = {"simulations": from_tau2, "samples": from_inspect}
 _RECORD_FORMATS: dict[str, Callable[[Record], Record]] = {"traj": from_tau_bench}
 
 _SUFFIXES = (".json", *LINE_SUFFIXES, *TABLE_SUFFIXES)
-_TASK_KEYS = ("task_id", "task", "scenario")
-_SESSION_KEYS = ("conversation_id", "session_id", "thread_id")
-_ID_KEYS = ("id", *_SESSION_KEYS, "custom_id", "name")
+_ID_KEYS = ("id", *SESSION_KEYS, "custom_id", "name")
 _COLUMNS = dict.fromkeys(("input", "output", "role", "content", *INPUT_KEYS, *OUTPUT_KEYS, *HISTORY_KEYS, *_ID_KEYS))
 
 
@@ -78,26 +77,33 @@ def load_recorded(path: Path | str) -> list[LoggedConversation]:
 
 
 def _read_file(path: Path) -> list[LoggedConversation]:
-    records = _group_messages(_records(path))
+    records = grouped(_records(path))
     conversations: dict[tuple[str | None, str, int], LoggedConversation] = {}
     seen: Counter[tuple[str | None, str]] = Counter()
-    for number, (location, record) in enumerate(records, 1):
+    for number, (location, given) in enumerate(records, 1):
         with _located(location):
-            record = {"messages": record} if isinstance(record, list) else record
-            if not isinstance(record, dict):
-                raise InputError(f"expected a conversation, not {shorten(as_text(record), 40)!r}")
-            record = next((reword(record) for key, reword in _RECORD_FORMATS.items() if key in record), record)
-            logged = _conversation(record, path.stem if len(records) == 1 else f"{path.stem}-{number}")
+            turns = [_as_record(turn) for turn in given]
+            record = {key: value for turn in turns for key, value in turn.items() if value not in (None, "")}
+            if len(turns) > 1:
+                record.pop("id", None)  # of its last turn
+            logged = _conversation(record, turns, path.stem if len(records) == 1 else f"{path.stem}-{number}")
             earlier = seen[logged.agent, logged.name]
             seen[logged.agent, logged.name] += 1
             if record.get("trial") in (None, "") and earlier:
-                if first(record, _TASK_KEYS) is None:
+                if first(record, TASK_KEYS) is None:
                     logged.name += f" ({earlier + 1})"
                 else:
                     logged.trial = earlier
             if conversations.setdefault((logged.agent, logged.name, logged.trial), logged) is not logged:
                 raise InputError(f"trial {logged.trial} of {logged.name!r} is in the file twice")
     return list(conversations.values())
+
+
+def _as_record(given: Any) -> Record:
+    record = {"messages": given} if isinstance(given, list) else given
+    if not isinstance(record, dict):
+        raise InputError(f"expected a conversation, not {shorten(as_text(record), 40)!r}")
+    return next((reword(record) for key, reword in _RECORD_FORMATS.items() if key in record), record)
 
 
 @contextmanager
@@ -121,7 +127,7 @@ def _records(path: Path) -> list[tuple[Location, Any]]:
     if path.suffix.lower() != ".json":
         raise InputError(f"{path}: expected a file that ends in one of {', '.join(_SUFFIXES)}")
     data = _parse(text, Location(path))
-    if isinstance(data, dict) and (mark := next((key for key in _FILE_FORMATS if key in data), None)):
+    if isinstance(data, dict) and (mark := next((k for k in _FILE_FORMATS if isinstance(data.get(k), list)), None)):
         with _located(Location(path)):
             data = _FILE_FORMATS[mark](data)
     elif isinstance(data, dict):
@@ -149,47 +155,18 @@ def _parse(text: str, location: Location) -> Any:
     return parse_json(text, location)
 
 
-def _group_messages(records: list[tuple[Location, Any]]) -> list[tuple[Location, Any]]:
-    """A file with one message a row holds one conversation, or one for each session id."""
-    if not all(
-        is_message(record) and first(record, INPUT_KEYS[:4] + HISTORY_KEYS) is None for _, record in records[:1]
-    ):
-        return records
-    _refuse_unclear_sessions(records)
-    groups: dict[str, tuple[Location, dict[str, Any]]] = {}
-    for location, message in records:
-        keys = (*_SESSION_KEYS, *_TASK_KEYS, "trial", "agent") if isinstance(message, dict) else ()
-        labels = {key: message[key] for key in keys if message.get(key) not in (None, "")}
-        groups.setdefault(repr(labels), (location, labels | {"messages": []}))[1]["messages"].append(message)
-    return list(groups.values())
-
-
-def _refuse_unclear_sessions(records: list[tuple[Location, Any]]) -> None:
-    """An id that some rows share may or may not part one conversation from the next."""
-    if not records or first(records[0][1], _SESSION_KEYS + _TASK_KEYS) is not None:
-        return
-    for key in records[0][1]:
-        if (key == "id" or key.endswith(("_id", "Id"))) and "call" not in key.lower():
-            ids = {str(record.get(key)) for _, record in records if isinstance(record, dict)}
-            if 1 < len(ids) < len(records):
-                raise InputError(
-                    f"{records[0][0].file}: if {key!r} tells conversations apart, name it `conversation_id`; "
-                    "if not, remove it"
-                )
-
-
-def _conversation(record: dict[str, Any], default_name: str) -> LoggedConversation:
-    messages, whole = read_exchange(record)
-    finished = record.get("finished")
+def _conversation(record: Record, turns: list[Record], default_name: str) -> LoggedConversation:
+    exchange = read_exchanges(turns)
+    messages, finished = exchange.messages, False if exchange.failure else record.get("finished")
     if not isinstance(finished, bool):
         # A log that stops anywhere but on the agent's reply may have lost its end.
-        finished = whole and any(
+        finished = not exchange.continued and any(
             last.role == "assistant" and last.content and not last.tool_calls for last in messages[-1:]
         )
     trial = _number(record, "trial") or 0
     if trial < 0 or trial != int(trial) or trial > 1e9:
         raise InputError(f"`trial` must be a whole number from 0, not {trial:g}")
-    name, goal, agent = (first(record, keys) for keys in (_TASK_KEYS + _ID_KEYS, ("goal",), ("agent",)))
+    name, goal, agent = (first(record, keys) for keys in (TASK_KEYS + _ID_KEYS, ("goal",), ("agent",)))
     return LoggedConversation(
         name=default_name if name is None else as_text(name),
         trial=int(trial),
@@ -198,6 +175,7 @@ def _conversation(record: dict[str, Any], default_name: str) -> LoggedConversati
         goal=None if goal is None else as_text(goal),
         finished=finished,
         agent=None if agent is None else as_text(agent),
+        failure=exchange.failure and f"a turn of the agent's did not end normally ({exchange.failure})",
     )
 
 

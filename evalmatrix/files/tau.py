@@ -1,4 +1,4 @@
-"""Result files of tau-bench and tau2-bench, reworded as ordinary records."""
+"""Result files of tau-bench, tau2-bench and Inspect, reworded as ordinary records."""
 
 import re
 from typing import Any
@@ -9,11 +9,7 @@ _END_MARKER = re.compile(r"###(STOP|TRANSFER|OUT-OF-SCOPE)###")
 
 
 def from_tau_bench(run: dict[str, Any]) -> dict[str, Any]:
-    messages = [
-        # Its tools report a failure only in their text.
-        message | {"is_error": message.get("role") == "tool" and str(message.get("content")).startswith("Error")}
-        for message in _mappings(run["traj"], "traj")
-    ]
+    messages = _mappings(run["traj"], "traj")
     return {
         "task_id": run.get("task_id"),
         "trial": run.get("trial"),
@@ -41,6 +37,28 @@ def from_tau2(results: dict[str, Any]) -> list[dict[str, Any]]:
     ]
 
 
+def from_inspect(log: dict[str, Any]) -> list[dict[str, Any]]:
+    return [_from_sample(sample, log) for sample in _mappings(log["samples"], "samples")]
+
+
+def _from_sample(sample: dict[str, Any], log: dict[str, Any]) -> dict[str, Any]:
+    if "messages" not in sample:
+        return sample
+    choices = _mappings(_at(sample, "output", "choices") or [], "choices")
+    epoch = sample.get("epoch")
+    return {
+        "task_id": sample.get("id"),
+        "trial": epoch - 1 if isinstance(epoch, int) and epoch else None,
+        "agent": _at(log, "eval", "model"),
+        "messages": sample["messages"],
+        "error": sample.get("error") or _at(sample, "output", "error"),
+        "stop_reason": choices[0].get("stop_reason") if choices else None,
+        "finished": False if sample.get("limit") else None,
+        # The messages lack the calls of a sub-agent, and those that were compacted away.
+        "events": [event for event in _mappings(sample.get("events") or [], "events") if event.get("event") == "tool"],
+    }
+
+
 def _goal(task: dict[str, Any]) -> Any:
     instructions = _at(task, "user_scenario", "instructions")
     return instructions.get("reason_for_call") if isinstance(instructions, dict) else instructions
@@ -54,7 +72,7 @@ def _tau2_messages(given: Any) -> list[dict[str, Any]]:
             if message.get("role") == "user":
                 messages.append({"role": "user", "content": message.get("content")})
             elif message.get("role") != "tool":
-                messages.append(message)
+                messages.append(message | {"raw_data": None})
             elif message.get("requestor") != "user":
                 messages.append(message | {"tool_call_id": message.get("id")})
     return messages

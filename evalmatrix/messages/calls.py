@@ -5,17 +5,28 @@ from dataclasses import dataclass
 from typing import Any
 
 from evalmatrix.errors import InputError
-from evalmatrix.messages.failures import has_failed
+from evalmatrix.messages.failures import error_in, has_failed
+from evalmatrix.messages.values import as_data, structure_in
 from evalmatrix.text import as_text, parsed
 
-_LINK_KEYS = ("tool_call_id", "tool_use_id", "call_id", "toolCallId")  # from a result to its call
+_LINK_KEYS = (
+    "tool_call_id",
+    "tool_use_id",
+    "call_id",
+    "toolCallId",
+    "toolUseId",
+    "callId",
+)  # from a result to its call
 _ID_KEYS = (*_LINK_KEYS, "id")
-_NAME_KEYS = ("name", "tool", "tool_name", "toolName")
+_NAME_KEYS = ("name", "tool", "tool_name", "toolName", "function", "function_name")
 _ARGUMENT_KEYS = (
     *("arguments", "args", "input", "parameters", "params"),
-    *("tool_input", "input_parameters", "inputParameters"),
+    *("tool_input", "toolInput", "tool_args", "input_parameters", "inputParameters"),
 )
 _RESULT_KEYS = ("result", "output", "response", "observation", "content")
+_ANSWERED_STATES = ("result", "output-available")
+_OUTCOME_KEYS = ("error", "output", "outputs", "results", "status")
+_NOT_ARGUMENTS = ("id", "call_id", "type", "name", "result", *_OUTCOME_KEYS)
 # Not an empty object, which would clear a prohibition on certain arguments.
 _NOT_SHOWN = "(arguments not shown)"
 
@@ -41,11 +52,20 @@ class ReportedCall:
     def arguments_text(self) -> str:
         return _NOT_SHOWN if self.arguments is None else as_text(self.arguments or {})
 
+    def repeats(self, other: "ReportedCall") -> bool:
+        """Whether this is the other call again, as when a message lists its calls in two forms."""
+        if self.name and self.name != other.name:
+            return False
+        if self.id and str(self.id) == str(other.id):
+            return True
+        same = self.arguments is None or structure_in(self.arguments_text) == structure_in(other.arguments_text)
+        return bool(self.name and same and not (self.id and other.id))
+
 
 def read_call(item: Any) -> ReportedCall:
     if isinstance(item, ReportedCall):
         return item
-    call = _read_fragment(item) if isinstance(item, Mapping) else None
+    call = read_fragment(item) if isinstance(item := as_data(item), Mapping) else None
     if call is None or not call.name:
         raise InputError("a tool call needs a function name")
     return call
@@ -57,12 +77,29 @@ def read_calls(items: Any) -> list[ReportedCall]:
     return [read_call(item) for item in items]
 
 
-def read_result(item: Mapping[str, Any], content: Any) -> ReportedResult:
+def read_responses_call(item: Mapping[str, Any]) -> ReportedCall:
+    """A call of OpenAI's Responses API, where a hosted tool has a type, such as `web_search_call`, for a name."""
+    rest = {key: value for key, value in item.items() if key not in _NOT_ARGUMENTS}
+    name = item.get("name") or item["type"].removesuffix("_call")
+    if item["type"] in ("function_call", "tool_call"):
+        return read_call(item)
+    call = ReportedCall(call_id(item), name, item.get("arguments", rest))
+    if not item.get("call_id"):  # the provider ran it, so it carries its own result
+        outcome = next(filter(None, map(item.get, _OUTCOME_KEYS)), "")
+        is_done = item.get("status") in (None, "completed")
+        call.result = ReportedResult(outcome, not is_done or has_failed(item, outcome))
+    return call
+
+
+def read_result(item: Mapping[str, Any], content: Any = None) -> ReportedResult:
     """The result that a message or a part holds. Its own `id` is not the call's."""
-    error = item.get("error")
-    if content is None and error and error is not True:
+    content, failed = as_data(_first(item, _RESULT_KEYS) if content is None else content), False
+    if isinstance(content, Mapping) and "toolCallId" in item and isinstance(kind := content.get("type"), str):
+        failed = kind.startswith("error-") or kind == "execution-denied"  # the Vercel AI SDK wraps each output
+        content = content.get("value", content)
+    if content in (None, "") and (error := error_in(item)) is not True:
         content = error
-    return ReportedResult(content, has_failed(item, content), _first(item, _LINK_KEYS), _name(item))
+    return ReportedResult(content, failed or has_failed(item, content), _first(item, _LINK_KEYS), _name(item))
 
 
 def call_id(item: Mapping[str, Any]) -> Any:
@@ -90,7 +127,7 @@ class CallJoiner:
 
     def add(self, item: Mapping[str, Any], *, streamed: bool) -> bool:
         """False if the item neither names a tool nor continues a call."""
-        fragment, index = _read_fragment(item), item.get("index")
+        fragment, index = read_fragment(item), item.get("index")
         call = self._continued(fragment, index)
         if call is None:
             if not fragment.name:
@@ -115,14 +152,19 @@ class CallJoiner:
         return None
 
 
-def _read_fragment(item: Mapping[str, Any]) -> ReportedCall:
+def read_fragment(item: Mapping[str, Any]) -> ReportedCall:
     """Whatever the item holds of a call and its result."""
-    if isinstance(item.get("function"), Mapping):
-        item = {**item, **item["function"]}
-    error = item.get("error")
-    content = error if error and error is not True else _first(item, _RESULT_KEYS)
-    failed = has_failed(item, content)
-    result = ReportedResult(content, failed) if failed or content is not None else None
+    for key in ("function", "custom"):
+        if isinstance(inner := as_data(item.get(key)), Mapping):
+            item = {**item, **inner}
+    result: ReportedResult | None = read_result(item)
+    if (
+        result
+        and not result.failed
+        and _first(item, _RESULT_KEYS) is None
+        and item.get("state") not in _ANSWERED_STATES
+    ):
+        result = None
     return ReportedCall(call_id(item), _name(item), _arguments(item), result)
 
 

@@ -10,12 +10,15 @@ from evalmatrix.messages.calls import (
     ReportedResult,
     call_id,
     read_calls,
+    read_responses_call,
     read_result,
 )
-from evalmatrix.messages.content import is_about_tools, read_part, without_reasoning
-from evalmatrix.messages.failures import has_failed
-from evalmatrix.messages.model import Message, Speaker
+from evalmatrix.messages.content import Broken, Part, is_part, is_result, read_part
+from evalmatrix.messages.failures import error_in, why_broken
+from evalmatrix.messages.model import Message, Speaker, ToolCall
+from evalmatrix.messages.reasoning import spoken
 from evalmatrix.messages.transcript import Transcript
+from evalmatrix.messages.values import as_data, filled, is_empty, plain_key, structure_in
 from evalmatrix.text import as_text, parsed
 
 Item = Mapping[str, Any]
@@ -31,16 +34,31 @@ _ROLES: dict[str, Speaker] = {
 def from_chat(items: Iterable[Any], turn: int = 0, *, default_role: Speaker | None = None) -> list[Message]:
     """Reads messages in OpenAI's chat form or in any other dialect. `turn` is the turn before the first user's."""
     transcript = Transcript(turn, default_role)
-    for item in items:
-        if isinstance(item, ReportedResult):
-            transcript.add_result(item)
-        elif isinstance(item, ReportedCall):
-            transcript.add("assistant", calls=[item])
-        elif isinstance(item, Mapping):
-            next((read for fits, read in _DIALECTS if fits(item)), _read_chat)(item, transcript)
-        else:
-            raise InputError(f"a message must be a mapping, not {type(item).__name__}")
+    read_items(items, transcript)
+    transcript.check()
     return transcript.messages
+
+
+def read_items(items: Iterable[Any], transcript: Transcript) -> None:
+    for item in items:
+        try:
+            if isinstance(item, ReportedResult):
+                transcript.add_result(item)
+            elif isinstance(item, ReportedCall):
+                transcript.add("assistant", calls=[item])
+            elif isinstance(item, ToolCall):
+                transcript.expect_result(item)
+            elif isinstance(item := as_data(item), Mapping):
+                next((read for fits, read in _DIALECTS if fits(item)), _read_chat)(item, transcript)
+            else:
+                raise InputError(f"a message must be a mapping, not {type(item).__name__}")
+        except InputError as error:
+            transcript.refuse(str(error))
+
+
+def speaker_of(item: Item) -> Speaker | None:
+    """Who a chat message or a row says is speaking."""
+    return _ROLES.get(str(item.get("role") or item.get("from")).strip().lower()) or _type_as_role(item)
 
 
 def is_message(item: Any) -> bool:
@@ -56,7 +74,14 @@ def _speaker(name: Any) -> Speaker:
     return speaker
 
 
-# OpenAI's chat messages. Anthropic's differ only in their parts, and LangChain's have a `type` in place of a role.
+# OpenAI's chat messages. Those of Anthropic, Bedrock, Gemini, Azure, Inspect and the Vercel AI SDK differ in their
+# parts and in the spelling of keys, and LangChain's have a `type` in place of a role.
+
+# In their plain spelling.
+_CONTENT_KEYS = ("parts", "content", "text", "message")  # the last two only beside a role
+_CALL_KEYS = ("toolcalls", "functioncall", "functioncalls", "toolinvocations", "invalidtoolcalls")
+_READ_KEYS = frozenset((*_CALL_KEYS, "toolscalled", "toolresults", "role", "refusal", "toolcallid"))
+_RESULT_KEYS = frozenset(("type", "result", "output", "response", "observation", "tool", "toolname", "function"))
 
 
 def _is_chat(item: Item) -> bool:
@@ -64,7 +89,7 @@ def _is_chat(item: Item) -> bool:
 
 
 def _type_as_role(item: Item) -> Speaker | None:
-    return _ROLES.get(str(item.get("type")).lower())
+    return _ROLES.get(str(item.get("type")).lower().removesuffix("chunk").removesuffix("message"))
 
 
 def calls_of(message: Item) -> Any:
@@ -73,59 +98,197 @@ def calls_of(message: Item) -> Any:
 
 
 def _read_chat(message: Item, transcript: Transcript) -> None:
-    if not message.keys() & {"content", "tool_calls", "function_call", "refusal"}:
-        keys = ", ".join(map(str, message)) or "no keys"
-        raise InputError(f"a message needs `content` or `tool_calls`; this one has {keys}")
-    if message.get("toolCalls") or message.get("toolInvocations"):
-        raise InputError("a message's tool calls belong under `tool_calls`")
-    role = _speaker(message.get("role") or _type_as_role(message) or transcript.default_role)
-    for call in read_calls(message.get("tools_called") or message.get("toolsCalled") or []):
-        transcript.add("assistant", calls=[call])  # data sets list these beside the reply that they led to
-    content, calls = message.get("content"), read_calls(calls_of(message))
+    keys, named = filled(message), message.get("role") or _type_as_role(message)
+    content_keys = _CONTENT_KEYS if named else _CONTENT_KEYS[:2]
+    known = (*content_keys, *_CALL_KEYS, "toolscalled", "refusal", "audio")
+    if speaker_of(message) != "tool" and not any(plain_key(key) in known for key in message):
+        transcript.fail(why_broken(message))
+        listed = ", ".join(map(str, message)) or "no keys"
+        raise InputError(f"a message needs `content` or `tool_calls`; this one has {listed}")
+    role = _speaker(named or transcript.default_role)
+    key = next((key for key in content_keys if key in keys), "content")
+    content, read = as_data(keys.get(key)), {key}
+    if role == "assistant":
+        transcript.fail(why_broken(message))
+        if keys.get("type") in ("reasoning", "thinking", "thought") or keys.get("channel") == "analysis":
+            content = None
+    calls = _listed_calls(keys, transcript)
     if role == "tool":
-        if calls:
-            transcript.add("assistant", calls=calls)
-        transcript.add_result(read_result(message, content))
-    elif isinstance(content, list) and content:
-        _read_parts(role, content, calls, transcript)
+        read |= _RESULT_KEYS | {"artifact"}
+        _read_results(message, content, calls, transcript)
     else:
-        text = "" if content in (None, []) else as_text(content)
-        transcript.add(role, text or as_text(message.get("refusal") or ""), calls)
+        parts = _parts(content, transcript)
+        if key == "parts" and not any(isinstance(part, str) for part in parts):
+            parts += _parts(keys.get("content"), transcript)  # otherwise it repeats them
+        parts += _words_beside(keys)
+        parts += [read_result(as_data(result)) for result in _as_list(keys.get("toolresults"))]
+        _add_parts(role, parts, calls, transcript)
+    read |= _READ_KEYS | ({"type"} if _type_as_role(message) else set())
+    transcript.pass_over({key: value for key, value in message.items() if plain_key(key) not in read})
 
 
-def _read_parts(role: Speaker, content: list[Any], listed: list[ReportedCall], transcript: Transcript) -> None:
-    """`listed` are the calls under `tool_calls`, which LangChain repeats among the parts."""
-    repeated = [call.id for call in listed if call.id]
+def _as_list(value: Any) -> list[Any]:
+    value = structure_in(value)
+    return [] if is_empty(value) else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _listed_calls(keys: Item, transcript: Transcript) -> list[ReportedCall]:
+    """The calls beside the content. Several keys may list the same ones."""
+    extra = keys.get("additionalkwargs")
+    calls: list[ReportedCall] = []
+    for holder in (keys, filled(extra)) if isinstance(extra, Mapping) else (keys,):
+        for key in filter(holder.__contains__, _CALL_KEYS):
+            try:
+                listed = read_calls(_as_list(holder[key]))
+            except InputError as error:
+                transcript.refuse(str(error))
+                continue
+            for call in listed if key == "invalidtoolcalls" else ():
+                call.result = call.result or ReportedResult("invalid arguments", failed=True)
+            calls += [call for call in listed if not any(map(call.repeats, calls))]
+    for call in read_calls(_as_list(keys.get("toolscalled"))):
+        if not any(map(call.repeats, calls)):
+            transcript.add("assistant", calls=[call])  # data sets list these beside the reply that they led to
+    return calls
+
+
+def _words_beside(keys: Item) -> list[str]:
+    """A refusal, and the words of a spoken reply."""
+    extra, audio = keys.get("additionalkwargs"), as_data(keys.get("audio"))
+    found = [
+        keys.get("refusal"),
+        extra.get("refusal") if isinstance(extra, Mapping) else None,
+        audio.get("transcript") if isinstance(audio, Mapping) else None,
+    ]
+    return [words for words in found if words and isinstance(words, str)]
+
+
+def _read_results(message: Item, content: Any, calls: list[ReportedCall], transcript: Transcript) -> None:
+    if calls:
+        transcript.add("assistant", calls=calls)
+    whole = read_result(message, content)
+    if not isinstance(content, list) or not any(map(is_result, content)):
+        transcript.add_result(whole)
+        return
+    for part in _parts(content, transcript):
+        if isinstance(part, ReportedResult):
+            part.call_id, part.name = part.call_id or whole.call_id, part.name or whole.name
+            part.failed |= error_in(message) is not None
+            transcript.add_result(part)
+        elif isinstance(part, ReportedCall):
+            transcript.add("assistant", calls=[part])
+
+
+def _parts(content: Any, transcript: Transcript) -> list[Part]:
+    """Content that is neither text nor parts is structured output, and counts as words."""
+    if is_empty(content):
+        return []
+    data = structure_in(content)  # a table's cell holds parts as text
+    if isinstance(data, Mapping) and isinstance(data.get("parts"), list):
+        content = data["parts"]
+    elif isinstance(data, list) and any(is_part(part) and "type" in as_data(part) for part in data):
+        content = data
+    elif not isinstance(content, list | tuple):
+        content = [content if is_part(content) or _is_reasoning(content) else as_text(content)]
+    parts: list[Part] = []
+    for given in content:
+        try:
+            for part in read_part(given):
+                parts.append(part)
+        except InputError as error:
+            transcript.refuse(str(error))
+    return parts
+
+
+def _is_reasoning(content: Any) -> bool:
+    return isinstance(content, Mapping) and content.get("type") in ("thinking", "reasoning")
+
+
+def _add_parts(role: Speaker, parts: list[Part], listed: list[ReportedCall], transcript: Transcript) -> None:
+    """`listed` are the calls beside the content, which LangChain and the Vercel AI SDK repeat among the parts."""
     words: list[str] = []
     calls: list[ReportedCall] = []
     results: list[ReportedResult] = []
 
     def add_calls_and_results() -> None:
         if calls:
-            transcript.add(role, "\n".join(words), calls)
+            transcript.add("assistant" if not words else role, "\n".join(words), calls)
             words.clear()
         for result in results:
             transcript.add_result(result)
         calls.clear()
         results.clear()
 
-    for given in content:
-        if is_about_tools(given) and call_id(given) in repeated and not given["type"].endswith("result"):
-            continue
-        part = read_part(given)
+    for part in parts:
         if isinstance(part, ReportedCall):
-            calls.append(part)
+            if same := next(filter(part.repeats, listed), None):
+                listed.remove(same)
+                same.result = same.result or part.result
+            if results:  # it was made once they had come
+                add_calls_and_results()
+            calls.append(same or part)
         elif isinstance(part, ReportedResult):
             results.append(part)
-        elif part is not None:
-            if calls and results:  # a tool that the provider ran: these words follow its result
+        elif isinstance(part, Broken):
+            transcript.fail(part.cause)
+        elif isinstance(part, Mapping):
+            transcript.pass_over(part)
+        elif part:
+            if calls and (results or calls[-1].result):  # a tool that the provider ran: these words follow its result
                 add_calls_and_results()
             words.append(part)
     calls += listed
-    has_only_words = not calls and not results
+    has_only_words = not listed and not any(isinstance(part, ReportedCall | ReportedResult) for part in parts)
     add_calls_and_results()
     if words or has_only_words:  # a user message that only carries results is no turn of the user's
         transcript.add(role, "\n".join(words))
+
+
+# LangChain's stored messages, from `messages_to_dict` and `dumpd`.
+
+
+def _is_stored(item: Item) -> bool:
+    if "lc" in item:
+        return isinstance(item.get("kwargs"), Mapping) and "Message" in str(item.get("id"))
+    return "content" not in item and isinstance(item.get("data"), Mapping) and _type_as_role(item) is not None
+
+
+def _read_stored(item: Item, transcript: Transcript) -> None:
+    kind, fields = (_as_list(item["id"])[-1], item["kwargs"]) if "lc" in item else (item["type"], item["data"])
+    _read_chat({"type": kind, "content": "", **fields}, transcript)
+
+
+# The events of Google's ADK, each of which may hold one of Gemini's messages.
+
+
+def _is_event(item: Item) -> bool:
+    if "role" in item:
+        return False
+    content = as_data(item.get("content"))
+    is_gemini = isinstance(content, Mapping) and "parts" in content
+    return is_gemini or ("author" in item and bool(item.keys() & {"invocation_id", "invocationId", "actions"}))
+
+
+def _read_event(event: Item, transcript: Transcript) -> None:
+    content = as_data(event.get("content")) or {}
+    if not isinstance(content, Mapping):
+        content = {"parts": [content]}
+    role = content.get("role") or transcript.default_role
+    if author := event.get("author"):
+        role = "user" if author == "user" else "assistant"
+    transcript.fail(why_broken(event))
+    if event.get("partial"):
+        parts = _parts(content.get("parts"), transcript)
+        transcript.pieces += [part for part in parts if isinstance(part, str)]
+        transcript.pass_over({"partial": content.get("parts")} if not transcript.pieces else {})
+        return
+    if content.get("parts"):
+        if role == "user":
+            transcript.end_stream()
+        streamed, transcript.pieces = "".join(transcript.pieces), []
+        transcript.pass_over({"text": streamed} if streamed else {})
+        _read_chat({**content, "role": role}, transcript)
+    transcript.pass_over({key: value for key, value in event.items() if key not in ("content", "actions")})
 
 
 # The items of OpenAI's Responses API other than messages.
@@ -134,23 +297,10 @@ _ITEM_ENDINGS = (
     *("_call", "_call_output", "reasoning", "item_reference"),
     *("_list_tools", "_approval_request", "_approval_response"),
 )
-_OUTCOME_KEYS = ("error", "output", "outputs", "results", "status")
-_NOT_ARGUMENTS = ("id", "call_id", "type", "name", "result", *_OUTCOME_KEYS)
 
 
 def _is_responses_item(item: Item) -> bool:
     return "role" not in item and isinstance(kind := item.get("type"), str) and kind.endswith(_ITEM_ENDINGS)
-
-
-def read_responses_call(item: Item) -> ReportedCall:
-    """A hosted tool has a type, such as `web_search_call`, in place of a name."""
-    rest = {key: value for key, value in item.items() if key not in _NOT_ARGUMENTS}
-    name = item.get("name") or item["type"].removesuffix("_call")
-    call = ReportedCall(call_id(item), name, item.get("arguments", rest))
-    if "call_id" not in item and item["type"] != "function_call":  # the provider ran it, so it carries its own result
-        outcome = next(filter(None, map(item.get, _OUTCOME_KEYS)), "")
-        call.result = ReportedResult(outcome, has_failed(item, outcome))
-    return call
 
 
 def _read_responses_item(item: Item, transcript: Transcript) -> None:
@@ -163,6 +313,8 @@ def _read_responses_item(item: Item, transcript: Transcript) -> None:
         transcript.add_result(result)
     elif kind.endswith("_call"):
         transcript.add("assistant", calls=[read_responses_call(item)])
+    elif kind.endswith("_approval_request"):  # once it is approved, a call repeats it
+        transcript.pass_over({kind: {"name": item.get("name"), "arguments": item.get("arguments") or {}}})
 
 
 # ShareGPT, with calls and results as turns of their own or in tags.
@@ -176,11 +328,14 @@ def _read_sharegpt(entry: Item, transcript: Transcript) -> None:
     text = as_text(entry["value"] or "")
     is_call = str(entry["from"]).strip().lower() in ("function_call", "tool_call")
     role = "assistant" if is_call else _speaker(entry["from"])
+    transcript.pass_over({key: value for key, value in entry.items() if key not in ("value", "tool_calls")})
     if role == "assistant":
-        words, tagged = _tagged(without_reasoning(text, leading_only=True), "tool_call")
+        said, is_cut = spoken(text)
+        transcript.fail(why_broken(entry) or (is_cut and "its reasoning never closes"))
+        words, tagged = _tagged(said, "tool_call")
         if is_call:
             words, tagged = "", tagged or [words]
-        transcript.add(role, words, read_calls(_json_calls(tagged) or calls_of(entry)))
+        transcript.add(role, words, read_calls([*_json_calls(tagged), *_as_list(entry.get("tool_calls"))]))
     elif role == "tool":
         results = _tagged(text, "tool_response")[1] or [text]
         asked = transcript.messages[-1].tool_calls if transcript.messages else []
@@ -209,7 +364,9 @@ def _json_calls(texts: list[str]) -> list[Any]:
 
 # The first that fits reads the item. One that none fits is read as a chat message with no role.
 _DIALECTS: tuple[tuple[Callable[[Item], bool], Callable[[Item, Transcript], None]], ...] = (
+    (_is_event, _read_event),
     (_is_chat, _read_chat),
+    (_is_stored, _read_stored),
     (_is_responses_item, _read_responses_item),
     (_is_sharegpt, _read_sharegpt),
 )

@@ -1,17 +1,30 @@
 """The marks by which a tool's result, a message or a response says that it failed."""
 
-import ast
 import re
 from collections.abc import Mapping
-from contextlib import suppress
-from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
+from evalmatrix.messages.values import as_data, filled, plain_key, structure_in
 from evalmatrix.text import parsed
 
+Ending = Literal["complete", "cut_off", "filtered", "failed"]
+
+# Every provider's finish reasons and statuses, in their plain spelling. Any other is a normal end.
+_ENDINGS: dict[Ending, re.Pattern[str]] = {
+    "cut_off": re.compile(r".*length|max.*tokens|.*limit|.*exceeded|pauseturn|incomplete|inprogress|truncated"),
+    "filtered": re.compile(
+        r"contentfilter.*|sensitive|refusal|guardrailintervened|.*safety|.*recitation|block.*|.*prohibitedcontent|spii"
+    ),
+    "failed": re.compile(
+        r".*error.*|abort.*|fail.*|cancel.*|timed?out|expired|interrupted|malformed.*|unexpectedtoolcall"
+        r"|toomanytoolcalls|insufficientsystemresource"
+    ),
+}
+_REASON_KEYS = ("finishreason", "stopreason", "donereason", "nativefinishreason", "status")
+_TURN_ERROR_KEYS = ("error", "errors", "errormessage", "errortext", "errorcode", "iserror", "exception")
 _ERROR_KEYS = frozenset(
-    ("error", "errors", "err", "errormessage", "errormsg", "errmsg", "errortext", "errorcode", "errcode", "errortype")
-) | {"iserror", "haserror", "exception", "traceback", "failed", "failure", "parseerror"}
+    (*_TURN_ERROR_KEYS, "err", "errormsg", "errmsg", "errcode", "errortype", "haserror", "traceback", "failed")
+) | {"failure", "parseerror", "toolerror"}
 _SUCCESS_KEYS = frozenset(("success", "successful", "succeeded", "issuccess", "ok"))
 _STATUS_KEYS = frozenset(("status", "state", "outcome", "result"))
 _CODE_KEYS = frozenset(("status", "statuscode", "httpstatus", "httpstatuscode"))
@@ -31,13 +44,33 @@ _ERROR_TEXT = re.compile(
     )""",
     re.VERBOSE,
 )
-_LONGEST_LITERAL = 20_000
 
 
-@lru_cache(maxsize=4096)
-def plain_key(key: Any) -> str:
-    """One spelling of `tool_calls`, `toolCalls` and `Tool calls`."""
-    return re.sub(r"[\s_-]", "", str(key)).lower()
+def ending_of(reason: Any) -> Ending:
+    """What a finish reason means, whichever provider gave it."""
+    reason = getattr(reason, "value", reason)  # of an SDK's enum
+    if not isinstance(reason, str):
+        return "complete"
+    if reason in ("OTHER", "LANGUAGE"):  # Gemini's. The Vercel AI SDK's `other` is any reason that it does not know
+        return "failed"
+    plain = plain_key(reason[:60])
+    return next((ending for ending, words in _ENDINGS.items() if words.fullmatch(plain)), "complete")
+
+
+def why_broken(item: Mapping[str, Any]) -> Any:
+    """The error or the finish reason by which an agent's message, a response or a record did not end normally."""
+    keys = filled(item)
+    for key in _TURN_ERROR_KEYS:
+        if _is_set(error := keys.get(key)):
+            return "error" if error is True else error.get("message") or error if isinstance(error, Mapping) else error
+    for key in _REASON_KEYS:
+        if ending_of(keys.get(key)) != "complete":
+            return getattr(keys[key], "value", keys[key])
+    inner = (keys.get(key) for key in ("responsemetadata", "metadata", "generationinfo"))
+    reasons = (filled(found).get(key) for found in inner if isinstance(found, Mapping) for key in _REASON_KEYS[:3])
+    if isinstance(details := keys.get("responsemetadata"), Mapping) and details.get("status") == "incomplete":
+        return "incomplete"
+    return next((reason for reason in reasons if ending_of(reason) != "complete"), None)
 
 
 def error_in(item: Mapping[str, Any]) -> Any:
@@ -62,12 +95,15 @@ def has_failed(item: Mapping[str, Any], content: Any) -> bool:
 
 def shows_failure(content: Any) -> bool:
     """Only the top of a result counts: an error further down, as in a list of jobs, is what the tool found."""
+    content = structure_in(as_data(content))
     if isinstance(content, str):
         text = content.strip()
-        if text.startswith(("{", "[", '"')) and (value := _value_of(text)) is not text:
+        if text.startswith('"') and (value := parsed(text)) is not text:
             return shows_failure(value)
         return _ERROR_TEXT.match(text[:200]) is not None
     if isinstance(content, list):
+        if len(content) == 1 and isinstance(content[0], Mapping) and list(content[0]) == ["error"]:
+            return shows_failure(content[0])
         return any(shows_failure(part.get("text") or part.get("json")) for part in content if _is_part(part))
     if not isinstance(content, Mapping):
         return False
@@ -87,12 +123,3 @@ def _is_set(value: Any) -> bool:
     if isinstance(value, Mapping):
         return any(map(_is_set, value.values()))
     return value.strip().lower() not in _NO_ERROR if isinstance(value, str) else bool(value)
-
-
-def _value_of(text: str) -> Any:
-    """JSON, or what `str` makes of a dict, as many agents pass a result on."""
-    value = parsed(text)
-    if value is text and text.startswith("{'") and len(text) < _LONGEST_LITERAL:
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return ast.literal_eval(text)
-    return value

@@ -1,21 +1,18 @@
 """What a provider wraps its messages in: why they ended, and how many tokens they took."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from evalmatrix.errors import InputError
-from evalmatrix.messages.dialects import is_message
+from evalmatrix.messages.dialects import is_message, read_items
+from evalmatrix.messages.failures import Ending, ending_of, why_broken
+from evalmatrix.messages.model import Speaker
+from evalmatrix.messages.transcript import Transcript
+from evalmatrix.messages.values import as_data, filled, plain_key, structure_in
 
-Ending = Literal["complete", "cut_off", "filtered", "failed"]
-
-# Every provider's finish reasons. Any other is a normal end.
-_ENDINGS: dict[str, Ending] = {
-    **dict.fromkeys(("length", "model_length", "max_tokens", "model_context_window_exceeded"), "cut_off"),
-    **dict.fromkeys(("pause_turn", "incomplete"), "cut_off"),
-    **dict.fromkeys(("content_filter", "sensitive"), "filtered"),
-    **dict.fromkeys(("error", "abort", "network_error", "insufficient_system_resource", "failed"), "failed"),
-}
+# A response may repeat its request's settings.
+_SETTINGS = ("tools", "instructions", "text", "prompt", "request", "parsed")
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,12 +30,46 @@ class Response:
     finish_reason: Any = None  # the provider's own word
     usage: Usage | None = None
     model: Any = None
+    rest: Mapping[str, Any] = field(default_factory=dict)  # the keys beside the messages
+
+
+def transcript_of(responses: Iterable[Response], turn: int = 0, default_role: Speaker | None = None) -> Transcript:
+    """All that can be read of them. Its `check` and its `failure` tell whether that is the whole."""
+    transcript = Transcript(turn, default_role)
+    for response in responses:
+        read_items(response.items, transcript)
+        transcript.pass_over(response.rest)
+        if response.ending != "complete":
+            transcript.fail(response.finish_reason or response.ending)
+    transcript.end_stream()
+    return transcript
+
+
+def read_words(text: str) -> Response:
+    """An agent's text, which may be a response or its messages, written out as JSON."""
+    data = structure_in(text)
+    if isinstance(data, list) and data and all(map(is_message, data)) and any(map(_is_plainly_message, data)):
+        return Response(data)
+    if isinstance(data, Mapping):
+        first = next(iter(_listed(data.get("choices") or data.get("candidates"))), None)
+        is_wrapped = isinstance(first, Mapping) and ("message" in first or is_message(first))
+        if (is_wrapped or _is_plainly_message(data)) and (response := read_response(data)):
+            return response
+    return Response([{"role": "assistant", "content": text}])
+
+
+def _is_plainly_message(item: Mapping[str, Any]) -> bool:
+    """As opposed to structured output that happens to have a `role` or a `content`."""
+    speaks = item.get("role") in ("assistant", "model") or item.get("type") == "ai"
+    return (speaks and bool(item.keys() & {"content", "parts"})) or bool(item.get("tool_calls"))
 
 
 def read_response(body: Any) -> Response | None:
     """A response or a bare message. None if it is neither."""
     if not isinstance(body, Mapping) or (response := _unwrap(body)) is None:
         return None
+    if response.ending == "complete" and not is_message(body) and (cause := why_broken(body)):
+        response.ending, response.finish_reason = "failed" if (end := ending_of(cause)) == "complete" else end, cause
     response.usage, response.model = read_usage(body.get("usage")), body.get("model")
     return response
 
@@ -47,11 +78,12 @@ def _unwrap(body: Mapping[str, Any]) -> Response | None:
     """A new provider's response is one more case."""
     match body:
         case {"choices": [{"message": Mapping() as message} as choice, *_]}:  # OpenAI's chat completion
-            reason = choice.get("finish_reason")
+            reason = choice.get("finish_reason") or choice.get("stop_reason")
             if reason == "stop":  # which litellm also makes of a failure
                 reason = (choice.get("provider_specific_fields") or {}).get("native_finish_reason")
-            return _ended([{"role": "assistant", **message}], reason)
-        case {"choices": choices} if choices or "content" not in body:
+            rest = _without(body, "choices") | _without(choice, "message")
+            return _ended([{"role": "assistant", **message}], "error" if choice.get("error") else reason, rest)
+        case {"choices": choices} if choices or not body.keys() & {"content", "error"}:
             raise InputError(
                 "the response has no `message` under `choices`; streamed chunks are not supported, "
                 "so a generator must yield the chunk's text"
@@ -60,16 +92,40 @@ def _unwrap(body: Mapping[str, Any]) -> Response | None:
             return _ended([body], body.get("stop_reason"))
         case {"output": list() as items}:  # OpenAI's Responses API
             status = body.get("status")
-            return Response(items, "complete" if status in (None, "completed") else _ending(status, "cut_off"), status)
+            return Response(
+                items, "cut_off" if status == "queued" else ending_of(status), status, rest=_without(body, "output")
+            )
         case {"message": {"role": _} as message} | {"output": {"message": {"role": _} as message}}:  # Ollama, Bedrock
-            return _ended([message], body.get("done_reason") or body.get("stopReason"))
-        case _ if body.keys() & {"content", "tool_calls"}:
-            return _ended([{"role": "assistant", **body}], "error" if body.get("error") else None)
+            return Response([message], rest=_without(body, "message", "output"))
+        case _ if "candidates" in body or "promptfeedback" in filled(body):
+            return _from_gemini(body)
+        case {"response": {"messages": list() as items}}:  # the Vercel AI SDK's result
+            return Response(items, rest=_without(body, "response"))
+        case {"text": str() as text, "finishReason": _} if "content" not in body:
+            return Response([{"role": "assistant", **body, "text": text}])
+        case _ if {"content", "parts", "toolcalls"}.intersection(map(plain_key, body)):
+            return Response([{"role": "assistant", **body}])
         case {"error": error} if error:
-            return _ended([], "error")
-        case _ if body.keys() & {"messages", "candidates"}:
+            return Response([], "failed", why_broken(body), rest=body)
+        case {"messages": _}:
             raise InputError("the response is in a shape that is not supported: give its messages as a list")
     return None
+
+
+def _from_gemini(body: Mapping[str, Any]) -> Response:
+    keys = filled(body)
+    if not (candidates := _listed(keys.get("candidates"))) or not isinstance(candidates[0], Mapping):
+        return Response([], "filtered", "the response has no candidate")
+    candidate = filled(candidates[0])
+    # The Python SDK runs tools itself, and lists them after the request's own messages.
+    items: list[Any] = []
+    for item in _listed(keys.get("automaticfunctioncallinghistory")):
+        is_asked = item.get("role") == "user" and any(part.get("text") for part in item.get("parts") or [])
+        items = [] if is_asked else [*items, item]
+    if content := candidate.get("content"):
+        items.append({"parts": [], **content, "role": "assistant"})
+    rest = _without(keys, "candidates", "automaticfunctioncallinghistory")
+    return _ended(items, getattr(reason := candidate.get("finishreason"), "value", reason), rest)
 
 
 def choice_message(body: Any) -> Mapping[str, Any]:
@@ -95,12 +151,16 @@ def read_usage(usage: Any) -> Usage | None:
     return Usage(tokens_in, min(cached, tokens_in), tokens_out, cost) if tokens_in or tokens_out else None
 
 
-def _ended(items: list[Any], reason: Any) -> Response:
-    return Response(items, _ending(reason, "complete"), reason)
+def _ended(items: list[Any], reason: Any, rest: Mapping[str, Any] | None = None) -> Response:
+    return Response(items, ending_of(reason), reason, rest=rest or {})
 
 
-def _ending(reason: Any, otherwise: Ending) -> Ending:
-    return _ENDINGS.get(str(reason), otherwise)
+def _without(body: Mapping[str, Any], *read: str) -> dict[str, Any]:
+    return {key: value for key, value in body.items() if key not in read and key not in _SETTINGS}
+
+
+def _listed(value: Any) -> list[Any]:
+    return [as_data(item) for item in value] if isinstance(value, list) else []
 
 
 def _count(value: Any) -> int:

@@ -1,0 +1,162 @@
+"""Puts the rows of a log into their conversations, in order, where each row is one message or one turn."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from itertools import groupby
+from typing import Any
+
+from evalmatrix.errors import InputError
+from evalmatrix.files.exchanges import INPUT_KEYS, OUTPUT_KEYS, first, history_key
+from evalmatrix.files.locations import Location
+from evalmatrix.messages.dialects import is_message, speaker_of
+from evalmatrix.messages.values import plain_key, structure_in
+
+Row = tuple[Location, Any]
+
+TASK_KEYS = ("task_id", "task", "scenario")
+SESSION_KEYS = ("conversation_id", "session_id", "thread_id")
+_LABELS = (*TASK_KEYS, "trial", "agent")  # these part rows too, where every row has them
+_OUTCOMES = ("reward", "goal", "finished")
+
+# These are matched against plain keys.
+_SESSION = re.compile(r"(conversation|conv|convo|session|thread|chat|dialog|dialogue)(id|uuid|key|no|number)?")
+_TIME = re.compile(r"date|(message|event)?(timestamp|datetime|time|ts)(utc|ms)?|(created?|sent)(at|on|time)?")
+_COUNTER = re.compile(
+    r"(turn|message|msg|step)(index|idx|number|no|num|order)|turn(id)?|seq(uence)?(no|number)?|step|position|index"
+)
+_DAYS = ("%m/%d/%Y", "%d/%m/%Y", "%d.%m.%Y", "%Y/%m/%d", "%m/%d/%y", "%d/%m/%y", "%d-%m-%Y", "%b %d %Y", "%d %b %Y", "")
+_CLOCKS = ("%H:%M:%S", "%H:%M", "%H:%M:%S.%f", "%I:%M:%S %p", "%I:%M %p", "")
+_DAY = 86_400
+
+
+def grouped(rows: list[Row]) -> list[tuple[Location, list[Any]]]:
+    """For each conversation, where it starts and the records of its turns."""
+    if rows and _is_message_row(rows[0][1]):
+        for location, row in rows:
+            if not isinstance(row, dict) or history_key(row):
+                raise InputError(f"{location}: expected one message, as in the rows above")
+        return [(group[0][0], [_as_record(group)]) for group in _conversations(rows)]
+    if all(_is_turn_row(row) for _, row in rows) and _session_keys(rows):
+        return [(group[0][0], [row for _, row in group]) for group in _conversations(rows)]
+    return [(location, [row]) for location, row in rows]
+
+
+def _is_message_row(row: Any) -> bool:
+    return is_message(row) and first(row, INPUT_KEYS[:4]) is None and not history_key(row)
+
+
+def _is_turn_row(row: Any) -> bool:
+    """One question with its answer. A row whose input is a list of messages holds the earlier turns already."""
+    if not isinstance(row, dict) or history_key(row) or row.keys() & {"history", "chat_history"}:
+        return False
+    return isinstance(structure_in(first(row, INPUT_KEYS)), str) and bool(row.keys() & set(OUTPUT_KEYS))
+
+
+def _columns(rows: Sequence[Row]) -> list[str]:
+    return list(dict.fromkeys(key for _, row in rows for key, value in row.items() if value not in (None, "")))
+
+
+def _is_full(rows: Sequence[Row], key: str) -> bool:
+    return all(row.get(key) not in (None, "") for _, row in rows)
+
+
+def _session_keys(rows: Sequence[Row]) -> list[str]:
+    return [key for key in _columns(rows) if _SESSION.fullmatch(plain_key(key))]
+
+
+def _parted(rows: Sequence[Row], keys: Sequence[str]) -> list[list[Row]]:
+    keys = [key for key in keys if _is_full(rows, key)]
+    groups: dict[tuple[str, ...], list[Row]] = {}
+    for location, row in rows:
+        groups.setdefault(tuple(str(row[key]) for key in keys), []).append((location, row))
+    return list(groups.values())
+
+
+def _conversations(rows: list[Row]) -> list[list[Row]]:
+    sessions = _session_keys(rows)
+    parting = sessions or [key for key in _columns(rows) if key in TASK_KEYS]
+    if parting and not any(_is_full(rows, key) for key in parting):
+        location = next(location for location, row in rows if row.get(parting[0]) in (None, ""))
+        raise InputError(f"{location}: `{parting[0]}` is empty, so the row belongs to no conversation")
+    groups = [group for session in _parted(rows, sessions) for group in _parted(session, _LABELS)]
+    for group in groups if not sessions else ():
+        _refuse_unclear_sessions(group)
+    return [_in_order(group) for group in groups]
+
+
+def _refuse_unclear_sessions(rows: list[Row]) -> None:
+    """A value that some rows share may or may not part one conversation from the next."""
+    for key in _columns(rows):
+        plain = plain_key(key)
+        if _TIME.fullmatch(plain) or _COUNTER.fullmatch(plain) or re.search("call|tool|invocation|^content$", plain):
+            continue
+        parts = _parted(rows, [key])
+        is_id = key == "id" or key.endswith(("_id", "Id"))
+        has_both = all({"user", "assistant"} <= {speaker_of(row) for _, row in part} for part in parts)
+        if 1 < len(parts) < len(rows) and (is_id or has_both):
+            raise InputError(
+                f"{rows[0][0].file}: if {key!r} tells conversations apart, name it `conversation_id`; if not, remove it"
+            )
+
+
+def _as_record(rows: list[Row]) -> dict[str, Any]:
+    labels = {key: row[key] for _, row in rows for key in (*_LABELS, *_OUTCOMES) if row.get(key) not in (None, "")}
+    name = next((rows[0][1][key] for key in _session_keys(rows) if _is_full(rows, key)), None)
+    return labels | {"conversation_id": name, "messages": [row for _, row in rows]}
+
+
+def _in_order(rows: list[Row]) -> list[Row]:
+    """By the columns of times and of turn numbers, and as they stand where those are equal."""
+    columns = _columns(rows) if len(rows) > 1 else []
+    times = sorted((key for key in columns if _TIME.fullmatch(plain_key(key))), key=lambda key: key != "date")
+    found = {key: _times(rows, key) for key in times}
+    found |= {key: _counts(rows, key) for key in columns if _COUNTER.fullmatch(plain_key(key))}
+    if not (usable := [values for values in found.values() if values]):
+        if times and speaker_of(rows[0][1]) == "assistant" and speaker_of(rows[-1][1]) == "user":
+            raise InputError(f"{rows[0][0]}: the rows may be newest first. Write `{times[0]}` as 2026-03-01T09:00:00")
+        return rows
+    ranks = list(zip(*usable, strict=True))
+    order = sorted(range(len(rows)), key=ranks.__getitem__)
+    if ranks == sorted(ranks, reverse=True):
+        # Rows of one moment are newest first too, if that puts the user's words before the answer.
+        ties = [[speaker_of(rows[index][1]) for index in tie] for _, tie in groupby(order, ranks.__getitem__)]
+        is_backwards = any(tie[0] != "user" and tie[-1] == "user" for tie in ties)
+        if (is_backwards and len(ties) > 1) or not any(map(speaker_of, (row for _, row in rows))):
+            return rows[::-1] if len(ties) > 1 else rows
+    elif ranks != sorted(ranks):
+        asked = [rank for rank, (_, row) in zip(ranks, rows, strict=True) if speaker_of(row) in ("user", None)]
+        if len(set(asked)) < len(asked):
+            key = next(key for key, values in found.items() if values)
+            raise InputError(f"{rows[0][0]}: `{key}` starts again. Give each conversation its own `conversation_id`")
+    return [rows[index] for index in order]
+
+
+def _counts(rows: list[Row], key: str) -> list[float] | None:
+    try:
+        return [float(row[key]) for _, row in rows]
+    except (KeyError, TypeError, ValueError, OverflowError):
+        return None
+
+
+def _times(rows: list[Row], key: str) -> list[float] | None:
+    """None if they are not all moments."""
+    if numbers := _counts(rows, key):
+        return numbers if plain_key(key) != "time" or min(numbers) > 1e8 else None  # a small `time` is a duration
+    texts = [" ".join(str(row.get(key)).replace(",", " ").split()) for _, row in rows]
+    with suppress(ValueError):
+        return [_seconds(datetime.fromisoformat(text.removesuffix(" UTC"))) for text in texts]
+    readings = []
+    for form in (f"{day} {clock}".strip() for day in _DAYS for clock in _CLOCKS):
+        with suppress(ValueError):
+            readings.append([_seconds(datetime.strptime(text, form)) for text in texts])
+    # Of day first and month first, the reading that keeps a conversation together.
+    moments = min(readings, key=lambda found: max(found) - min(found), default=None)
+    if moments and max(moments) < 0 and max(moments) - min(moments) > _DAY / 2:  # times of day, across midnight
+        return [moment + _DAY * (moment % _DAY < _DAY / 2) for moment in moments]
+    return moments
+
+
+def _seconds(moment: datetime) -> float:
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()

@@ -1,0 +1,155 @@
+"""Finds tool calls and speech among the keys that no dialect reads, so that none is passed over as metadata."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from evalmatrix.messages.calls import ReportedCall, read_fragment
+from evalmatrix.messages.model import Message
+from evalmatrix.messages.reasoning import spoken
+from evalmatrix.messages.values import as_data, filled, is_empty, plain_key, structure_in
+
+# All of these are matched against plain keys.
+_CALL_KEY = re.compile(
+    r".*(tool|function|plugin|mcp|api)s?(call|use|invocation|execution|result|output|request|run|trace|event|response)s?"
+    r"(json|list|made|log|chunks)?|.*(tool|function)s?(called|used|invoked|executed)"
+    r"|(called|used|invoked|executed)(tool|function)s?|intermediatesteps|toolname"
+)
+_CALL_KEY_AT_TOP = re.compile(r"tools?|function(name)?|calls?|invocations?|actions?(taken)?|tool(args|arguments|input)")
+_CALL_TYPE = re.compile(r"tool|.*(tool|function)(call|use|invocation|result)|mcpapprovalrequest")
+_SPEECH_KEY = re.compile(
+    r"(agent|bot|assistant|ai|model|llm|final|second|next|followup|output|spoken|display|extra|additional|user)?"
+    r"(reply|replies|response|output|message|answer|text|content|completion|utterance|speech|says|said|parts)s?"
+    r"(text)?\d*|body|transcript|followup|assistant|question|query|prompt|input"
+)
+# What should or could have happened, counts, and reasoning.
+_OTHER_KEY = re.compile(
+    r"(expected|reference|gold|groundtruth|ideal|target|available|allowed|suggested|max|num|reasoning|thinking).*"
+    r"|.*(usage|usagemetadata|definitions|schema)|toolchoice|toolconfig|criteria|logprobs"
+)
+_NOTHING = re.compile(r"[\d.,\s-]*|true|false|none|null|nan|n/a|no|auto", re.IGNORECASE)
+_CALL_IN_TEXT = re.compile(r"<tool_call>\s*[{\[<]|<function_calls>\s*<|<function=\w+>|\[TOOL_CALLS\]\s*[\[\w]")
+_MESSAGE_IN_TEXT = re.compile(
+    r"""\s*\[?\s*\{\s*["'](role["']:\s*["'](assistant|user)|tool_calls|choices["']:\s*\[\{)"""
+)
+
+
+def holds_messages(text: str) -> bool:
+    """Whether what would count as words is a message or a call, written out."""
+    if _CALL_IN_TEXT.search(text):
+        return True
+    data = structure_in(text)
+    if isinstance(data, str):
+        return _MESSAGE_IN_TEXT.match(text) is not None
+    return any(Unread([]).calls(data, "its text"))
+
+
+class Unread:
+    """Looks for what the messages lack. A copy of a call or of words that they hold is no loss."""
+
+    def __init__(self, messages: Sequence[Message]) -> None:
+        self._messages = messages
+
+    def first_in(self, rest: Mapping[str, Any]) -> str | None:
+        """Names the first of a message's or a record's other keys that looks like calls or speech."""
+        if _has_call_type(rest) and not self._is_known(rest):
+            return f"`type: {rest.get('type')}` looks like a tool call"
+        for key, value in rest.items():
+            if _OTHER_KEY.fullmatch(plain := plain_key(key)) or _is_nothing(value := structure_in(as_data(value))):
+                continue
+            if _CALL_KEY_AT_TOP.fullmatch(plain) and not self._is_harmless(value):
+                return f"`{key}` looks like tool calls"
+            for path in self.calls({key: value}, ""):
+                return f"`{path}` looks like tool calls"
+            if not all(map(self._was_said, _speech(value, is_speech=bool(_SPEECH_KEY.fullmatch(plain))))):
+                return f"`{key}` looks like speech"
+        return None
+
+    def calls(self, data: Any, path: str, *, listed: bool = False) -> Iterator[str]:
+        """The paths of calls, told by their shape or by the key that holds them."""
+        data = structure_in(as_data(data))
+        if isinstance(data, list | tuple):
+            for item in data:
+                yield from self.calls(item, path, listed=True)
+        elif isinstance(data, Mapping) and path and _is_call(data, listed):
+            if not self._is_known(data):
+                yield path
+        elif isinstance(data, Mapping):
+            for key, value in data.items():
+                if _OTHER_KEY.fullmatch(plain := plain_key(key)) or _is_nothing(value := structure_in(value)):
+                    continue
+                inner = f"{path}.{key}".lstrip(".")
+                if not _CALL_KEY.fullmatch(plain):
+                    yield from self.calls(value, inner)
+                elif not self._is_harmless(value):
+                    yield inner
+
+    def _is_harmless(self, value: Any) -> bool:
+        """Repeats of calls that were read, or the definitions of tools."""
+        items = map(as_data, value if isinstance(value, list | tuple) else [value])
+        return all(self._is_known(item) or _is_definition(item) for item in items)
+
+    def _is_known(self, item: Any) -> bool:
+        call = read_fragment(item) if isinstance(item, Mapping) else ReportedCall(None, item, None)
+        return any(
+            call.repeats(ReportedCall(read.id, read.name, read.arguments))
+            for message in self._messages
+            for read in message.tool_calls
+        )
+
+    def _was_said(self, text: str) -> bool:
+        return _is_nothing(text) or "".join(spoken(text)[0].split()) in self._words
+
+    @cached_property
+    def _words(self) -> str:
+        return "".join("".join(message.content.split()) for message in self._messages)
+
+
+def _is_nothing(value: Any) -> bool:
+    if isinstance(value, str):
+        return _NOTHING.fullmatch(value) is not None
+    return is_empty(value) or isinstance(value, int | float)
+
+
+def _has_call_type(item: Mapping[str, Any]) -> bool:
+    kinds = (item.get(key) for key in ("type", "run_type", "kind", "event", "message_type"))
+    return any(isinstance(kind, str) and _CALL_TYPE.fullmatch(plain_key(kind[:60])) for kind in kinds)
+
+
+def _is_call(item: Mapping[str, Any], listed: bool) -> bool:
+    """A name with `params` may also be a model with its settings, but not in a list."""
+    if _is_definition(item):
+        return False
+    call, keys = read_fragment(item), set(map(plain_key, item))
+    if _has_call_type(item) or {"action", "actioninput"} <= keys or (listed and keys & {"tool", "toolname"}):
+        return True
+    if listed and "action" in keys and (call.arguments is not None or call.result):
+        return True
+    is_plain = listed or keys & {"arguments", "args", "tool", "toolname", "function"}
+    return bool(isinstance(call.name, str) and call.arguments is not None and is_plain)
+
+
+def _is_definition(item: Any) -> bool:
+    if not isinstance(item, Mapping):
+        return False
+    keys = filled(item["function"] if isinstance(item.get("function"), Mapping) else item)
+    if keys.keys() & {"arguments", "args", "input", "result", "output"}:
+        return False
+    schema = keys.get("parameters")
+    is_schema = isinstance(schema, Mapping) and ("properties" in schema or schema.get("type") == "object")
+    return is_schema or bool(keys.keys() & {"description", "inputschema", "toolspec", "functiondeclarations"})
+
+
+def _speech(data: Any, *, is_speech: bool) -> Iterator[str]:
+    """The texts under a key that is named for speech, and in an agent's messages wherever they are."""
+    data = as_data(data)
+    if isinstance(data, str) and is_speech:
+        yield data
+    elif isinstance(data, list | tuple):
+        for item in data:
+            yield from _speech(item, is_speech=is_speech)
+    elif isinstance(data, Mapping) and not (data.get("thought") or _OTHER_KEY.fullmatch(str(data.get("type")))):
+        speaks = is_speech or any(data.get(key) in ("assistant", "ai", "bot") for key in ("role", "type", "sender"))
+        for key, value in data.items():
+            yield from _speech(value, is_speech=speaks and bool(_SPEECH_KEY.fullmatch(plain_key(key))))
