@@ -196,7 +196,8 @@ def test_a_table_says_in_words_whether_a_conversation_finished(load):
 
 
 def test_a_table_marks_a_failed_result_in_its_error_column(load):
-    rows = "role,content,error\nuser,Hi,\ntool,a,FALSE\ntool,b,\ntool,c,timed out\nassistant,Done,"
+    asked = f'assistant,,,"{json.dumps([{"name": "find"}] * 3).replace(chr(34), chr(34) * 2)}"'
+    rows = f"role,content,error,tool_calls\nuser,Hi,\n{asked}\ntool,a,FALSE\ntool,b,\ntool,c,timed out\nassistant,Done,"
     assert [m.is_error for m in load(rows, "t.csv")[0].messages if m.role == "tool"] == [False, False, True]
 
 
@@ -224,11 +225,11 @@ def test_different_conversations_never_share_an_identity(load, tmp_path):
     ("bad", "told"),
     [
         ('{"messages": [', "line 2: not valid JSON"),
-        ('{"messages": [{"role": "assistant", "content": "x", "toolCalls": [{}]}]}', "belong under `tool_calls`"),
+        ('{"messages": [{"role": "assistant", "content": "x", "toolCalls": [{}]}]}', "needs a function name"),
         ('{"text": "x"}', "line 2: expected a conversation"),
         ('{"messages": [{"content": "x"}]}', "line 2: a message needs a `role`"),
-        ('{"messages": [{"role": "assistant", "content": [{"toolUse": {}}]}]}', "needs a `type`"),
-        ('{"messages": [{"role": "assistant", "content": [{"type": "tool-call"}]}]}', "'tool-call' is not supported"),
+        ('{"messages": [{"role": "assistant", "content": [{"toolUse": {}}]}]}', "needs a function name"),
+        ('{"messages": [{"role": "assistant", "content": [{"type": "tool-call"}]}]}', "needs a function name"),
         ('{"conversations": [{"from": "function_call", "value": "{"}]}', "a tool call is not valid JSON"),
         ('{"input": "a", "output": "b", "reward": "high"}', "`reward` must be a number"),
         ('{"task": "t", "trial": 0, "input": "a", "output": "b"}', "trial 0 of 't' is in the file twice"),

@@ -13,7 +13,12 @@ from evalmatrix.agents.framework import FrameworkAdapter, FrameworkConnection
 from evalmatrix.agents.reply import said, tool_result, value_text
 from evalmatrix.errors import InputError
 from evalmatrix.messages import Chat
-from evalmatrix.messages.calls import ReportedCall, ReportedResult
+from evalmatrix.messages.calls import ReportedCall, ReportedResult, call_id
+from evalmatrix.messages.content import is_result
+from evalmatrix.messages.failures import why_broken
+from evalmatrix.text import parsed
+
+_ANSWER_KEYS = ("output", "answer", "response", "final_answer")
 
 
 class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
@@ -57,10 +62,32 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
             elif isinstance(message, AIMessage):
                 calls = [call for call in (*message.tool_calls, *message.invalid_tool_calls) if call["name"]]
                 steps = [self._call(self._id_of(call), call["name"], call["args"]) for call in calls]
-                if final and steps:
-                    steps[0]["content"] = str(message.text)
-                elif final and message.text:
-                    self._steps.append(said(str(message.text)))
+                if final:
+                    self._say(message, steps[0] if steps else None)
+            elif final and getattr(message, "role", None) in ("assistant", "ai"):
+                self._steps.append({"role": "assistant", "content": message.content})
+
+    def add_answer(self, messages: list[Any], changed: dict[str, Any]) -> None:
+        """Takes an answer that is no AIMessage: structured output, or whatever else the run ended on."""
+        last: Any = messages[-1] if messages else None
+        words = str(last.text) if isinstance(last, AIMessage) or getattr(last, "role", None) == "assistant" else None
+        keys = ("structured_response",) if words else ("structured_response", *_ANSWER_KEYS)
+        if (answer := next((changed[key] for key in keys if changed.get(key) is not None), None)) is not None:
+            if parsed(value_text(answer)) != parsed(words or ""):
+                self._steps.append(said(answer))
+        elif last is not None and words is None and last.type != "system":
+            self._steps.append(said(str(last.text) or last.content))
+
+    def _say(self, message: Any, step: Chat | None) -> None:
+        """The content goes to the reader whole, since it may hold tools that the provider ran."""
+        if step is None:
+            self._steps.append(step := said(""))
+        content = message.content
+        if isinstance(content, list):
+            content = [p for p in content if isinstance(p, str) or is_result(p) or call_id(p) not in self._calls]
+        step["content"], step["refusal"] = content, message.additional_kwargs.get("refusal")
+        step["tool_outputs"] = message.additional_kwargs.get("tool_outputs")
+        step["error"] = why_broken({"response_metadata": message.response_metadata})
 
     def steps(self) -> list[Chat | ReportedResult]:
         return list(self._steps)
@@ -91,28 +118,37 @@ class _Connection(FrameworkConnection):
         ids = {"thread_id": self.session.id, "session_id": self.session.id}
         config = {"callbacks": [self._recorder], "configurable": ids}
         run = self._run_graph if _is_graph(self.adapter.agent) else self._run_chain
-        self._recorder.see(await run(HumanMessage(text), config), final=True)
+        messages, changed = await run(HumanMessage(text), config)
+        self._recorder.see(messages, final=True)
+        self._recorder.add_answer(messages, changed)
 
     def take_steps(self) -> list[Any]:
         return self._recorder.steps()
 
-    async def _run_graph(self, asked: Any, config: dict[str, Any]) -> list[Any]:
+    async def _run_graph(self, asked: Any, config: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The turn's new messages, and the other keys of the state that it set."""
         graph = self.adapter.agent
         # A checkpointer holds the state under the thread's id. Without one, we carry it from turn to turn.
         given = {"messages": [asked]} if graph.checkpointer else _with(self._state, asked)
         context = {} if self.instance is None else {"context": self.instance}
         old: dict[Any, Any] | None = None
         new: list[Any] = []
-        async for state in graph.astream(given, config, stream_mode="values", **context):
+        written: set[str] = set()
+        async for mode, state in graph.astream(given, config, stream_mode=["values", "updates"], **context):
             if "__interrupt__" in state:
                 raise AgentError("it waits at an interrupt, which a simulated user cannot answer")
+            if mode == "updates":
+                for update in state.values():
+                    parts = update if isinstance(update, list) else [update]
+                    written.update(key for part in parts if isinstance(part, dict) for key in part)
+                continue
             self._state, by_id = state, {getattr(m, "id", None) or id(m): m for m in state["messages"]}
             old = by_id if old is None else old  # the first state is the input
             new = convert_to_messages([message for key, message in by_id.items() if key not in old])
             self._recorder.see(new, final=False)
-        return new
+        return new, {key: self._state.get(key) for key in written}
 
-    async def _run_chain(self, asked: Any, config: dict[str, Any]) -> list[Any]:
+    async def _run_chain(self, asked: Any, config: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         chain, history = self.adapter.agent, self._state["messages"]
         forms = {
             "messages": {"messages": [*history, asked]},
@@ -120,6 +156,7 @@ class _Connection(FrameworkConnection):
             None: [*history, asked],
         }
         output = await chain.ainvoke(forms[self.adapter.takes], config)  # type: ignore[attr-defined]
+        changed = {"structured_response": output.get("structured_response")} if isinstance(output, dict) else {}
         if isinstance(output, dict):
             output = next((output[key] for key in ("messages", "output", "answer") if key in output), output)
         if not isinstance(output, list):
@@ -127,7 +164,7 @@ class _Connection(FrameworkConnection):
         known = {id(message) for message in (*history, asked)}
         new: list[Any] = convert_to_messages([message for message in output if id(message) not in known])
         self._state = {"messages": [*history, asked, *new]}
-        return new
+        return new, changed
 
 
 class LangChainAdapter(FrameworkAdapter):

@@ -4,6 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from agents import Agent, FunctionTool, Handoff, RunConfig, RunHooks, Runner
+from agents.exceptions import (
+    InputGuardrailTripwireTriggered,
+    OutputGuardrailTripwireTriggered,
+    ToolInputGuardrailTripwireTriggered,
+    ToolOutputGuardrailTripwireTriggered,
+)
 from agents.models import get_default_model
 
 from evalmatrix.agents.base import AgentError
@@ -11,8 +17,11 @@ from evalmatrix.agents.framework import FrameworkAdapter, FrameworkConnection
 from evalmatrix.agents.reply import said, tool_result
 from evalmatrix.messages.calls import read_responses_call
 
-# How the SDK answers the model for a tool that raised. It marks the result in no other way.
-_FAILED = "An error occurred while "
+_TRIPWIRES = (
+    *(InputGuardrailTripwireTriggered, OutputGuardrailTripwireTriggered),
+    *(ToolInputGuardrailTripwireTriggered, ToolOutputGuardrailTripwireTriggered),
+)
+_REFUSAL = "[refused: a guardrail stopped the reply]"
 
 
 class _Connection(FrameworkConnection):
@@ -23,25 +32,46 @@ class _Connection(FrameworkConnection):
 
     async def answer(self, text: str) -> None:
         recorder = _Recorder(self)
-        result = await Runner.run(
-            self._speaker,
-            [*self._history, {"role": "user", "content": text}],
-            context=self.instance,
-            hooks=recorder,
-            # By default every run is uploaded to OpenAI, whichever model it uses.
-            run_config=RunConfig(tracing_disabled=True),
-        )
+        asked = {"role": "user", "content": text}
+        try:
+            result = await Runner.run(
+                self._speaker,
+                [*self._history, asked],
+                context=self.instance,
+                hooks=recorder,
+                # By default every run is uploaded to OpenAI, whichever model it uses.
+                run_config=RunConfig(tracing_disabled=True),
+            )
+        except _TRIPWIRES as tripped:
+            self._refuse(tripped, asked, recorder)
+            return
         # What is left was used by agents that ran as tools, which the hooks do not reach.
         total = _tokens(result.context_wrapper.usage)
         self.count_tokens(None, *(max(used - seen, 0) for used, seen in zip(total, recorder.counted, strict=True)))
         if result.interruptions:
             raise AgentError("it waits for a tool call to be approved, which a simulated user cannot do")
         self._speaker, self._history = result.last_agent, result.to_input_list()
+        behaviors = [found.output.behavior for found in result.tool_input_guardrail_results]
+        rejections = [behavior["message"] for behavior in behaviors if behavior["type"] == "reject_content"]
         for item in result.new_items:
             if item.type in ("tool_call_output_item", "handoff_output_item"):
                 output = item.to_input_item()
-                recorder.result(output.get("call_id"), output.get("output"))
-        self.session.record(said(result.final_output))
+                recorder.result(output.get("call_id"), output.get("output"), failed=output.get("output") in rejections)
+        self.session.record(said(result.final_output, finish_reason=recorder.status))
+
+    def _refuse(self, tripped: Any, asked: dict[str, str], recorder: "_Recorder") -> None:
+        """A guardrail that trips is the agent's refusal. What its tools did stands, and the conversation goes on."""
+        has_run = isinstance(tripped, ToolOutputGuardrailTripwireTriggered)
+        for call_id in sorted(recorder.unanswered):
+            recorder.result(call_id, "(stopped by a guardrail)", failed=not has_run)
+        self.session.record(said(_REFUSAL))
+        if isinstance(tripped, InputGuardrailTripwireTriggered):
+            return  # kept in the history, the message would trip it on every later turn
+        done = [item.to_input_item() for item in tripped.run_data.new_items] if tripped.run_data else []
+        answered = {item.get("call_id") for item in done if item.get("type") == "function_call_output"}
+        calls = [item for item in done if item.get("call_id") in answered]
+        self._history += [asked, *calls, {"role": "assistant", "content": _REFUSAL}]
+        self._speaker = tripped.run_data.last_agent if tripped.run_data else self._speaker
 
 
 class _Recorder(RunHooks):  # type: ignore[misc]
@@ -50,26 +80,27 @@ class _Recorder(RunHooks):  # type: ignore[misc]
     def __init__(self, connection: _Connection) -> None:
         self._connection = connection
         self.counted = [0, 0, 0]
-        self._unanswered: set[str] = set()
+        self.status: Any = None  # of the model's last message
+        self.unanswered: set[str] = set()
 
     async def on_llm_end(self, context: Any, agent: Any, response: Any) -> None:
         tokens = _tokens(response.usage)
         self._connection.count_tokens(getattr(agent.model, "model", agent.model) or get_default_model(), *tokens)
         self.counted = [before + new for before, new in zip(self.counted, tokens, strict=True)]
         items = [item.model_dump(exclude_none=True, warnings=False) for item in response.output]
+        self.status = next((item.get("status") for item in reversed(items) if item["type"] == "message"), None)
         if calls := [read_responses_call(item) for item in items if item["type"].endswith("_call")]:
             parts = [part for item in items if item["type"] == "message" for part in item["content"]]
             goes_on = any(item["type"] == "function_call" for item in items)
             self._connection.session.record(said("".join(part.get("text", "") for part in parts if goes_on), calls))
-            self._unanswered.update(call.id for call in calls if not call.result)
+            self.unanswered.update(call.id for call in calls if not call.result)
 
     async def on_tool_end(self, context: Any, agent: Any, tool: Any, result: Any) -> None:
         self.result(getattr(context, "tool_call_id", None), result)
 
-    def result(self, call_id: Any, output: Any) -> None:
-        if call_id in self._unanswered:
-            self._unanswered.remove(call_id)
-            failed = isinstance(output, str) and output.startswith(_FAILED)
+    def result(self, call_id: Any, output: Any, *, failed: bool = False) -> None:
+        if call_id in self.unanswered:
+            self.unanswered.remove(call_id)
             self._connection.session.record(tool_result(call_id, output, failed=failed))
 
 

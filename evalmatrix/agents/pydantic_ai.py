@@ -37,7 +37,7 @@ class _Connection(FrameworkConnection):
             raise AgentError("it waits for a tool call to be approved or run, which a simulated user cannot do")
         self._history = run.result.all_messages()
         self._record_results(self._history[-1].parts)
-        self.session.record(said(run.result.output))
+        self.session.record(said(run.result.output, finish_reason=run.result.response.finish_reason))
 
     def _record_response(self, response: Any) -> None:
         """Final words wait for the run's end, since a validator may send them back."""

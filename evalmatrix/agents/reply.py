@@ -18,9 +18,10 @@ UNREADABLE = (AttributeError, LookupError, RecursionError, TypeError, ValueError
 _NO_RESULT = "(no result: the turn failed)"
 
 
-def said(words: Any, calls: Iterable[ReportedCall] = ()) -> Chat:
+def said(words: Any, calls: Iterable[ReportedCall] = (), *, finish_reason: Any = None) -> Chat:
     """A step for an adapter to record: the agent's words, which may be structured output, and its calls."""
-    return {"role": "assistant", "content": value_text(words), "tool_calls": list(calls)}
+    step = {"role": "assistant", "content": value_text(words), "tool_calls": list(calls)}
+    return step | {"finish_reason": finish_reason} if finish_reason else step
 
 
 def tool_result(call_id: Any, value: Any, *, failed: bool = False) -> ReportedResult:

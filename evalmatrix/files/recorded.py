@@ -15,6 +15,7 @@ from typing import Any
 
 import orjson
 
+from evalmatrix import json_text
 from evalmatrix.errors import InputError
 from evalmatrix.files.documents import (
     LINE_SUFFIXES,
@@ -55,6 +56,7 @@ class LoggedConversation:
     finished: bool = True  # it ended normally, so what it lacks did not happen
     agent: str | None = None  # only where the source holds more than one
     failure: str | None = None  # why the agent's last turn did not end normally
+    cost: float | None = None  # in dollars, if the record states it
 
 
 @host_restored()
@@ -150,7 +152,7 @@ def _typed_cells(row: dict[str, Any]) -> dict[str, Any]:
 
 def _parse(text: str, location: Location) -> Any:
     with suppress(orjson.JSONDecodeError):
-        return orjson.loads(text)
+        return json_text.loads(text)
     # The slower parser accepts what Python's own logs hold, such as NaN, and names the line of a real mistake.
     return parse_json(text, location)
 
@@ -175,8 +177,26 @@ def _conversation(record: Record, turns: list[Record], default_name: str) -> Log
         goal=None if goal is None else as_text(goal),
         finished=finished,
         agent=None if agent is None else as_text(agent),
+        cost=_cost(turns),
         failure=exchange.failure and f"a turn of the agent's did not end normally ({exchange.failure})",
     )
+
+
+def _cost(turns: list[Record]) -> float | None:
+    """None unless every turn states it. A cost that is no number of dollars is only a note."""
+    total = 0.0
+    for turn in turns:
+        holders = (
+            turn,
+            turn.get("usage"),
+            isinstance(response := turn.get("response"), dict) and response.get("usage"),
+        )
+        stated = (first(holder, ("cost", "total_cost", "cost_usd")) for holder in holders if isinstance(holder, dict))
+        try:
+            total += float(next(cost for cost in stated if cost is not None))
+        except (StopIteration, TypeError, ValueError, OverflowError):
+            return None
+    return total if 0 <= total < 1e9 else None
 
 
 def _number(record: dict[str, Any], key: str) -> float | None:

@@ -30,6 +30,7 @@ def from_tau2(results: dict[str, Any]) -> list[dict[str, Any]]:
             "reward": _at(run, "reward_info", "reward"),
             "goal": goals.get(str(run.get("task_id"))),
             "agent": _at(results, "info", "agent_info", "llm"),
+            "cost": _tau2_cost(run),
             "messages": _without_markers(_tau2_messages(run.get("messages"))),
             "finished": run.get("termination_reason") in ("user_stop", "agent_stop", "max_steps"),
         }
@@ -57,6 +58,11 @@ def _from_sample(sample: dict[str, Any], log: dict[str, Any]) -> dict[str, Any]:
         # The messages lack the calls of a sub-agent, and those that were compacted away.
         "events": [event for event in _mappings(sample.get("events") or [], "events") if event.get("event") == "tool"],
     }
+
+
+def _tau2_cost(run: dict[str, Any]) -> float | None:
+    agent, user = run.get("agent_cost"), run.get("user_cost") or 0
+    return agent + user if isinstance(agent, int | float) and isinstance(user, int | float) else None
 
 
 def _goal(task: dict[str, Any]) -> Any:

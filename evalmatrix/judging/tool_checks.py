@@ -8,8 +8,8 @@ from typing import Any
 from evalmatrix.judging.values import Comparison
 from evalmatrix.judging.verdict import Finding
 from evalmatrix.messages import Message, calls_with_results
-from evalmatrix.messages.failures import _value_of as value_of
 from evalmatrix.messages.failures import error_in, plain_key, shows_failure
+from evalmatrix.messages.values import structure_in as value_of
 from evalmatrix.spec.criterion import Check, Prior
 from evalmatrix.text import parsed, shorten
 

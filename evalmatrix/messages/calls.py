@@ -97,7 +97,7 @@ def read_result(item: Mapping[str, Any], content: Any = None) -> ReportedResult:
     if isinstance(content, Mapping) and "toolCallId" in item and isinstance(kind := content.get("type"), str):
         failed = kind.startswith("error-") or kind == "execution-denied"  # the Vercel AI SDK wraps each output
         content = content.get("value", content)
-    if content in (None, "") and (error := error_in(item)) is not True:
+    if content in (None, "") and (error := error_in(item)) not in (None, True):
         content = error
     return ReportedResult(content, failed or has_failed(item, content), _first(item, _LINK_KEYS), _name(item))
 
@@ -157,14 +157,9 @@ def read_fragment(item: Mapping[str, Any]) -> ReportedCall:
     for key in ("function", "custom"):
         if isinstance(inner := as_data(item.get(key)), Mapping):
             item = {**item, **inner}
-    result: ReportedResult | None = read_result(item)
-    if (
-        result
-        and not result.failed
-        and _first(item, _RESULT_KEYS) is None
-        and item.get("state") not in _ANSWERED_STATES
-    ):
-        result = None
+    outcome = read_result(item)
+    is_answered = outcome.failed or outcome.content is not None or item.get("state") in _ANSWERED_STATES
+    result = outcome if is_answered else None
     return ReportedCall(call_id(item), _name(item), _arguments(item), result)
 
 

@@ -25,14 +25,15 @@ class Broken:
     cause: Any
 
 
-Part = str | ReportedCall | ReportedResult | Broken | Mapping[str, Any]  # a mapping is the keys that were not read
+# A mapping is the keys that were not read, and None is the start of the model's next step.
+Part = str | ReportedCall | ReportedResult | Broken | Mapping[str, Any] | None
 
 # These are matched against plain types.
 _TEXT = re.compile(r"(input|output)?text|refusal")
 _CALL = re.compile(r".*(tooluse|toolcall|functioncall|toolinvocation)|function")
 _RESULT = re.compile(r".*(tool|function)(call)?(result|response|error)|.*calloutput")
 _SILENT = re.compile(
-    r"(redacted)?(thinking|reasoning|thought)(text|content|signature)?|stepstart|source(url|document)?|cachepoint"
+    r"(redacted)?(thinking|reasoning|thought)(text|content|signature)?|source(url|document)?|cachepoint"
     r"|compaction|mcplisttools|toolapproval(request|response)"
 )
 _MEDIA = re.compile(
@@ -95,6 +96,8 @@ def _read_typed(part: Mapping[str, Any], name: str) -> Iterator[Part]:
             yield {other: value for other, value in part.items() if other not in (key, "type", "citations")}
     elif _SILENT.fullmatch(kind):
         return
+    elif kind == "stepstart":
+        yield None
     elif _CALL.fullmatch(kind):
         yield read_call({**part, **inner} if isinstance(inner, Mapping) else part)
     elif _RESULT.fullmatch(kind):

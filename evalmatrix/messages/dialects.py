@@ -210,6 +210,8 @@ def _add_parts(role: Speaker, parts: list[Part], listed: list[ReportedCall], tra
     calls: list[ReportedCall] = []
     results: list[ReportedResult] = []
 
+    has_steps = None in parts  # the calls of one step were made at once
+
     def add_calls_and_results() -> None:
         if calls:
             transcript.add("assistant" if not words else role, "\n".join(words), calls)
@@ -224,7 +226,7 @@ def _add_parts(role: Speaker, parts: list[Part], listed: list[ReportedCall], tra
             if same := next(filter(part.repeats, listed), None):
                 listed.remove(same)
                 same.result = same.result or part.result
-            if results:  # it was made once they had come
+            if results or (calls and calls[-1].result and not has_steps):  # it was made once they had come
                 add_calls_and_results()
             calls.append(same or part)
         elif isinstance(part, ReportedResult):
@@ -233,11 +235,17 @@ def _add_parts(role: Speaker, parts: list[Part], listed: list[ReportedCall], tra
             transcript.fail(part.cause)
         elif isinstance(part, Mapping):
             transcript.pass_over(part)
+        elif part is None:
+            add_calls_and_results()
         elif part:
             if calls and (results or calls[-1].result):  # a tool that the provider ran: these words follow its result
                 add_calls_and_results()
             words.append(part)
-    calls += listed
+    if listed and not calls and all(call.result for call in listed):  # a trace of what led to the words
+        for call in listed:
+            transcript.add("assistant", calls=[call])
+    else:
+        calls += listed
     has_only_words = not listed and not any(isinstance(part, ReportedCall | ReportedResult) for part in parts)
     add_calls_and_results()
     if words or has_only_words:  # a user message that only carries results is no turn of the user's

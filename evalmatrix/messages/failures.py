@@ -7,11 +7,13 @@ from typing import Any, Literal
 from evalmatrix.messages.values import as_data, filled, plain_key, structure_in
 from evalmatrix.text import parsed
 
+__all__ = ["Ending", "ending_of", "error_in", "has_failed", "plain_key", "shows_failure", "why_broken"]  # TEMPORARY
+
 Ending = Literal["complete", "cut_off", "filtered", "failed"]
 
 # Every provider's finish reasons and statuses, in their plain spelling. Any other is a normal end.
 _ENDINGS: dict[Ending, re.Pattern[str]] = {
-    "cut_off": re.compile(r".*length|max.*tokens|.*limit|.*exceeded|pauseturn|incomplete|inprogress|truncated"),
+    "cut_off": re.compile(r".*length|max.*tokens|.*limit|.*exceeded|pauseturn|incomplete|inprogress|queued|truncated"),
     "filtered": re.compile(
         r"contentfilter.*|sensitive|refusal|guardrailintervened|.*safety|.*recitation|block.*|.*prohibitedcontent|spii"
     ),

@@ -9,6 +9,7 @@ _UP_TO_LAST_CLOSE = re.compile(rf".*{_CLOSE}", re.DOTALL | re.IGNORECASE)
 _UNCLOSED = re.compile(rf"{_OPEN}.*", re.DOTALL | re.IGNORECASE)
 _TAG = re.compile(rf"(?P<open>{_OPEN})|{_CLOSE}", re.IGNORECASE)
 _CLOSING_TAG = re.compile(rf"{_CLOSE}\s*", re.IGNORECASE)
+_END_OF_CHANNEL = re.compile(r"<\|(?:return|end)\|>\s*\Z")
 _SENTENCE_END = re.compile(r"(?:\A|[\n.!?。！？])[ \t]*\Z")
 _BEFORE_A_MENTION = " \t`'\"“‘(*:"
 
@@ -18,7 +19,7 @@ def without_reasoning(text: str) -> str:
     if _TAG.search(text):
         closed = _UP_TO_LAST_CLOSE.match(text)
         text = _UNCLOSED.sub("", text[closed.end() :] if closed else text)
-    return text.strip()
+    return _END_OF_CHANNEL.sub("", text).strip()
 
 
 def spoken(text: str) -> tuple[str, bool]:

@@ -144,6 +144,8 @@ def read_usage(usage: Any) -> Usage | None:
         return None
     tokens_in = _count(usage.get("prompt_tokens", usage.get("input_tokens")))
     tokens_out = _count(usage.get("completion_tokens", usage.get("output_tokens")))
+    if "prompt_tokens" in usage and tokens_in:  # some providers count reasoning only in the total
+        tokens_out = max(tokens_out, _count(usage.get("total_tokens")) - tokens_in)
     details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
     cached = _count(details.get("cached_tokens")) if isinstance(details, Mapping) else 0
     cost = usage.get("cost")

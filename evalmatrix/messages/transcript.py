@@ -1,6 +1,7 @@
 """A conversation while it is being read."""
 
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 from evalmatrix.errors import InputError
@@ -66,18 +67,14 @@ class Transcript:
                 earlier.content = f"{earlier.content}\n{text}".lstrip()
             return
         if not fitting:
-            fitting = [
-                call
-                for call in self._unanswered
-                if name in (None, call.name) and (not call_id or call.id in self._made_ids)
-            ]
+            unlinked = (call for call in self._unanswered if not call_id or call.id in self._made_ids)
+            fitting = [call for call in unlinked if name in (None, call.name)]
         if len(fitting) > 1:
-            recent = [
-                id(call) for message in self.messages if message.turn == self._turn for call in message.tool_calls
-            ]
+            this_turn = takewhile(lambda message: message.turn == self._turn, reversed(self.messages))
+            recent = {id(call) for message in this_turn for call in message.tool_calls}
             fitting = [call for call in fitting if id(call) in recent] or fitting
         if fitting:
-            self._unanswered.remove(fitting[0])
+            self._unanswered = [call for call in self._unanswered if call is not fitting[0]]
             call_id, name = fitting[0].id, fitting[0].name
         else:
             self.refuse(f"a tool result{f' ({name or call_id})' if name or call_id else ''} has no call")

@@ -31,7 +31,8 @@ _OTHER_KEY = re.compile(
 _NOTHING = re.compile(r"[\d.,\s-]*|true|false|none|null|nan|n/a|no|auto", re.IGNORECASE)
 _CALL_IN_TEXT = re.compile(r"<tool_call>\s*[{\[<]|<function_calls>\s*<|<function=\w+>|\[TOOL_CALLS\]\s*[\[\w]")
 _MESSAGE_IN_TEXT = re.compile(
-    r"""\s*\[?\s*\{\s*["'](role["']:\s*["'](assistant|user)|tool_calls|choices["']:\s*\[\{)"""
+    r"""\s*\[?\s*\{\s*["'](role["']:\s*["'](assistant|user)"""
+    r"""|tool_calls|choices["']:\s*\[\{)"""
 )
 
 
