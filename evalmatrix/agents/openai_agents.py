@@ -89,6 +89,8 @@ class _Recorder(RunHooks):  # type: ignore[misc]
         self.counted = [before + new for before, new in zip(self.counted, tokens, strict=True)]
         items = [item.model_dump(exclude_none=True, warnings=False) for item in response.output]
         self.status = next((item.get("status") for item in reversed(items) if item["type"] == "message"), None)
+        if tokens[2] and tokens[2] == agent.model_settings.max_tokens:  # the SDK drops a completion's finish reason
+            self.status = "length"
         if calls := [read_responses_call(item) for item in items if item["type"].endswith("_call")]:
             parts = [part for item in items if item["type"] == "message" for part in item["content"]]
             goes_on = any(item["type"] == "function_call" for item in items)

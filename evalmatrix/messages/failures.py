@@ -34,7 +34,7 @@ _CODE_KEYS = frozenset(("status", "statuscode", "httpstatus", "httpstatuscode"))
 _FAILED_STATUSES = frozenset(
     ("error", "errored", "failed", "failure", "fail", "outputerror", "outputdenied", "outcomefailed")
 ) | {"outcomedeadlineexceeded", "timeout", "timedout"}
-_NO_ERROR = frozenset(("", "false", "no", "n", "0", "none", "null", "nil", "ok", "success", "noerror", "n/a"))
+_NO_ERROR = frozenset(("", "false", "0", "none", "null", "nil", "ok", "success", "noerror", "n/a"))
 _WRAPPERS = ("result", "response", "output", "json", "structuredContent", "structured_content")
 _ERROR_TEXT = re.compile(
     r"""[\W_]{0,12}(?:
