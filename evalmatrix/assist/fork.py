@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from evalmatrix.agents.function import FunctionAdapter
 from evalmatrix.agents.load import load_adapter
 from evalmatrix.errors import InputError, suggest
+from evalmatrix.judging.redaction import Redactor
 from evalmatrix.records import Conversation
 from evalmatrix.spec.experiment import ExperimentSpec
 from evalmatrix.spec.matrix import Fork
@@ -13,6 +14,7 @@ from evalmatrix.spec.persona import CATEGORICAL_FIELDS
 from evalmatrix.spec.scenario import Scenario
 from evalmatrix.text import counted
 from evalmatrix.usercode.arguments import takes
+from evalmatrix.usercode.imports import resolve
 
 T = TypeVar("T")
 
@@ -23,7 +25,9 @@ def narrowed(stored: Conversation, experiment: ExperimentSpec, repeat: int) -> E
     if len(agents) > 1:
         agents = {stored.agent: _named(stored.agent, agents, "agent")}
     base = _named(stored.base_persona, {persona.name: persona for persona in experiment.personas}, "persona")
-    persona = base.varied(stored.persona, stored.traits | {name: getattr(stored, name) for name in CATEGORICAL_FIELDS})
+    persona = base.varied(
+        stored.persona, {"habits": []} | stored.traits | {name: getattr(stored, name) for name in CATEGORICAL_FIELDS}
+    )
     settings = {"variations": stored.variation + 1, "min_pass_rate": None}
     scenario = _scenario(stored, experiment).model_copy(update=settings | {"personas": None})
     cell = {"agents": agents, "personas": [persona], "sweep": {}, "scenarios": [scenario], "repeat": repeat}
@@ -79,12 +83,17 @@ def regression_of(stored: Conversation, experiment: ExperimentSpec) -> Scenario:
     for unused in ("first_message", "starting_emotion", "conversation_strategy", "max_turns", "variations", "personas"):
         changes[unused] = None
     if stored.verdict == "fail":
-        # An agent that no longer does wrong may ask a question that the script never answers.
-        kept = [c for c in scenario.criteria if c.type == "must_not_happen" or c.id in stored.rules_broken]
-        # Without them, the scenario would pass in any experiment that does not share these rules.
-        kept += [criterion for criterion in experiment.criteria if criterion.id in stored.rules_broken]
-        if gone := set(stored.rules_broken) - {criterion.id for criterion in kept}:
+        redactor = Redactor(resolve(experiment.redact, experiment.folder, "redact"))
+        by_stored_id = {
+            redactor.criterion_id(c.id, c.description): c for c in (*scenario.criteria, *experiment.criteria)
+        }
+        if gone := set(stored.rules_broken) - by_stored_id.keys():
             raise InputError(f"the experiment no longer has the criterion {min(gone)!r}, which the conversation broke")
+        broken = [by_stored_id[id_] for id_ in stored.rules_broken]
+        # An agent that no longer does wrong may ask a question that the script never answers.
+        kept = [c for c in scenario.criteria if c.type == "must_not_happen" or c in broken]
+        # Without them, the scenario would pass in any experiment that does not share these rules.
+        kept += [criterion for criterion in experiment.criteria if criterion in broken]
         changes |= {"criteria": kept, "min_pass_rate": None}
         if stored.rules_broken:
             changes |= {"goal": None, "goal_check": None, "control": False}

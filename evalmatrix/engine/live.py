@@ -13,7 +13,7 @@ from evalmatrix.engine.participants import Participants
 from evalmatrix.engine.provenance import code_digest, function_digests, new_run
 from evalmatrix.engine.resume import continued, run_to_resume
 from evalmatrix.engine.scheduler import Job
-from evalmatrix.engine.shards import own_cases
+from evalmatrix.engine.shards import own_cases, shard_numbers
 from evalmatrix.errors import InputError
 from evalmatrix.options import RunOptions
 from evalmatrix.records import Conversation, RunDetails
@@ -88,13 +88,14 @@ class LiveSource(Source):
         self.retry_agent_errors = options.get("retry_agent_errors", False)
         self._cluster = options.get("workers"), options.get("scheduler")
         self.limits = RunLimits(self.models, self.run, participants.agent_caps(), has_workers=any(self._cluster))
-        self._runner = CaseRunner(participants, self.run.run_id, self._record)
+        shards = shard_numbers(self.run.details.shard)[1]
+        self._runner = CaseRunner(participants, self.run.run_id, self._record, shards)
         self._start_workers = None
         if any(self._cluster):
             from evalmatrix.engine.cluster import ClusterRunner  # Dask
 
             scenarios = list(setup.scenarios.values())
-            self._runner = ClusterRunner(participants, scenarios, self.run.run_id, self._record, self.limits)
+            self._runner = ClusterRunner(participants, scenarios, self.run.run_id, self._record, self.limits, shards)
             self._start_workers = self._runner.started
 
     def rounds(self, outcomes: Outcomes) -> Iterator[Round]:

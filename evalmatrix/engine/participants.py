@@ -35,7 +35,7 @@ class Participants:
             for adapter in self.agents.values():
                 adapter.connect(self.models, scenarios, experiment.timeout)
             self._user = self._load_user() if any(not scenario.script for scenario in scenarios) else None
-            self.auditors = Auditors(self.models, experiment.judge_model, scenarios, experiment.redact)
+            self.auditors = Auditors(self.models, experiment.judge_model, scenarios, experiment.redact, self._tools)
         except InputError as error:
             raise InputError(f"{experiment.source}: {error}" if experiment.source else str(error)) from error
 
@@ -71,7 +71,7 @@ class Participants:
         if scenario.script or self._user is None:
             return ScriptedUser(scenario.script or [])
         if isinstance(self._user, Client):
-            return ModelUser(self._user, persona, scenario, self.experiment.traits, calls)
+            return ModelUser(self._user, persona, scenario, self.experiment.traits, calls, self.experiment.habits)
         return FunctionUser(self._user, persona, scenario, self.experiment.timeout)
 
     def _load_user(self) -> Client | Callable[..., Any]:

@@ -8,8 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import orjson
-
+from evalmatrix import json_text
 from evalmatrix.engine.case_runner import Sink
 from evalmatrix.engine.drive import Outcomes, Round, Source
 from evalmatrix.engine.limits import RunLimits, caps_of
@@ -93,7 +92,7 @@ class AuditSource(Source):
             if not judge and not criterion.check:
                 raise InputError(f"criterion {criterion.id!r} needs a judge: add --judge MODEL, or give it a `check`")
         self.models = Models(found.folder)
-        self.auditors = Auditors(self.models, judge, found.to_decide, found.options.redact)
+        self.auditors = Auditors(self.models, judge, found.to_decide, found.options.redact, found.resolved.get("tools"))
         given = found.options.model_dump(mode="json", fallback=name_of, exclude={"concurrency"})
         resolved = self.auditors.redactor.experiment(found.resolved)
         resolved = resolved | {key: mask_settings(value) for key, value in given.items() if value is not None}
@@ -179,7 +178,7 @@ def _from_file(path: Path, standards: Standards | None, options: JudgeOptions) -
 def _digest(logged: list[LoggedConversation]) -> str:
     digest = hashlib.sha256()
     for each in logged:
-        digest.update(orjson.dumps(each))
+        digest.update(json_text.dumps(each))
     return digest.hexdigest()[:16]
 
 

@@ -93,7 +93,7 @@ async def _audit(auditor: Auditor, finished: Conversation, turn_by_turn: bool) -
             auditor.add(messages)
             if turn_by_turn and turn:
                 await auditor.audit(caller, agent)
-        if finished.messages and (not turn_by_turn or auditor.ledger.has_holds):
+        if finished.messages and (not turn_by_turn or auditor.ledger.awaiting_the_end):
             await auditor.audit(caller, agent, final=finished.ending in NORMAL_ENDINGS)
     finally:
         caller.close()

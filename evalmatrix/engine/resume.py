@@ -82,5 +82,6 @@ def _is_played_again(unknown: Conversation, retry_agent_errors: bool) -> bool:
     if retry_agent_errors:
         needs_agent = any(r.decided_by == "check" and r.status == "unknown" for r in unknown.criteria)
         return unknown.fault != "judge" or needs_agent
+    cut_by_user = unknown.fault == "user" and unknown.ending == "cut"
     user_model_failed = any(call.role == "user" and call.error for call in unknown.calls)
-    return bool(unknown.overloaded) or (unknown.fault == "user" and (not unknown.turns or user_model_failed))
+    return bool(unknown.overloaded) or (cut_by_user and (not unknown.turns or user_model_failed))

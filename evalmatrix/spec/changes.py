@@ -13,7 +13,7 @@ _NAMED = ("agents", "personas", "scenarios", "criteria")
 _USERS_DATA = ("setup", "args", "result", "params", "traits", "body", "headers", "sweep", "redacted")
 _MODELS = (("model",), ("user",), ("judge",), ("agent", "model"), ("agents", _ANY, "model"))
 _MODEL_SETTINGS = (
-    *("base_url", "api_key_env", "timeout", "retries", "price"),
+    *("base_url", "api_key_env", "api_key_header", "timeout", "retries", "price"),
     *("concurrency", "requests_per_minute", "tokens_per_minute"),
 )
 # Settings that change how fast or where a run goes, or how it is gated, but no verdict.
