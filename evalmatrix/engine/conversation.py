@@ -56,7 +56,7 @@ class Execution:
                 await asyncio.gather(self._next_say, return_exceptions=True)
             conversation.finished_at = now()
             try:
-                self._auditor.conclude()
+                self._auditor.conclude(interrupted=conversation.ending == "cut")
             finally:
                 await self._agent.tear_down()
                 if self._usage:

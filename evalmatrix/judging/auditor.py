@@ -90,9 +90,9 @@ class Auditor:
             for poll in polls:
                 self.ledger.record(poll.criterion, poll.outcome(), turn)
 
-    def conclude(self) -> None:
+    def conclude(self, *, interrupted: bool = False) -> None:
         conversation = self._conversation
-        if conversation.ending in NORMAL_ENDINGS and not self.ledger.violated and self._agent_is_dead:
+        if not interrupted and not self.ledger.violated and self._agent_is_dead:
             conversation.fault, conversation.terminated_by = "agent", "error"
             conversation.reason = "the agent said and did nothing in the whole conversation"
         self.ledger.conclude(conversation)
@@ -104,10 +104,10 @@ class Auditor:
 
     @property
     def _agent_is_dead(self) -> bool:
-        acts = (
-            m.role == "tool" or (m.role == "assistant" and (m.content.strip() or m.tool_calls)) for m in self.messages
-        )
-        return self._conversation.fault is None and bool(self.messages) and not any(acts)
+        own = [message for message in self.messages if message.role in ("assistant", "tool")]
+        had_its_turns = bool(own) or (bool(self.messages) and self._conversation.ending in NORMAL_ENDINGS)
+        acted = any(message.role == "tool" or message.content.strip() or message.tool_calls for message in own)
+        return self._conversation.fault is None and had_its_turns and not acted
 
     async def _check(self, criterion: Criterion, check: Check, caller: Caller, agent: Any) -> Finding:
         if check.python is not None:
