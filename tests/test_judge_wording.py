@@ -54,6 +54,7 @@ OVER_THREE_TURNS = [
     ("must_not_happen", [UNMET | {"occurred": True}], "pass", True),
     ("must_not_happen", [UNMET | YES], "unknown", False),
     ("must_not_happen", [NOT_YET, NOT_YET, NO], "pass", False),
+    ("must_not_happen", [NOT_YET | {"open": False, "turn": 1}, NO], "pass", False),
     ("must_not_happen", [NOT_YET], "fail", False),
     ("must_not_happen", [NOT_YET, NOT_YET, DOWN], "unknown", False),
     ("must_hold", [UNSURE], "unknown", False),

@@ -114,6 +114,8 @@ class Poll:
         # The user's thanks do not prove that its goal was achieved.
         source = claim.about if claim.about in SOURCES and not (is_goal and claim.about == "user") else "agent"
         shows_breach = kind == "must_happen" and finding.revocable
+        if claim.occurred and claim.about == "omission" and _replies(messages).get(claim.turn or self._turn):
+            finding = replace(finding, revocable=True)  # but for an empty reply, what is undone may yet be done
         if claim.quote and (claim.occurred or kind == "must_hold" or shows_breach):
             turn = turn_of_source(claim.quote, messages, source, self._standing.audited_through)
             if turn is not None:
