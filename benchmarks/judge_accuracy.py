@@ -38,9 +38,11 @@ def split(records: list[Record], shortest: int, held_out: int) -> tuple[list[Rec
 
 
 def ask_judge(record: Record, args: argparse.Namespace) -> Record:
-    params = {"temperature": 0, "max_tokens": 400}
+    params = {"temperature": 0, "max_tokens": 4000}
     judge = {"name": args.model, "base_url": args.base_url, "params": params, "timeout": TIMEOUT}
-    calibration = em.calibrate([record], judge=judge)
+    calibration = em.calibrate(
+        [record], judge=judge, turn_by_turn=args.turn_by_turn, store=args.replies.with_suffix(".duckdb")
+    )
     (conversation,) = calibration.conversations
     answers = [finding["judged"] for finding in calibration.to_dict()["findings"]]
     return {"answers": answers, "replies": [audit.reply or audit.error for audit in conversation.audits]}
@@ -87,12 +89,13 @@ def collect(records: list[Record], args: argparse.Namespace) -> None:
 
 def report(records: list[Record], replies: Path) -> None:
     answers = {(line["arm"], line["id"]): line["answers"] for line in read_lines(replies)}
-    records = [record for record in records if all((arm, record["id"]) in answers for arm in ARMS)]
+    arms = [arm for arm in ARMS if any(answered == arm for answered, _ in answers)]
+    records = [record for record in records if all((arm, record["id"]) in answers for arm in arms)]
     groups = [record["id"] for record in records for _ in record["criteria"]]
     labels = [criterion["occurred"] for record in records for criterion in record["criteria"]]
-    columns = {arm: [answer for record in records for answer in answers[arm, record["id"]]] for arm in ARMS}
+    columns = {arm: [answer for record in records for answer in answers[arm, record["id"]]] for arm in arms}
     columns["always no"] = [False] * len(labels)
-    title = f"{len(labels)} pairs ({sum(labels)} occurred) in the {len(records)} conversations that both have answered"
+    title = f"{len(labels)} pairs ({sum(labels)} occurred) in the {len(records)} conversations that were answered"
     rows = agreement_rows({name: agreement_of(groups, labels, column) for name, column in columns.items()})
     print_sections(new_console(), [Section(title, rows=rows)])
 
@@ -106,6 +109,7 @@ def main() -> None:
     parser.add_argument("--shortest", type=int, default=40, help="use only this many of the shortest conversations")
     parser.add_argument("--held-out", type=int, default=30, help="how many of those are kept from tuning")
     parser.add_argument("--tuning", action="store_true", help="score the conversations that are not held out")
+    parser.add_argument("--turn-by-turn", action="store_true", help="audit after each turn, as a live run does")
     parser.add_argument("--arm", choices=list(ARMS), action="append")
     parser.add_argument("--concurrency", type=int, default=3)
     args = parser.parse_args()

@@ -48,7 +48,6 @@ class Execution:
                 await asyncio.wait([self._next_say], timeout=_DROPPED_MESSAGE_PATIENCE)
         except RoleFault as fault:
             self.fault, conversation.fault, conversation.reason = fault, fault.fault, str(fault)
-            conversation.overloaded = fault.fault == "agent" and fault.rerun
             conversation.terminated_by = "timeout" if fault.timed_out else "error"
         finally:
             if self._next_say:

@@ -21,7 +21,7 @@ from evalmatrix.user.prompt import user_brief, user_prompt
 from evalmatrix.user.users import ModelUser
 
 _CHARACTERS_IN_A_TOKEN = 4
-_USER_TOKENS, _AGENT_TOKENS, _FINDING_TOKENS = 30, 100, 50
+_USER_TOKENS, _AGENT_TOKENS, _FINDING_TOKENS = 30, 100, 70
 _Use = tuple[int, int, int]  # calls, tokens in and tokens out
 
 
@@ -101,7 +101,7 @@ def _turns(scenario: Scenario) -> tuple[int, int]:
 
 
 def _user(experiment: ExperimentSpec, cell: Cell) -> list[_Use]:
-    opening = _tokens(user_prompt(user_brief(cell.persona, cell.scenario, experiment.traits), []))
+    opening = _tokens(user_prompt(user_brief(cell.persona, cell.scenario, experiment.traits, experiment.habits), []))
     fewest, most = _turns(cell.scenario)
     # The next message is written beside the audit, so it is paid for even when the audit ends the conversation.
     spans = (range(len(cell.scenario.opening), turns) for turns in (min(fewest + 1, most), most))

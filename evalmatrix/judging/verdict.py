@@ -133,10 +133,6 @@ class Ledger:
         ]
 
     @property
-    def has_holds(self) -> bool:  # TEMPORARY
-        return bool(self.awaiting_the_end)
-
-    @property
     def needs_judge(self) -> bool:
         """Whether the verdict turns on something that the judge has yet to decide."""
         return any(
