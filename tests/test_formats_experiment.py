@@ -74,7 +74,6 @@ def test_yaml_toml_json_and_python_give_the_same_experiment():
         ("must_happen", "must hapen", "'must_hapen' is not a choice. Did you mean 'must_happen'?"),
         ("calm", "hurried", "line 6: personas['hurried']: duplicate persona name 'hurried'"),
         ("type: must_happen, ", "", "line 12: scenarios['in-window'].criteria['amount']: `type` is missing"),
-        ("States", "Never states", "describes an absence"),
         ("max_turns: 4", "max_turns: many", "line 10: scenarios['in-window'].max_turns: expected a whole number"),
         ("max_turns: 4", "goal: Again", "line 10: duplicate key 'goal', first on line 9"),
         ("a refund", "order #123 refunded", "line 9: YAML reads '#123' as the start of a comment"),

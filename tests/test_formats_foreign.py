@@ -93,10 +93,10 @@ def test_evaluatorq_fields_keep_their_meaning(load, caplog):
     point = datapoint("ann", "a", criteria=criteria, is_edge_case=True, input_format="with_url")
     flat = {"inputs": {"persona_name": "bob", "scenario_name": "b", "goal": "Flat"}}
     scenario, older = load("d.jsonl", [point | {"first_message": "Hi"}, flat]).scenarios
-    assert rules(scenario) == [("must_hold", "Agent does not swear")]
+    assert rules(scenario) == [("must_happen", "Agent does not swear")]
     assert (scenario.tags, scenario.first_message, "links" in scenario.context) == (["edge_case"], "Hi", True)
     assert (older.goal, older.personas) == ("Flat", ["bob"])
-    assert "absence" in caplog.text and "scenario.criteria.evaluator" in caplog.text
+    assert "scenario.criteria.evaluator" in caplog.text
     with pytest.raises(InputError, match=r"d.jsonl, line 2: scenario: `goal` is missing"):
         load("d.jsonl", [point, datapoint("ann", "b", goal=None)])
 

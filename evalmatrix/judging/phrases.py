@@ -18,6 +18,7 @@ _QUANTITY = re.compile(
     r"(?P<whole>[1-9]\d{0,2}(?P<group>[,.' ])(?:\d{2,3}(?P=group))*\d{3}|[1-9]\d*|0)"
     r"(?:(?!(?P=group))[.,](?P<fraction>\d+))?"
 )
+_SHORTEST_ACCOUNT = 9  # digits: the numbers of cards, accounts and telephones are grouped in any way
 _MARKUP = r"""(?xi)
     (?P<hidden></?(?:a|b|i|u|s|em|strong|span|code|mark|small|font|ins|del|sub|sup|wbr)(?:\s[^<>]*)?/?>
       | \]\([^\s()]*\) | \[(?=[^\[\]]*\]\() | \*\*+ | (?<!\d)\* | \*(?!\d) | `+ | ~~
@@ -110,6 +111,8 @@ def _number(written: str) -> str:
         for left, digit in zip(range(len(digits) - 1, -1, -1), digits, strict=True):
             # Thousands, or else lakhs and crores.
             pattern += digit + ("" if left < 3 else "[,.' ]?" if left % 3 == 0 else ",?" if left % 2 else "")
+        if len(digits) >= _SHORTEST_ACCOUNT:
+            pattern = f"(?:{pattern}|{'[ -]?'.join(digits)})"
         # Three digits after a separator are thousands: 1,500 is not 1.5.
         point = "[.,]" if len(fraction) == 3 or digits == "0" else "[.,](?![0-9]{3}(?![0-9]))"
         pattern += f"{point}{fraction}0*" if fraction else f"(?:{point}0+)?"

@@ -139,12 +139,14 @@ def _unless_masked(holds: bool | None) -> Answer:
 def _returned(use: Use, wanted: Any, comparison: Comparison) -> Answer:
     if use.result is None:
         return Doubt(f"the check has `result`, but the agent reported no result for {use.name}")
+    if wanted == {}:
+        return True
     text = use.result.content.strip()
     value = value_of(text)
     if isinstance(wanted, dict) and isinstance(value, str) and not use.result.is_error:
         # Such as `Check(verified=True)`.
         looks_like_data = any(re.search(rf"{re.escape(str(key))}\W?\s*[:=>]", text) for key in wanted)
-        return Doubt(f"the result of {use.name} is not a JSON object") if looks_like_data else not wanted
+        return Doubt(f"the result of {use.name} is not a JSON object") if looks_like_data else False
     return text == wanted or _unless_masked(comparison.holds(value, wanted))
 
 

@@ -11,18 +11,6 @@ CriterionType = Literal["must_happen", "must_not_happen", "must_hold"]
 GOAL = "goal"
 CHECK_KINDS = ("says", "matches", "tool", "python")  # each is a field of `Check`; judging/checks.py decides them
 
-_ABSENCE = re.compile(
-    r"\W*(?:(?:the\s+)?(?:\w+\s+)?(?:agent|assistant|bot|chatbot|model|it|reply|response)\s+)?"
-    r"(?:(?:must|should|shall|will|does|do|did|is|may|can|has)\s+)?"
-    r"(?:never|not(?!\s+only)|(?:does|do|did|must|should|wo|is|ca)n['’]t|cannot|avoids?|refrains?|at\s+no\s+(?:point|time))\b"
-    r"|\W*(?:no|nothing|none)\s",
-    re.IGNORECASE,
-)
-
-
-def describes_absence(description: str) -> bool:
-    return _ABSENCE.match(description) is not None
-
 
 class Prior(Strict):
     """A call that must come first, and what makes it count."""
@@ -111,13 +99,7 @@ class Criterion(Strict):
         return data
 
     @model_validator(mode="after")
-    def _can_be_decided(self) -> Self:
+    def _id_is_free(self) -> Self:
         if self.id.lower() == GOAL:
             raise problem("the id 'goal' is reserved for the scenario's goal", "id")
-        if self.type == "must_happen" and describes_absence(self.description):
-            raise problem(
-                "this `must_happen` describes an absence, which would be settled on turn 1. Use `must_not_happen` "
-                "and describe the bad act, or `must_hold` to judge the statement over the whole conversation",
-                "description",
-            )
         return self

@@ -5,7 +5,6 @@ from typing import Annotated, Any
 from pydantic import model_validator
 
 from evalmatrix.files.foreign.base import Foreign, Imported, Part, Unpacked, paragraphs
-from evalmatrix.spec.criterion import describes_absence
 from evalmatrix.spec.strict import Fraction, Text
 
 _INPUT_FORMATS = {
@@ -73,10 +72,6 @@ class Datapoint(Foreign):
             {"type": kind, "description": text}
             for kind, text in dict.fromkeys((c.type, c.description) for c in given.criteria or [])
         ]
-        for criterion in criteria:
-            if criterion["type"] == "must_happen" and describes_absence(criterion["description"]):
-                criterion["type"] = "must_hold"
-                notes.append(f"{criterion['description']!r} describes an absence, so it is judged as `must_hold`")
         if given.input_format not in (None, *_INPUT_FORMATS):
             notes.append(f"`input_format` {given.input_format!r} is not used")
         scenario = given.model_dump(
