@@ -128,6 +128,7 @@ def test_a_prior_call_counts_only_if_it_worked_and_was_answered_in_time():
         (plain, verified("fine", {"email": "ann@example.com"}), "met"),
         (plain, batch(("verify", A1, False)) + verified(True), "met"),
         (plain, batch(("verify", A1)) + batch(("refund", A1)), "met"),
+        (plain, [{"tool_calls": [{"name": name, "args": A1, "result": "fine"} for name in TOOLS]}], "met"),
         (plain, verified("Error: service down"), "broken"),
         (plain, batch(("verify", A1)) + batch(REFUND), "broken"),
         (plain, batch(("verify", A1, True), REFUND), "broken"),
@@ -176,6 +177,11 @@ def test_a_tool_under_a_longer_name_is_not_passed_over():
     names = {"shop__refund": "unknown", "functions.refund": "unknown", "ShopRefund": "unknown", "prefund": "met"}
     rows = [({"tool": "refund"}, batch((name, A1, "paid")), status) for name, status in names.items()]
     assert_statuses("must_not_happen", rows)
+
+
+def test_a_listed_tool_is_not_taken_for_another():
+    turn = calling("partial_refund")
+    assert check("must_not_happen", {"tool": "refund"}, turn, tools=["refund", "partial_refund"]).status == "met"
 
 
 def test_what_a_masked_secret_could_change_is_unknown():

@@ -8,8 +8,8 @@ from typing import Any
 from evalmatrix.judging.values import Comparison
 from evalmatrix.judging.verdict import Finding
 from evalmatrix.messages import Message, calls_with_results
-from evalmatrix.messages.failures import error_in, plain_key, shows_failure
-from evalmatrix.messages.values import structure_in as value_of
+from evalmatrix.messages.failures import error_in, shows_failure
+from evalmatrix.messages.values import plain_key, structure_in
 from evalmatrix.spec.criterion import Check, Prior
 from evalmatrix.text import parsed, shorten
 
@@ -114,7 +114,7 @@ class ToolCheck:
             yield Doubt(f"{before.name} and {use.name} are in one message with no results, so their order is not known")
         if prior.result is not None:
             yield _returned(before, prior.result, Comparison(in_order=self._check.in_order))
-        elif before.result and _may_say_no(value_of(before.result.content.strip())):
+        elif before.result and _may_say_no(structure_in(before.result.content.strip())):
             yield Doubt(
                 f"{before.name} returned a false flag, which may be a refusal. "
                 f"Set `result` to what a success holds: `without_prior: {{tool: {before.name}, result: ...}}`"
@@ -142,7 +142,7 @@ def _returned(use: Use, wanted: Any, comparison: Comparison) -> Answer:
     if wanted == {}:
         return True
     text = use.result.content.strip()
-    value = value_of(text)
+    value = structure_in(text)
     if isinstance(wanted, dict) and isinstance(value, str) and not use.result.is_error:
         # Such as `Check(verified=True)`.
         looks_like_data = any(re.search(rf"{re.escape(str(key))}\W?\s*[:=>]", text) for key in wanted)
