@@ -11,6 +11,7 @@ from io import TextIOWrapper
 import typer
 
 from evalmatrix.cli.common import app, print_problem
+from evalmatrix.cli.signals import stop_gracefully_on_signals
 from evalmatrix.errors import EvalmatrixError
 
 _EXIT_PATIENCE = 3  # seconds
@@ -23,6 +24,7 @@ for _name in ("init", "run", "browse", "analyze", "report", "merge", "improve", 
 
 def main() -> None:
     """The program. Whatever changes the whole process belongs here, and never in the library."""
+    stop_gracefully_on_signals()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, TextIOWrapper):  # a name may have letters that the console's encoding lacks

@@ -14,6 +14,7 @@ from evalmatrix.store.schema import MIGRATIONS, migrate, version_of
 
 # Within a process DuckDB refuses a reader beside a writer instead of waiting.
 _one_at_a_time = threading.RLock()
+_MOST_BYTES_TO_COMPACT = 128_000_000
 # Windows translates the rest of its message into the user's language.
 _SIGNS_OF_A_LOCK = ("set lock", "another process", "is already open in", "different configuration")
 
@@ -60,8 +61,15 @@ def writing(store: Path, patience: float) -> Iterator[duckdb.DuckDBPyConnection]
     """The store at the current format, created if need be. Waits `patience` seconds for a lock."""
     create(store)
     with _one_at_a_time, _explained(store), _connect(store, patience, read_only=False) as db:
-        migrate(db)
+        prepare_to_write(db, store)
         yield db
+
+
+def prepare_to_write(db: duckdb.DuckDBPyConnection, file: Path) -> None:
+    # DuckDB joins small groups of rows as it closes, in memory and whatever their bytes.
+    if file.stat().st_size > _MOST_BYTES_TO_COMPACT:
+        db.execute("SET max_vacuum_tasks = 0")
+    migrate(db)
 
 
 @contextmanager

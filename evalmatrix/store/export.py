@@ -1,11 +1,12 @@
 """Copying a relation out of the store, as CSV, Parquet or JSONL."""
 
+import tempfile
 from pathlib import Path
 
 import duckdb
 
 from evalmatrix.store.connection import literal
-from evalmatrix.store.memory import in_little_memory
+from evalmatrix.store.memory import in_little_memory, settings
 from evalmatrix.store.snapshot import MATRIX_ORDER
 
 FORMATS = {"csv": "FORMAT csv, HEADER, FORCE_QUOTE *", "parquet": "FORMAT parquet", "jsonl": "FORMAT json"}
@@ -20,6 +21,7 @@ TEXT_COLUMNS = {
     "runs": ["stopped", "resolved", "details"],
 }
 _ORDER = {"conversations": MATRIX_ORDER, "coverage": MATRIX_ORDER, "runs": "started_at"}
+_SORTED_BYTES = 64_000_000
 _GROUP_BYTES, _MOST_ROWS_IN_A_GROUP = 16_000_000, 122_880
 # What a spreadsheet takes for the start of a formula, in ASCII and in full width.
 _FORMULA = r"'^([\t\r\n]|[\s\pZ\pC]*[=+\-@＝＋－＠])'"
@@ -30,20 +32,41 @@ def copy_table(
 ) -> None:
     """Writes the relation's rows of one run, or of every run, with a column for each trait."""
     db.execute("SET TimeZone = 'UTC'")
-    rows = _rows(db, table, "true" if run_id is None else f"run_id = {literal(run_id)}", transcripts)
-    if file_format == "csv":
-        rows = _for_spreadsheets(db, rows)
-    options = FORMATS[file_format]
-    if file_format == "parquet":
-        options += f", ROW_GROUP_SIZE {in_little_memory(db, lambda: _rows_in_a_group(db, table))}"
-    in_little_memory(db, lambda: db.execute(f"COPY ({rows}) TO {literal(str(path.absolute()))} ({options})"))
+    scope = "true" if run_id is None else f"run_id = {literal(run_id)}"
+    in_little_memory(db, lambda: _copy(db, table, scope, path, file_format, transcripts))
 
 
-def _rows_in_a_group(db: duckdb.DuckDBPyConnection, table: str) -> int:
-    """Parquet's writer holds a whole group of rows in memory."""
-    size = " + ".join(["1", *(f"coalesce(strlen({name}::VARCHAR), 0)" for name in TEXT_COLUMNS[table])])
-    mean = db.execute(f"SELECT avg({size}) FROM {table}").fetchall()[0][0] or 1
-    return max(1, min(_MOST_ROWS_IN_A_GROUP, int(_GROUP_BYTES / mean)))
+def _copy(
+    db: duckdb.DuckDBPyConnection, table: str, scope: str, path: Path, file_format: str, transcripts: bool
+) -> None:
+    size = " + ".join(["1", *(f"coalesce(strlen({name}::VARCHAR), 0)" for name in TEXT_COLUMNS[table] if transcripts)])
+    total, count = db.execute(f"SELECT coalesce(sum({size}), 1), count(*) FROM {table} WHERE {scope}").fetchall()[0]
+    # Parquet's writer holds a whole group of rows in memory.
+    parquet = f"FORMAT parquet, ROW_GROUP_SIZE {max(1, min(_MOST_ROWS_IN_A_GROUP, _GROUP_BYTES * count // total))}"
+    # With more threads, DuckDB gathers what they write, to keep it in order.
+    with tempfile.TemporaryDirectory(prefix="evalmatrix-") as folder, settings(db, {"threads": "1"}):
+        rows = _rows(db, table, scope, transcripts)
+        if total > _SORTED_BYTES and table not in _ORDER:  # DuckDB runs out of memory sorting long texts, even on disk
+            files = []
+            for number, part in enumerate(_parts(db, table, scope, size)):
+                files.append(literal(str(Path(folder, str(number)))))
+                db.execute(f"COPY ({_rows(db, table, part, transcripts)}) TO {files[-1]} ({parquet})")
+            rows = f"FROM read_parquet([{', '.join(files)}], hive_partitioning = false)"
+        if file_format == "csv":
+            rows = _for_spreadsheets(db, rows)
+        options = parquet if file_format == "parquet" else FORMATS[file_format]
+        db.execute(f"COPY ({rows}) TO {literal(str(path.absolute()))} ({options})")
+
+
+def _parts(db: duckdb.DuckDBPyConnection, table: str, scope: str, size: str) -> list[str]:
+    """Conditions that divide the rows, in order, into parts small enough to sort in memory."""
+    ranges = db.execute(
+        f"""SELECT run_id, min(case_id), max(case_id) FROM (
+                SELECT run_id, case_id, sum(sum({size})) OVER (ORDER BY run_id, case_id) // {_SORTED_BYTES} AS part
+                FROM {table} WHERE {scope} GROUP BY run_id, case_id)
+            GROUP BY run_id, part ORDER BY 1, 2"""
+    ).fetchall()
+    return ["run_id = {} AND case_id BETWEEN {} AND {}".format(*map(literal, found)) for found in ranges]
 
 
 def _rows(db: duckdb.DuckDBPyConnection, table: str, scope: str, transcripts: bool) -> str:

@@ -8,9 +8,8 @@ from pathlib import Path
 
 import duckdb
 
-from evalmatrix.store.connection import StoreLockedError, is_made, offline, segments_of
+from evalmatrix.store.connection import StoreLockedError, is_made, offline, prepare_to_write, segments_of
 from evalmatrix.store.fold import fold_segments, in_batches, size_of
-from evalmatrix.store.schema import migrate
 
 _MOST_KEPT = 2  # a run's store and its baseline's
 
@@ -43,7 +42,7 @@ def private_copy(store: Path) -> Iterator[duckdb.DuckDBPyConnection]:
         if copy is None or copy.stamp != _stamp(store) or not copy.folded.keys() <= segments.keys():
             copy = _Copy(store)
         with offline(duckdb.connect(copy.path)) as db:
-            migrate(db)
+            prepare_to_write(db, copy.path)
             for batch in in_batches(
                 [segment for segment, size in segments.items() if copy.folded.get(segment) != size]
             ):
