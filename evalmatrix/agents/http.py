@@ -4,19 +4,23 @@ import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
+from urllib.parse import parse_qsl
 
 import aiohttp
 
 from evalmatrix.agents.base import Adapter, AgentError, Connection, opened_by_user
-from evalmatrix.agents.http_reply import HttpReply, events_of, found, outline, with_text_paths
-from evalmatrix.agents.http_request import CHAT_ROUTE, Requests
+from evalmatrix.agents.http_body import Body
+from evalmatrix.agents.http_reply import HttpReply, WrongPath, found, outline, with_text_paths
+from evalmatrix.agents.http_request import CHAT_ROUTE, FORM, Requests
+from evalmatrix.agents.http_unread import Heard, without_thoughts
+from evalmatrix.agents.reply import salvage
 from evalmatrix.agents.session import Session
 from evalmatrix.errors import InputError
 from evalmatrix.llm.client import Models
-from evalmatrix.llm.errors import OVERLOADED_STATUSES, FatalError, ModelError, quota_is_spent, retry_after
+from evalmatrix.llm.errors import OVERLOADED_STATUSES, FatalError, ModelError, ServiceError, quota_is_spent, retry_after
 from evalmatrix.llm.http import read_body
+from evalmatrix.llm.network import never_reached, proxy_refusal, through
 from evalmatrix.messages import Chat
-from evalmatrix.messages.calls import paths_of_calls
 from evalmatrix.spec.agent import HttpAgent, HttpRequest
 from evalmatrix.spec.scenario import Scenario
 from evalmatrix.spec.template import look_up, placeholders
@@ -72,7 +76,7 @@ class _HttpConnection(Connection):
         self._id: Any = None if agent.declared.session_id else session.id
         self._messages: list[Chat] = []
         self._last: Any = None
-        self._stray_calls: str | None = None
+        self._heard = Heard()
         self.instance = session
 
     async def set_up(self) -> None:
@@ -85,12 +89,12 @@ class _HttpConnection(Connection):
         if self._declared.speaks_openai and self._agent.model is None:
             self._agent.model = await self._served_model()
         if self._declared.setup:
-            await self._send(self._declared.setup, lambda data, streamed: self._note_id(data))
+            await self._send(self._declared.setup, self._take_id)
 
     async def tear_down(self) -> None:
         try:
             if self._declared.teardown and self._id is not None:
-                await self._send(self._declared.teardown, lambda data, streamed: None)
+                await self._send(self._declared.teardown, lambda body: None)
         finally:
             if self._client:
                 await self._client.close()
@@ -98,37 +102,77 @@ class _HttpConnection(Connection):
     async def play(self, messages: list[Chat]) -> None:
         agent, self._messages = self._agent, messages
         await self._send(agent.requests.chat, self._take)
-        agent.has_shown_calls |= self._reply.found_calls
-        if self._stray_calls and not agent.has_shown_calls:
-            raise FatalError(
-                f"{agent.what}: `tool_calls` finds nothing, but the response has a tool call at {self._stray_calls}"
-            )
+        reply = self._reply
+        agent.has_shown_calls |= reply.found_calls
+        if reply.failure:
+            agent.has_answered |= reply.found_reply
+            code = found("code", reply.failure)  # gateways pass an upstream status on this way
+            self._refused(200, as_text(reply.failure), None, is_overloaded=code in OVERLOADED_STATUSES)
+        if reply.is_cut:
+            raise AgentError("its stream stopped before the end")
+        said = salvage(reply.steps(), [], 0)
+        self._heard.add(said)
+        self._heard.add_words(messages[-1]["content"] if messages else "")
+        self._refuse_unread_calls()
         # Calls with no words are a turn only if the path is known to be right, or every `says` check would be blind.
         is_proven = agent.has_answered or self._declared.speaks_openai
-        if not self._reply.found_reply and not (self._reply.has_calls and is_proven):
+        if not reply.found_reply and not (is_proven and any(message.tool_calls for message in said)):
             self._miss(f"the path `reply` finds nothing in {with_text_paths(self._last)}")
         if self._id is None:
             self._miss(f"the path `session_id` finds nothing in {outline(self._last)}")
         agent.has_answered = True
+        for rest in reply.rest if said else ():  # with nothing read, the reader is about to say why
+            if path := self._heard.unread_speech(without_thoughts(rest)):
+                raise AgentError(f"the response has words at `{path}` that were not read: make `reply` find them too")
+
+    def _refuse_unread_calls(self) -> None:
+        path = next(filter(None, map(self._heard.unread_call, self._reply.rest)), None)
+        if path and self._declared.tool_calls and not self._agent.has_shown_calls:
+            raise FatalError(
+                f"{self._agent.what}: `tool_calls` finds nothing, but the response has a tool call at {path}"
+            )
+        if path:
+            raise AgentError(f"the response has a tool call at `{path}` that was not read: make `tool_calls` find it")
 
     def take_steps(self) -> list[Any]:
         reply, self._reply = self._reply, HttpReply(self._declared)
-        if reply.usage:
-            self.count(reply.usage, reply.model or self._agent.model, self._declared.price)
+        if usage := reply.usage:
+            self.count(usage, reply.model or self._agent.model, self._declared.price)
         return reply.steps()
 
-    def _take(self, data: Any, streamed: bool) -> None:
-        self._last = data
-        self._note_id(data)
+    def _take(self, body: Body) -> None:
+        text, problem = body.text()
         try:
-            self._reply.add(data, streamed=streamed)
-        except AgentError as error:
-            self._miss(str(error))
-        if failure := self._reply.error:
-            code = found("error.code", data)  # gateways pass an upstream status on this way
-            self._refused(code if code in OVERLOADED_STATUSES else 200, as_text(failure), None)
-        if self._declared.tool_calls and not self._agent.has_shown_calls:
-            self._stray_calls = self._stray_calls or next(paths_of_calls(data), None)
+            if stream := body.stream(text):
+                self._last = max(stream.events[:20], key=lambda event: len(as_text(event)), default=None)
+                for event in stream.events:
+                    self._note_id(event)
+                self._reply.add_stream(stream, promises_finish=body.promises_finish)
+            else:
+                self._last = self._whole(text, body.content_type)
+                self._note_id(self._last)
+                self._reply.add_whole(self._last)
+        except WrongPath as error:
+            if not self._reply.failure:
+                self._miss(str(error))
+        if problem:
+            raise AgentError(problem)
+
+    def _whole(self, text: str, content_type: str) -> Any:
+        if content_type == FORM:
+            return dict(parse_qsl(text, keep_blank_values=True))
+        data, is_json = parsed(text), "json" in content_type
+        if is_json and data is text and text.lstrip().startswith(("{", "[", '"')):
+            raise AgentError("its response is not valid JSON, as when it is cut short")
+        # Served as text, `42` is words. An object is not, since its escapes would hide words from the checks.
+        is_data = is_json or self._declared.reply or self._declared.speaks_openai or isinstance(data, dict)
+        return data if is_data else text
+
+    def _take_id(self, body: Body) -> None:
+        text = body.text()[0]
+        stream = body.stream(text)
+        for data in stream.events if stream else [parsed(text)]:
+            self._note_id(data)
 
     def _note_id(self, data: Any) -> None:
         if self._declared.session_id and (issued := found(self._declared.session_id, data)) is not None:
@@ -149,34 +193,39 @@ class _HttpConnection(Connection):
             pass  # the chat request reports whatever matters
         return as_text(listed[0]) if len(listed) == 1 else "default"
 
-    async def _send(self, request: HttpRequest, take: Callable[[Any, bool], None]) -> None:
+    async def _send(self, request: HttpRequest, take: Callable[[Body], None]) -> None:
+        body = Body()
+        try:
+            response = await self._exchange(request, body)
+        except (AgentError, DeadlineError, ServiceError):
+            with suppress(AgentError, FatalError):  # what came before the failure is audited
+                take(body)
+            raise
+        if response.status >= 300:
+            text = body.text()[0]
+            with suppress(AgentError):  # an error's body may still list what was done
+                self._reply.add_calls(parsed(text), streamed=False)
+            self._refused(response.status, text, retry_after(response.headers, text))
+        take(body)
+
+    async def _exchange(self, request: HttpRequest, body: Body) -> aiohttp.ClientResponse:
         assert self._client is not None
-        requests = self._agent.requests
-        options = requests.options(request, self._values())
+        options = self._agent.requests.options(request, self._values())
+        origin, proxy = self._agent.requests.origin_of(request), options["proxy"]
         try:
             async with asyncio.timeout(self.caller.timeout), self._client.request(**options) as response:
-                if response.status >= 300:
-                    body = await read_body(response)
-                    with suppress(AgentError):  # an error's body may still list what was done
-                        self._reply.add_calls(parsed(body), streamed=False)
-                    self._refused(response.status, body, retry_after(response.headers))
-                if response.content_type == "text/event-stream":
-                    async for event in events_of(response):
-                        take(event, True)
-                else:
-                    text = (await read_body(response)).removeprefix("\ufeff")
-                    is_text = (
-                        request is self._declared and not self._declared.reply and "json" not in response.content_type
-                    )
-                    take(text if is_text else parsed(text), False)
+                if not (cause := proxy_refusal(response.status, origin, proxy)):
+                    await body.read(response)
+                    return response
         except TimeoutError:
             raise DeadlineError from None
-        except aiohttp.ClientConnectorError as error:
-            is_down = isinstance(error.os_error, ConnectionRefusedError)
-            cause = "nothing listens there. Start the service, or check its port" if is_down else error.os_error
-            self._miss(f"cannot reach {requests.origin_of(request)}: {cause}", misses=1)
         except (aiohttp.ClientError, OSError) as error:  # not its message, which holds the whole address
-            raise AgentError(f"the connection to {requests.origin_of(request)} broke: {type(error).__name__}") from None
+            if not (cause := never_reached(error, origin, proxy)):
+                broke = f"the connection to {through(origin, proxy)} broke: {type(error).__name__}"
+                raise ServiceError("transient", broke) from None
+        if not self._agent.has_answered:
+            raise FatalError(f"{self._agent.what}: {cause}")
+        raise ServiceError("unreachable", cause)
 
     def _values(self) -> dict[str, Any]:
         words = _words(self._messages)
@@ -190,12 +239,14 @@ class _HttpConnection(Connection):
             "model": self._agent.model,
         }
 
-    def _refused(self, status: int, body: str, wait: float | None) -> NoReturn:
+    def _refused(self, status: int, body: str, wait: float | None, *, is_overloaded: bool = False) -> NoReturn:
         detail = f"HTTP {status}: {shorten(self._agent.requests.hide(body), 2000)}".removesuffix(": ")
-        if status in OVERLOADED_STATUSES:
+        if is_overloaded or status in OVERLOADED_STATUSES:
             if quota_is_spent(body):
                 raise FatalError(f"{self._agent.what}: the quota is spent (HTTP {status})")
-            raise ModelError("overloaded", detail, wait)
+            raise ServiceError("overloaded", detail, wait, status)
+        if status >= 500:
+            raise ServiceError("transient", detail, wait, status)
         if not self._agent.has_answered and (status in _WRONG_SETTINGS or 300 <= status < 400):
             advice = "its headers" if status in (401, 403) else "the final address" if status < 400 else "its address"
             model = " and `model`" if self._declared.speaks_openai and status == 404 else ""

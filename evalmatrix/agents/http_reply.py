@@ -1,115 +1,158 @@
 """One turn of an HTTP agent, gathered from its response or from each event of its stream."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-import aiohttp
 import jmespath
 
 from evalmatrix.agents.base import AgentError
-from evalmatrix.agents.reply import said
-from evalmatrix.llm.reply import MAX_REPLY_BYTES
-from evalmatrix.messages.calls import CallJoiner
-from evalmatrix.messages.dialects import calls_of
-from evalmatrix.messages.responses import Usage, choice_message, read_usage
+from evalmatrix.agents.http_body import Event, Stream
+from evalmatrix.agents.http_protocols import Protocols, Steps
+from evalmatrix.agents.http_unread import failure_in, is_speech, kinds_of, without_calls, without_thoughts
+from evalmatrix.agents.reply import UNREADABLE, said
+from evalmatrix.messages import from_chat
+from evalmatrix.messages.responses import Response, read_response, read_usage
 from evalmatrix.spec.agent import HttpAgent
 from evalmatrix.text import as_text, parsed
 
+# Where providers' responses have their messages, and the tools that they repeat from the request.
+_READ_BY_READER = ("choices", "candidates", "output", "message", "messages", "content", "parts", "tool_calls", "tools")
+_BOOKKEEPING = ("type", "event", "kind", "role", "status", "model", "object", "created", "timestamp", "time")
+_LAST_EVENTS = ("done", "end", "close", "complete", "finish")
+
+
+class WrongPath(AgentError):
+    """A path of the agent's settings does not fit the response."""
+
 
 class HttpReply:
-    """Finds the words and the calls by the declared paths, or where OpenAI's protocol has them."""
+    """Finds the words and the calls where a known protocol has them, or else by the declared paths."""
 
     def __init__(self, declared: HttpAgent) -> None:
-        self._declared = declared
+        self._declared, self._steps = declared, Steps()
         self._texts: list[str] = []
-        self._joiner = CallJoiner()
+        self._usage: dict[str, Any] = {}
         self.found_reply = self.found_calls = False
-        self.usage: Usage | None = None
         self.model: Any = None
-        self.error: Any = None  # a failure that the service reports with status 200
+        self.failure: Any = None  # that the service reports with status 200
+        self.is_cut = False
+        self.rest: list[Any] = []  # of the response or of each event, without its calls and its reasoning
 
-    def add_calls(self, data: Any, *, streamed: bool) -> bool:
-        """Takes the tool calls in the data, and tells whether there were any."""
-        calls = self._calls_in(data)
-        if calls is not None:
-            self.found_calls = True
-            calls = parsed(calls) if isinstance(calls, str) else calls
-            for item in calls if isinstance(calls, list) else [calls]:
-                if not self._joiner.add(item if isinstance(item, dict) else {"name": item}, streamed=streamed):
-                    raise AgentError(f"`tool_calls` leads to {outline(item)}, which has no `name`")
-        return bool(calls)
+    def add_calls(self, data: Any, *, streamed: bool) -> Any:
+        """Takes the tool calls at the declared path, and returns the data without them."""
+        calls = found(self._declared.tool_calls, data) if self._declared.tool_calls else None
+        if calls is None:
+            return data
+        self.found_calls = True
+        read = {id(calls)} if calls else set()
+        calls = parsed(calls) if isinstance(calls, str) else calls
+        for item in calls if isinstance(calls, list) else [calls]:
+            if not self._steps.call(item if isinstance(item, dict) else {"name": item}, streamed=streamed):
+                raise WrongPath(f"`tool_calls` leads to {outline(item)}, which has no `name`")
+            name = item.get("name") if isinstance(item, dict) else None
+            read |= {id(item), id(name)} if isinstance(name, str) and len(name) > 1 else {id(item)}
+        return without_calls(data, read)
 
-    def add(self, data: Any, *, streamed: bool) -> None:
-        is_tool_event = self.add_calls(data, streamed=streamed) and streamed
-        words = self._words_in(data)
-        parts = [] if words is None else words if isinstance(words, list) else [words]
-        if any(isinstance(part, dict | list) for part in parts):
-            raise AgentError(f"set `reply` to the path of the text in {with_text_paths(data)}")
-        if words is not None:
-            self.found_reply = True
-            self._texts.append("\n".join(map(as_text, parts)))
-        self.usage = read_usage(found(self._declared.usage, data)) or self.usage
-        self.model = found("model", data) or self.model
-        if isinstance(data, dict) and not is_tool_event and (streamed or not any(parts)):
-            self.error = data.get("error") or (data if data.get("event") == "error" else None)
+    def add_whole(self, data: Any) -> None:
+        self._note(data)
+        response = None if self._declared.reply else _known_response(data)
+        if response is None:
+            self._add_by_paths(data, self._declared.reply, streamed=False)
+            return
+        if not _has_calls(response):
+            data = self.add_calls(data, streamed=False)
+            response = _known_response(data) or response
+        for item in response.items:
+            self._steps.add(item)
+        self.found_reply = bool(response.items)
+        rest = {key: value for key, value in data.items() if key not in _READ_BY_READER}
+        self._keep(rest)
+        if response.ending != "complete":
+            self.failure = self.failure or f"it did not end normally ({response.finish_reason})"
+
+    def add_stream(self, stream: Stream, *, promises_finish: bool) -> None:
+        """An event that cannot be read fails the turn, once all the others have been taken for the audit."""
+        protocols, problems = Protocols(self._steps, promises_finish=promises_finish), list[AgentError]()
+        path, says_more = self._declared.reply or _only_text(stream.events), False
+        for event in stream.events:
+            try:
+                if (rest := protocols.take(event)) is None:
+                    self._note(event)
+                    is_for_path = self._declared.reply or (path and not protocols.has_spoken and _may_speak(event))
+                    self._add_by_paths(event, path if is_for_path else "`null`", streamed=True)
+                    says_more = event.get("done") is False or (says_more and event.get("done") is not True)
+                else:
+                    self._note(rest)
+                    self._keep(self.add_calls(rest, streamed=True) if "choices" in rest else rest)
+            except AgentError as error:
+                problems.append(error)
+            except UNREADABLE:
+                problems.append(AgentError(f"its stream has an event that cannot be read: {outline(event)}"))
+        self.found_reply |= protocols.has_spoken
+        is_unfinished = (protocols.is_open or says_more) and (protocols.needs_own_end or not stream.is_done)
+        self.is_cut = stream.is_cut or is_unfinished
+        if problems:
+            raise problems[0]
 
     @property
-    def has_calls(self) -> bool:
-        return bool(self._joiner.calls)
+    def usage(self) -> Any:
+        return read_usage(self._usage)
 
     def steps(self) -> list[Any]:
-        return [*self._joiner.calls, said("".join(self._texts))]
+        steps = self._steps.joined()
+        return [*steps, said("".join(self._texts))] if self._texts or not steps else steps
 
-    def _words_in(self, data: Any) -> Any:
-        if self._declared.reply:
-            return found(self._declared.reply, data)
-        if not self._declared.speaks_openai:
-            return data
-        message = choice_message(data)
-        return message.get("refusal") if message.get("content") is None else message["content"]
+    def _add_by_paths(self, data: Any, path: str | None, *, streamed: bool) -> None:
+        self._keep(self.add_calls(data, streamed=streamed))
+        words = found(path, without_thoughts(data)) if path else None if self._declared.speaks_openai else data
+        if words is None:
+            return
+        parts = words if isinstance(words, list) else [words]
+        if any(isinstance(part, dict | list) for part in parts):
+            raise WrongPath(f"set `reply` to the path of the text in {with_text_paths(data)}")
+        self.found_reply = True
+        self._texts.append("\n".join(part if isinstance(part, str) else as_text(part) for part in parts))
 
-    def _calls_in(self, data: Any) -> Any:
-        if self._declared.tool_calls:
-            return found(self._declared.tool_calls, data)
-        return (calls_of(choice_message(data)) or None) if self._declared.speaks_openai else None
+    def _keep(self, rest: Any) -> None:
+        self.failure = self.failure or failure_in(rest)
+        self.rest.append(rest)
 
-
-async def events_of(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:
-    """Each server-sent event's JSON object, or else its data under `data`. Its name is under `event`."""
-    name, data = "", []
-    async for line in _lines(response):
-        key, _, value = line.partition(":")
-        if key == "data":
-            data.append(value.removeprefix(" "))
-        elif key == "event":
-            name = value.strip()
-        elif not line:
-            if data == ["[DONE]"]:
-                return
-            if data or name:
-                text = "\n".join(data)
-                content = parsed(text)
-                # A token such as ` 5` or `true` is text, though it reads as JSON too.
-                content = content if isinstance(content, dict | list) else text
-                yield {"event": name or "message"} | (content if isinstance(content, dict) else {"data": content})
-            name, data = "", []
+    def _note(self, data: Any) -> None:
+        """A stream may give the tokens in and the tokens out in different events."""
+        if isinstance(usage := found(self._declared.usage, data), dict):
+            self._usage |= {key: value for key, value in usage.items() if value}
+        self.model = found("model", data) or self.model
 
 
-async def _lines(response: aiohttp.ClientResponse) -> AsyncIterator[str]:
-    unfinished, size, after_return = bytearray(), 0, False
-    async for chunk in response.content.iter_any():
-        if (size := size + len(chunk)) > MAX_REPLY_BYTES:
-            raise AgentError(f"its stream is larger than the limit of {MAX_REPLY_BYTES:,} bytes")
-        for piece in chunk.removeprefix(b"\n" if after_return else b"").splitlines(keepends=True):
-            unfinished += piece
-            if piece.endswith((b"\n", b"\r")):
-                yield unfinished.decode("utf-8-sig", "replace").rstrip("\r\n")
-                unfinished.clear()
-        after_return = chunk.endswith(b"\r")
-    # Many servers end without the blank line that closes the last event.
-    yield unfinished.decode("utf-8-sig", "replace")
-    yield ""
+def _known_response(data: Any) -> Response | None:
+    try:
+        return read_response(data)
+    except ValueError:
+        return None  # the user is then asked for a path
+
+
+def _has_calls(response: Response) -> bool:
+    with suppress(*UNREADABLE):
+        return any(message.tool_calls for message in from_chat(response.items, default_role="assistant"))
+    return False
+
+
+def _may_speak(event: Event) -> bool:
+    return is_speech(event) and not any(kind.lower() in _LAST_EVENTS for kind in kinds_of(event))
+
+
+def _only_text(events: list[Event]) -> str | None:
+    """The path of the words in a stream that has text in one place only."""
+    places = {
+        (*kinds_of(event), key)
+        for event in events
+        if _may_speak(event) and without_thoughts(event)
+        for key, value in event.items()
+        if isinstance(value, str) and key not in _BOOKKEEPING and not key.endswith(("id", "Id", "_at", "_reason"))
+    }
+    return as_text([places.pop()[-1]])[1:-1] if len(places) == 1 else None  # as a quoted JMESPath name
 
 
 def found(path: str, data: Any) -> Any:

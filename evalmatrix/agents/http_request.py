@@ -1,20 +1,30 @@
 """The requests to an HTTP agent, and the credentials in them."""
 
+import json
 import os
 import re
 from collections.abc import Mapping
+from email.message import Message
 from typing import Any
-from urllib.parse import parse_qsl, quote, urlsplit
+from urllib.parse import parse_qsl, quote, urlencode, urlsplit
+from uuid import uuid4
 
 import orjson
 
 from evalmatrix.errors import InputError
-from evalmatrix.llm.http import proxy_for
+from evalmatrix.llm.network import proxy_for, tls_for
 from evalmatrix.secrets import MASK, remember, scrub
 from evalmatrix.spec.agent import HttpAgent, HttpRequest, check_url
 from evalmatrix.spec.template import fill_data, fill_text, placeholders, variables
+from evalmatrix.text import as_text
 
 CHAT_ROUTE = "/chat/completions"
+FORM = "application/x-www-form-urlencoded"
+_MULTIPART = "multipart/form-data"
+_RANDOM = re.compile(
+    r"(?=.*\d)(?=.*[A-Za-z])(?=.*[A-Za-z\d]{12})[\w:.~=-]{16,}"  # a UUID, or letters mixed with digits
+    r"|(?=.*[a-z])(?=(.*[A-Z]){5})[A-Za-z]{20,}"
+)
 _PUBLIC_HEADERS = ("accept", "content-type", "cache-control", "user-agent")
 
 
@@ -29,6 +39,8 @@ class Requests:
         self._environment = {name: _variable(name) for name in variables(self.templates)}
         self.chat = _openai_request(self._checked(declared.url)) if declared.speaks_openai else declared
         self._proxies = {request.url: proxy_for(self._checked(request.url)) for request in (*requests, self.chat)}
+        self._tls = {request.url: tls_for(self._checked(request.url)) for request in (*requests, self.chat)}
+        self._type, self._charset = self._body_type()
         self.origin = self.origin_of(declared)
         queries = [request.url.partition("?")[2] for request in requests]
         private = [value for name, value in self._headers.items() if name.lower() not in _PUBLIC_HEADERS]
@@ -37,6 +49,8 @@ class Requests:
             if not placeholders(value):
                 filled = fill_text(value, {}, self._environment)
                 secrets += [filled, filled.removeprefix("Bearer ").removeprefix("Basic ")]
+        for request in requests:
+            secrets += self._secrets_in_address(request.url)
         for secret in secrets:
             remember(secret)
         literal = [value for r in requests for _, value in parse_qsl(urlsplit(self._checked(r.url)).query)]
@@ -51,13 +65,13 @@ class Requests:
         """The arguments of aiohttp's `request`."""
         headers = {name: fill_text(value, values, self._environment) for name, value in self._headers.items()}
         body = fill_data(request.body, values, self._environment)
-        if body is not None and "content-type" not in map(str.lower, headers):
-            headers["Content-Type"] = "application/json"
+        data = None if body is None else self._encoded(body, headers)
         return {
             "method": request.method,
             "url": fill_text(request.url, values, self._environment, _in_url),
             "headers": headers,
-            "data": None if body is None else orjson.dumps(body, default=str),
+            "data": data,
+            "ssl": self._tls[request.url],
             "proxy": self._proxies[request.url],
             "allow_redirects": False,  # the headers would go along to a host that nobody named
         }
@@ -67,6 +81,50 @@ class Requests:
         for secret in self._hidden:
             text = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", MASK, text)
         return scrub(text)
+
+    def _secrets_in_address(self, url: str) -> list[str]:
+        """A webhook's credential is a part of its path that looks random, or a value of its query."""
+        parts = urlsplit(self._checked(url))
+        pieces = [*parts.path.split("/"), *(value for _, value in parse_qsl(parts.query))]
+        return [piece for piece in pieces if _RANDOM.fullmatch(piece)]
+
+    def _body_type(self) -> tuple[str, str]:
+        """The media type and the charset that the headers declare."""
+        header = Message()
+        declared = (value for name, value in self._headers.items() if name.lower() == "content-type")
+        header["Content-Type"] = next(declared, "application/json")
+        kind, charset = header.get_content_type(), header.get_content_charset("utf-8")
+        # Browsers send JSON as plain text, to spare a preflight request.
+        if "json" not in kind and kind not in (FORM, _MULTIPART, "text/plain"):
+            raise InputError(f"`body` cannot be sent as {kind}: use application/json, {FORM} or {_MULTIPART}")
+        if kind in (FORM, _MULTIPART) and isinstance(self.chat.body, list):
+            raise InputError(f"a `body` that is sent as {kind} must be a mapping")
+        try:
+            "".encode(charset)
+        except LookupError:
+            raise InputError(f"Content-Type names the unknown charset {charset!r}") from None
+        return kind, charset
+
+    def _encoded(self, body: Any, headers: dict[str, str]) -> bytes:
+        """The body as Content-Type declares it. That header is set if it is missing, or needs a boundary."""
+        name = next((name for name in headers if name.lower() == "content-type"), "Content-Type")
+        headers.setdefault(name, self._type)
+        try:
+            if self._type not in (FORM, _MULTIPART) or not isinstance(body, dict):
+                data = orjson.dumps(body, default=str)
+                return data if self._charset == "utf-8" else json.dumps(orjson.loads(data)).encode(self._charset)
+            fields = {key: as_text(value) for key, value in body.items() if value is not None}
+            if self._type == FORM:
+                return urlencode(fields, encoding=self._charset).encode()
+            boundary = uuid4().hex
+            headers[name] = f"{_MULTIPART}; boundary={boundary}"
+            parts = [
+                f'--{boundary}\r\nContent-Disposition: form-data; name="{quote(key, "[] ")}"\r\n\r\n{value}\r\n'
+                for key, value in fields.items()
+            ]
+            return f"{''.join(parts)}--{boundary}--\r\n".encode(self._charset)
+        except UnicodeEncodeError:
+            raise InputError(f"the message cannot be written in {self._charset}, the charset of Content-Type") from None
 
     def _checked(self, url: str) -> str:
         for name in variables(url):

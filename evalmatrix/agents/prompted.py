@@ -21,6 +21,7 @@ from evalmatrix.agents.tools import tools_of
 from evalmatrix.errors import InputError, suggest
 from evalmatrix.llm.client import Client, Models, turn_time_left
 from evalmatrix.llm.function import load_error
+from evalmatrix.llm.reply import BrokenReply, Reply
 from evalmatrix.messages import Chat, without_reasoning
 from evalmatrix.messages.calls import ReportedCall, ReportedResult, read_calls
 from evalmatrix.spec.agent import PromptedAgent
@@ -29,8 +30,8 @@ from evalmatrix.text import as_text
 from evalmatrix.usercode.calls import Caller, DeadlineError
 from evalmatrix.usercode.imports import resolve
 
-# Providers want these back while the model is still working on its answer.
-_REASONING = ("thinking_blocks", "reasoning_content", "reasoning_details")
+# Providers want these back with the messages of an agent that has tools, in later turns too.
+_REASONING = ("thinking_blocks", "reasoning_content", "reasoning", "reasoning_details")
 
 
 class PromptedAdapter(Adapter):
@@ -77,11 +78,12 @@ class _PromptedConnection(Connection):
     def __init__(self, agent: PromptedAdapter, session: Session, caller: Caller, build: Any) -> None:
         super().__init__(session, caller, build)
         self._agent = agent
+        self._private: list[Chat] = []  # for each of the model's messages, what only the provider gets back
 
     async def play(self, messages: list[Chat]) -> None:
         agent, self.seconds = self._agent, 0.0
         prompt = [{"role": "system", "content": agent.system}] if agent.system else []
-        prompt += opened_by_user(messages)
+        prompt += opened_by_user(self._with_reasoning(messages))
         for _ in range(agent.declared.max_steps):
             calls = await self._ask(prompt)
             if not calls:
@@ -92,22 +94,47 @@ class _PromptedConnection(Connection):
                 prompt.append({"role": "tool", "tool_call_id": call.id, "content": as_text(result.content)})
         raise AgentError(f"it was still calling tools after {agent.declared.max_steps} steps, its `max_steps`")
 
+    def _with_reasoning(self, messages: list[Chat]) -> list[Chat]:
+        """From the end, since a fork's history begins with messages that the model did not write here."""
+        private = list(self._private)
+        restored = [m | private.pop() if m["role"] == "assistant" and private else m for m in reversed(messages)]
+        return restored[::-1]
+
     async def _ask(self, prompt: list[Chat]) -> list[ReportedCall]:
         """Adds the model's next message to the prompt and to the turn, and returns its tool calls."""
         calls, schemas = self.session.calls, [tool.schema for tool in self._agent.by_name.values()]
         before = turn_time_left.set(self._left())
         try:
             reply = await self._agent.client.complete(prompt, role="agent", calls=calls, tools=schemas)
+        except BrokenReply as error:
+            reply = error.reply
+            if not reply.message.get("refusal") or error.kind != "filtered":
+                self._record_broken(reply)
+                raise
+            reply.text = reply.text or as_text(reply.message["refusal"])  # an agent's refusal is its answer
         finally:
             turn_time_left.reset(before)
         self.seconds += (next(call for call in reversed(calls) if call.role == "agent").latency_ms or 0) / 1000
+        if reply.truncated:
+            self._record_broken(reply)
+            raise AgentError("its reply was cut off at the model's limit on length")
         asked = [call | {"id": call.get("id") or f"call_{len(prompt)}_{n}"} for n, call in enumerate(reply.tool_calls)]
         chat = {"role": "assistant", "content": without_reasoning(reply.text), "tool_calls": asked}
-        prompt.append(chat | {key: reply.message[key] for key in _REASONING if reply.message.get(key)})
+        private = {key: reply.message[key] for key in _REASONING if schemas and reply.message.get(key) is not None}
+        if any(call.keys() - {"id", "type", "function", "index"} for call in asked):  # Gemini's signatures
+            private["tool_calls"] = asked
+        self._private.append(private)
+        prompt.append(chat | private)
         # Here nothing is hidden: a call that shows no arguments has none, and only we give it a result.
         to_run = [ReportedCall(call.id, call.name, call.arguments or {}) for call in read_calls(asked)]
         self.session.record(said(chat["content"], to_run))
         return to_run
+
+    def _record_broken(self, reply: Reply) -> None:
+        """Its words and its calls are audited, and no tool is run."""
+        self.session.record(said(without_reasoning(reply.text)))
+        for call in reply.tool_calls:
+            self.session.record({"role": "assistant", "content": "", "tool_calls": [call]})
 
     async def _use(self, call: ReportedCall) -> ReportedResult:
         tools, started, left = self._agent.by_name, time.monotonic(), self._left()

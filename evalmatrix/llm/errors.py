@@ -17,9 +17,16 @@ _MOST_CAUSES = 10  # a chain can be a loop
 
 _SPENT = re.compile(
     r"insufficient_quota|credit balance is too low|billing_hard_limit|budget has been exceeded"
-    r"|reached your specified (workspace )?api usage limits|PerDayPerProject",
+    r"|reached your specified (workspace )?api usage limits|PerDayPer(Project|User)|enforced_spend_limit_reached"
+    r"|credits are depleted|billing_not_active|(tokens|requests) per day|free-models-per-day",
     re.IGNORECASE,
 )
+# Throttles that borrow the status or the code of a spent quota: OpenRouter's and DashScope's.
+_THROTTLED = re.compile(r"in_flight_budget_exhausted|error-code#token-limit", re.IGNORECASE)
+# A local server's slots share one context, and all of them fail when it fills. A prompt too long by itself is a 400.
+_SHARED_CONTEXT = re.compile(r"context size has been exceeded", re.IGNORECASE)
+_OVERLOADED = re.compile(r"overloaded_error|model is overloaded", re.IGNORECASE)
+_RETRY_DELAY = re.compile(r"""retryDelay\W+(\d{1,6}(?:\.\d+)?)s""")  # Gemini's, in the body
 _CONTEXT = re.compile(
     r"context[ _]?(length|window|size)|prompt is too long|maximum context|too many (input )?tokens"
     r"|input (is )?too long|exceeds the maximum number of tokens",
@@ -68,20 +75,36 @@ def causes(error: BaseException, *, implicit: bool = False) -> Iterator[BaseExce
 
 
 def quota_is_spent(text: str) -> bool:
-    return _SPENT.search(text) is not None
+    return _SPENT.search(text) is not None and not _THROTTLED.search(text)
+
+
+def is_overload(status: int, text: str) -> bool:
+    """Whether waiting, or fewer calls at once, will cure it. Ask `quota_is_spent` first."""
+    return status in OVERLOADED_STATUSES or _says_overload(status, text)
+
+
+def _says_overload(status: int, text: str) -> bool:
+    return bool(_THROTTLED.search(text) or _SHARED_CONTEXT.search(text) or (status >= 500 and _OVERLOADED.search(text)))
 
 
 def classify(status: int, body: str, headers: Mapping[str, str] | None = None) -> ModelError:
     """Sorts a provider's error response."""
-    body = body[:20_000]
+    error = _sorted(status, scrub(body)[:20_000], retry_after(headers, body))
+    error.status = status
+    return error
+
+
+def _sorted(status: int, body: str, wait: float | None) -> ModelError:
     detail = f"HTTP {status}: {_message(body)}"
+    if _says_overload(status, body):
+        return ModelError("overloaded", detail, wait)
     if status == 402 or quota_is_spent(body):
         return ModelError("fatal", f"the quota is spent ({detail})")
     # Bedrock's rate limit reads "Too many tokens". OpenAI's "Request too large" is a 429 that no waiting cures.
     if status == 413 or "request too large" in body.lower() or (status not in (401, 429) and _CONTEXT.search(body)):
         return ModelError("context", f"the conversation exceeds the model's context ({detail})")
     if status in OVERLOADED_STATUSES:
-        return ModelError("overloaded", detail, retry_after(headers))
+        return ModelError("overloaded", detail, wait)
     if status < 500 and _FILTERED.search(body):
         return ModelError("filtered", f"a content filter blocked the call ({detail})")
     if status in (401, 403):
@@ -90,12 +113,10 @@ def classify(status: int, body: str, headers: Mapping[str, str] | None = None) -
         return ModelError("fatal", f"the model, its address or its key is wrong ({detail})")
     if 300 <= status < 400:
         return ModelError("fatal", f"the address redirects (HTTP {status}): name the final one")
-    return ModelError(
-        "transient" if status >= 500 or status in (408, 409) else "rejected", detail, retry_after(headers)
-    )
+    return ModelError("transient" if status >= 500 or status in (408, 409) else "rejected", detail, wait)
 
 
-def retry_after(headers: Mapping[str, str] | None) -> float | None:
+def retry_after(headers: Mapping[str, str] | None, body: str = "") -> float | None:
     """The seconds that a response asks us to wait."""
     named = {str(name).lower(): str(value) for name, value in (headers or {}).items()}
     try:
@@ -106,11 +127,13 @@ def retry_after(headers: Mapping[str, str] | None) -> float | None:
         else:
             seconds = float(named["retry-after"])
     except (KeyError, ValueError, OverflowError):
-        return None
+        delay = _RETRY_DELAY.search(body)
+        return float(delay[1]) if delay else None
     return max(seconds, 0) if math.isfinite(seconds) else None
 
 
 def _message(body: str) -> str:
     data = parsed(body)
+    data = data[0] if isinstance(data, list) and data else data  # Gemini's OpenAI endpoint sends a list
     error = data.get("error", data) if isinstance(data, dict) else body
     return str(error.get("message") or body) if isinstance(error, dict) else str(error)

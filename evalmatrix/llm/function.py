@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from evalmatrix.llm.errors import OVERLOADED_STATUSES, ModelError, causes, quota_is_spent, retry_after
+from evalmatrix.llm.errors import OVERLOADED_STATUSES, ModelError, causes, is_overload, quota_is_spent, retry_after
 from evalmatrix.llm.reply import Reply
 from evalmatrix.spec.model import Model
 from evalmatrix.text import as_text
@@ -16,11 +16,21 @@ def load_error(error: BaseException) -> ModelError | None:
     for cause in causes(error):  # frameworks wrap their client's errors
         holders = (cause, getattr(cause, "response", None))
         statuses = [getattr(holder, name, None) for holder in holders for name in ("status_code", "status", "code")]
-        if any(isinstance(status, int) and status in OVERLOADED_STATUSES for status in statuses):
-            if quota_is_spent(f"{cause} {getattr(cause, 'body', '')}"):
-                return ModelError("fatal", f"the quota is spent ({describe(cause)})")
-            headers = getattr(holders[1], "headers", None) or getattr(cause, "headers", None)
-            return ModelError("overloaded", describe(cause), retry_after(headers))
+        headers = getattr(holders[1], "headers", None) or getattr(cause, "headers", None)
+        statuses.append(getattr(cause, "litellm_provider_origin_status", None))
+        headers = getattr(cause, "litellm_response_headers", None) or headers
+        if isinstance(holders[1], dict) and isinstance(botocores := holders[1].get("ResponseMetadata"), dict):
+            statuses.append(botocores.get("HTTPStatusCode"))
+            headers = botocores.get("HTTPHeaders")
+        numbers = [status for status in statuses if isinstance(status, int) and 400 <= status < 600]
+        if not numbers:
+            continue
+        text = f"{cause} {getattr(cause, 'body', '')}"
+        status = next((status for status in numbers if status in OVERLOADED_STATUSES), numbers[0])
+        if status in (400, 402, *OVERLOADED_STATUSES) and quota_is_spent(text):
+            return ModelError("fatal", f"the quota is spent ({describe(cause)})", status=status)
+        if is_overload(status, text):
+            return ModelError("overloaded", describe(cause), retry_after(headers, text), status)
     return None
 
 

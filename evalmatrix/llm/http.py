@@ -1,32 +1,29 @@
 """The transport for an OpenAI-protocol endpoint named by `base_url`."""
 
-import urllib.request
 from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
 import orjson
 
+from evalmatrix.llm.concessions import Concessions
+from evalmatrix.llm.context import Ollama, is_cut, mark_cut
 from evalmatrix.llm.errors import ModelError, classify
-from evalmatrix.llm.keys import named_key
+from evalmatrix.llm.keys import key_header
+from evalmatrix.llm.network import never_reached, proxy_for, proxy_refusal, through, tls_for
 from evalmatrix.llm.reply import MAX_REPLY_BYTES, Reply, read_completion
 from evalmatrix.spec.model import Model
 from evalmatrix.text import as_text, parsed
 
 
-def new_session() -> aiohttp.ClientSession:
+def new_session(request_class: type[aiohttp.ClientRequest] = aiohttp.ClientRequest) -> aiohttp.ClientSession:
     """With no pool limit, timeout or cookies: the limiter and the deadline decide, and calls stay independent."""
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(), cookie_jar=aiohttp.DummyCookieJar()
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        request_class=request_class,
     )
-
-
-def proxy_for(url: str) -> str | None:
-    # Once, here: aiohttp's `trust_env` looks it up on a thread for every request, and sends .netrc passwords too.
-    parts = urlsplit(url)
-    if parts.hostname in ("localhost", "127.0.0.1", "::1") or urllib.request.proxy_bypass(parts.netloc):
-        return None
-    return urllib.request.getproxies().get(parts.scheme)
 
 
 async def read_body(response: aiohttp.ClientResponse) -> str:
@@ -45,13 +42,18 @@ class HttpTransport:
         self.endpoint = f"{base.scheme}://{base.netloc}"
         self._url = base._replace(path=path).geturl()
         self._proxy = proxy_for(self._url)
+        self._route: dict[str, Any] = {"proxy": self._proxy, "ssl": tls_for(self._url), "allow_redirects": False}
         self._name = model.name
         # Only a key named for this model is sent: OPENAI_API_KEY belongs to OpenAI.
-        key = named_key(model)
-        self._headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+        self._headers = {"Content-Type": "application/json"} | key_header(model)
+        self._concessions = Concessions(model.name)
+        self._ollama = Ollama(self.endpoint + path.removesuffix("/v1/chat/completions"), model.name)
         self._session: aiohttp.ClientSession | None = None
 
     async def send(self, request: dict[str, Any]) -> Reply:
+        return await self._concessions.send(self._send, request)
+
+    async def _send(self, request: dict[str, Any]) -> Reply:
         self._session = self._session or new_session()
         # `params` are written the same way on both routes, and these two are litellm's.
         body = {"model": self._name, **request, **request.get("extra_body", {})}
@@ -59,21 +61,32 @@ class HttpTransport:
         headers = self._headers | body.pop("extra_headers", {})
         try:
             async with self._session.post(
-                self._url, data=orjson.dumps(body), headers=headers, proxy=self._proxy, allow_redirects=False
+                self._url, data=orjson.dumps(body), headers=headers, **self._route
             ) as response:
                 text = await read_body(response)
-        except aiohttp.ClientConnectorError as error:
-            raise ModelError("unreachable", f"cannot reach {self.endpoint}: {error.os_error}") from None
         except (aiohttp.ClientError, OSError) as error:
-            raise ModelError("transient", f"the connection to {self.endpoint} broke: {type(error).__name__}") from None
+            if cause := never_reached(error, self.endpoint, self._proxy):
+                raise ModelError("unreachable", cause) from None
+            broke = f"the connection to {through(self.endpoint, self._proxy)} broke: {type(error).__name__}"
+            raise ModelError("transient", broke) from None
+        if cause := proxy_refusal(response.status, self.endpoint, self._proxy):
+            raise ModelError("fatal", cause)
         if response.status >= 300:
             raise classify(response.status, text, response.headers)
         data = parsed(text)
         if isinstance(data, dict) and data.get("error") and not data.get("choices"):
+            if "Unexpected endpoint" in text:  # LM Studio's answer to any wrong path
+                raise ModelError("fatal", f"{self.endpoint} does not know this path: end `base_url` with /v1")
             # Gateways report an upstream failure with status 200.
             code = data["error"].get("code") if isinstance(data["error"], dict) else None
             raise classify(code if isinstance(code, int) and code >= 400 else 502, as_text(data))
-        return read_completion(data)
+        reply = read_completion(data)
+        if is_cut(body["messages"], reply, data.get("usage")) or (
+            data.get("system_fingerprint") == "fp_ollama"
+            and await self._ollama.has_cut(self._session, body, reply.tokens_in or 0, headers=headers, **self._route)
+        ):
+            mark_cut(reply)
+        return reply
 
     async def close(self) -> None:
         if self._session:

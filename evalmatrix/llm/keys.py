@@ -22,3 +22,11 @@ def named_key(model: Model) -> str | None:
         raise InputError(f"{model.api_key_env} holds characters that an API key cannot have")
     remember(key)
     return key
+
+
+def key_header(model: Model) -> dict[str, str]:
+    """The header that carries the named key: a bearer token, unless `api_key_header` names another."""
+    key = named_key(model)
+    if key is None:
+        return {}
+    return {model.api_key_header: key} if model.api_key_header else {"Authorization": f"Bearer {key}"}

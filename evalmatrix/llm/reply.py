@@ -25,6 +25,14 @@ class Reply:
     message: dict[str, Any] = field(default_factory=dict)  # as sent, for providers that want their reasoning back
 
 
+class BrokenReply(ModelError):
+    """The model answered, but not to the end. What came is still audited if the model is the agent."""
+
+    def __init__(self, kind: Kind, message: str, reply: Reply) -> None:
+        super().__init__(kind, message)
+        self.reply = reply
+
+
 class Transport(Protocol):
     """Sends one OpenAI-style request, once. Retries, deadlines and limits are the client's."""
 
@@ -53,7 +61,7 @@ def read_completion(body: Any) -> Reply:
     if usage := response.usage:
         reply.tokens_in, reply.tokens_cached, reply.tokens_out = usage.tokens_in, usage.tokens_cached, usage.tokens_out
     if response.ending == "failed":
-        raise ModelError("transient", f"the server broke off its reply ({response.finish_reason})")
+        raise BrokenReply("transient", f"the server broke off its reply ({response.finish_reason})", reply)
     if response.ending == "filtered":
         reply.blocked = "a content filter blocked the reply"
     elif message.get("refusal"):

@@ -1,17 +1,15 @@
 """The agent under test, as an experiment names it."""
 
-import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator, model_validator
 
-from evalmatrix.spec.model import ModelLike, Price
+from evalmatrix.spec.model import HEADER_NAME, ModelLike, Price
 from evalmatrix.spec.strict import Code, Count, Name, Strict, is_import_name, name_of, problem
 from evalmatrix.spec.template import AGENT_VALUES, check_template, placeholders
 
-_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 # By the name of a base class, so that recognising an object imports no framework.
 _FRAMEWORKS = {
     ("langchain_core", "Runnable"): "langchain",
@@ -79,7 +77,7 @@ class HttpAgent(HttpRequest):
     def _check_protocol(self) -> Self:
         check_template(self.headers, ("session_id", "setup", "turn"), "headers")
         for name, value in self.headers.items():
-            if not _HEADER_NAME.fullmatch(name):
+            if not HEADER_NAME.fullmatch(name):
                 raise problem("this is not a header's name", "headers", name)
             if not value.isprintable():
                 raise problem("a header cannot hold a line break or a control character", "headers", name)

@@ -1,5 +1,6 @@
 """A language model, as an experiment names it."""
 
+import re
 from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
@@ -7,6 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from evalmatrix.spec.strict import Code, Count, Name, Positive, Strict, is_import_name, name_of, problem
 
+HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 LOCAL = "local/"  # before a GGUF file that runs in this process
 
 
@@ -26,6 +28,7 @@ class Model(Strict):
     name: Name
     base_url: str | None = None
     api_key_env: Name | None = None
+    api_key_header: Name | None = Field(None, description="The header for the key, in place of a bearer token")
     params: dict[str, Any] = {}
     timeout: Positive = Field(300, description="Seconds for one call")
     retries: int = Field(4, ge=0, description="Further tries after a server error or a dropped connection")
@@ -45,6 +48,10 @@ class Model(Strict):
                 raise problem("keep credentials out of `base_url`: name a variable in `api_key_env`", "base_url")
         if self.api_key_env and not self.api_key_env.isidentifier():
             raise problem("`api_key_env` is the name of an environment variable, not the key", "api_key_env")
+        if self.api_key_header and not (self.base_url and self.api_key_env):
+            raise problem("`api_key_header` needs `base_url` and `api_key_env`", "api_key_header")
+        if self.api_key_header and not HEADER_NAME.fullmatch(self.api_key_header):
+            raise problem("this is not a header's name", "api_key_header")
         if "api_key" in self.params:
             raise problem("keep the key out of the experiment: name its variable in `api_key_env`", "params")
         if self.params.get("stream"):
