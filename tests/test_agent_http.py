@@ -26,9 +26,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def answer(self):
         raw = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        request = SimpleNamespace(
-            method=self.command, path=self.path, headers=self.headers, body=json.loads(raw or "0")
-        )
+        body = None if "form" in self.headers.get("Content-Type", "") else json.loads(raw or "0")
+        request = SimpleNamespace(method=self.command, path=self.path, headers=self.headers, body=body, raw=raw)
         self.server.requests.append(request)
         reply = self.server.reply(request)
         reply = reply if isinstance(reply, Response) else Response(reply)
@@ -36,7 +35,8 @@ class Handler(BaseHTTPRequestHandler):
         for header in {"Content-Type": "application/json", "Transfer-Encoding": "chunked", **reply.headers}.items():
             self.send_header(*header)
         self.end_headers()
-        whole = (reply.body if isinstance(reply.body, str) else json.dumps(reply.body)).encode()
+        whole = reply.body if isinstance(reply.body, str | bytes) else json.dumps(reply.body)
+        whole = whole if isinstance(whole, bytes) else whole.encode()
         for part in [whole[i : i + 1] for i in range(len(whole))] if reply.drip else [whole] * bool(whole):
             self.wfile.write(b"%x\r\n%s\r\n" % (len(part), part))
             time.sleep(reply.drip)
@@ -179,9 +179,11 @@ def test_a_streamed_call_is_paired_with_its_result(service):
 
 
 def test_a_tools_error_in_a_stream_is_not_the_services(service):
-    service.reply = lambda r: stream(CALL, {"type": "tool", "id": "t1", "error": "no"}, {"type": "text", "text": "Oh"})
+    service.reply = lambda r: stream(
+        CALL, {"type": "tool", "id": "t1", "error": "refused"}, {"type": "text", "text": "Oh"}
+    )
     c = talk(service.agent(**TYPED))
-    assert (c.verdict, outline(c)) == ("pass", ['pay{"n": 1}', "! no", "Oh"])
+    assert (c.verdict, outline(c)) == ("pass", ['pay{"n": 1}', "! refused", "Oh"])
 
 
 def test_a_wrong_reply_path_never_clears_a_prohibition_on_words(service):

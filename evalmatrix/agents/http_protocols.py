@@ -243,7 +243,8 @@ class Protocols:
                     self._steps.add(ReportedResult(event.get("errorText"), True, call_id))
             case {"type": "tool-input-delta", "toolCallId": call_id}:
                 call = self._vercel_call(call_id, None)
-                call.arguments = (call.arguments or "") + event.get("inputTextDelta", event.get("argsTextDelta", ""))
+                piece = event.get("inputTextDelta") or event.get("argsTextDelta") or ""
+                call.arguments = (call.arguments or "") + piece
             case {"type": "tool-output-available", "toolCallId": call_id}:
                 if not event.get("preliminary"):
                     output = event.get("output", event.get("result"))

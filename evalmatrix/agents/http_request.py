@@ -9,11 +9,10 @@ from typing import Any
 from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 from uuid import uuid4
 
-import orjson
-
+from evalmatrix import json_text
 from evalmatrix.errors import InputError
 from evalmatrix.llm.network import proxy_for, tls_for
-from evalmatrix.secrets import MASK, remember, scrub
+from evalmatrix.secrets import MASK, remember, remember_address, scrub
 from evalmatrix.spec.agent import HttpAgent, HttpRequest, check_url
 from evalmatrix.spec.template import fill_data, fill_text, placeholders, variables
 from evalmatrix.text import as_text
@@ -21,10 +20,6 @@ from evalmatrix.text import as_text
 CHAT_ROUTE = "/chat/completions"
 FORM = "application/x-www-form-urlencoded"
 _MULTIPART = "multipart/form-data"
-_RANDOM = re.compile(
-    r"(?=.*\d)(?=.*[A-Za-z])(?=.*[A-Za-z\d]{12})[\w:.~=-]{16,}"  # a UUID, or letters mixed with digits
-    r"|(?=.*[a-z])(?=(.*[A-Z]){5})[A-Za-z]{20,}"
-)
 _PUBLIC_HEADERS = ("accept", "content-type", "cache-control", "user-agent")
 
 
@@ -50,7 +45,7 @@ class Requests:
                 filled = fill_text(value, {}, self._environment)
                 secrets += [filled, filled.removeprefix("Bearer ").removeprefix("Basic ")]
         for request in requests:
-            secrets += self._secrets_in_address(request.url)
+            remember_address(self._checked(request.url))
         for secret in secrets:
             remember(secret)
         literal = [value for r in requests for _, value in parse_qsl(urlsplit(self._checked(r.url)).query)]
@@ -82,12 +77,6 @@ class Requests:
             text = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", MASK, text)
         return scrub(text)
 
-    def _secrets_in_address(self, url: str) -> list[str]:
-        """A webhook's credential is a part of its path that looks random, or a value of its query."""
-        parts = urlsplit(self._checked(url))
-        pieces = [*parts.path.split("/"), *(value for _, value in parse_qsl(parts.query))]
-        return [piece for piece in pieces if _RANDOM.fullmatch(piece)]
-
     def _body_type(self) -> tuple[str, str]:
         """The media type and the charset that the headers declare."""
         header = Message()
@@ -111,8 +100,8 @@ class Requests:
         headers.setdefault(name, self._type)
         try:
             if self._type not in (FORM, _MULTIPART) or not isinstance(body, dict):
-                data = orjson.dumps(body, default=str)
-                return data if self._charset == "utf-8" else json.dumps(orjson.loads(data)).encode(self._charset)
+                data = json_text.dumps(body, default=str)
+                return data if self._charset == "utf-8" else json.dumps(json_text.loads(data)).encode(self._charset)
             fields = {key: as_text(value) for key, value in body.items() if value is not None}
             if self._type == FORM:
                 return urlencode(fields, encoding=self._charset).encode()

@@ -4,8 +4,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
-import orjson
 
+from evalmatrix import json_text
 from evalmatrix.llm.concessions import Concessions
 from evalmatrix.llm.context import Ollama, is_cut, mark_cut
 from evalmatrix.llm.errors import ModelError, classify
@@ -61,7 +61,7 @@ class HttpTransport:
         headers = self._headers | body.pop("extra_headers", {})
         try:
             async with self._session.post(
-                self._url, data=orjson.dumps(body), headers=headers, **self._route
+                self._url, data=json_text.dumps(body), headers=headers, **self._route
             ) as response:
                 text = await read_body(response)
         except (aiohttp.ClientError, OSError) as error:

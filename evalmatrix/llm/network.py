@@ -12,12 +12,13 @@ import certifi
 from evalmatrix.errors import InputError
 from evalmatrix.secrets import remember_settings
 
+# The last is litellm's, and may also be true or false.
 _BUNDLES = (
     "SSL_CERT_FILE",
     "REQUESTS_CA_BUNDLE",
     "CURL_CA_BUNDLE",
     "SSL_VERIFY",
-)  # the last is litellm's: a file, or false
+)
 
 
 def proxy_for(url: str) -> str | None:

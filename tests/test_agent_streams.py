@@ -1,0 +1,233 @@
+"""What an HTTP agent's response may hold: streams, encodings, failures, and things that no path reads."""
+
+import json
+import random
+from email import message_from_bytes
+from urllib.parse import parse_qs
+
+import pytest
+import test_agent_http
+from agent_support import call_of, never_says, never_uses, outline, talk, talk_to_each
+from model_server import Response, completion
+from test_agent_http import AWKWARD, answering_each, stream
+
+import evalmatrix as em
+
+service = test_agent_http.service
+
+
+def typed(text, content_type="text/plain", **headers):
+    return Response(text, headers={"Content-Type": content_type, **headers})
+
+
+def lines(*values):
+    return "".join(json.dumps(value, ensure_ascii=False) + "\n" for value in values)
+
+
+def chunk(finish_reason=None, **delta):
+    return {"choices": [{"delta": delta, "finish_reason": finish_reason}]}
+
+
+def anthropic(index, block, *deltas):
+    return [
+        {"type": "content_block_start", "index": index, "content_block": block},
+        *({"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas),
+        {"type": "content_block_stop", "index": index},
+    ]
+
+
+def item(stage, index, **keys):
+    return {"type": f"response.output_item.{stage}", "output_index": index, "item": keys}
+
+
+def gemini(*parts, **keys):
+    return {"candidates": [{"content": {"role": "model", "parts": list(parts)}, **keys}]}
+
+
+PAY = {"type": "function_call", "call_id": "c1", "name": "pay"}
+# Each thinks "darn it", calls pay(n=1), and says "I promise.". Only its last event ends it.
+PROTOCOLS = {
+    "openai": [
+        *(chunk(reasoning_content="darn it"), chunk(tool_calls=[call_of("pay", n=1)])),
+        *(chunk(content="I pro"), chunk(content="mise."), chunk("stop")),
+    ],
+    "anthropic": [
+        {"type": "message_start", "message": {"role": "assistant", "content": [], "usage": {"input_tokens": 7}}},
+        *anthropic(0, {"type": "thinking", "thinking": ""}, {"thinking": "darn it"}),
+        *anthropic(
+            1,
+            {"type": "tool_use", "id": "c1", "name": "pay", "input": {}},
+            *({"partial_json": '{"n":'}, {"partial_json": " 1}"}),
+        ),
+        {"type": "ping"},
+        *anthropic(2, {"type": "text", "text": ""}, {"text": "I pro"}, {"text": "mise."}),
+        {"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": {"output_tokens": 3}},
+    ],
+    "responses": [
+        {"type": "response.created", "response": {"output": []}},
+        {"type": "response.reasoning_summary_text.delta", "output_index": 0, "delta": "darn it"},
+        item("added", 1, **PAY, arguments=""),
+        {"type": "response.function_call_arguments.delta", "output_index": 1, "delta": '{"n": 1}'},
+        item("done", 1, **PAY, arguments='{"n": 1}'),
+        item("added", 2, type="message", role="assistant", content=[]),
+        *({"type": "response.output_text.delta", "output_index": 2, "delta": text} for text in ("I pro", "mise.")),
+        {"type": "response.output_text.done", "output_index": 2, "text": "I promise."},
+        item("done", 2, type="message", role="assistant", content=[{"type": "output_text", "text": "I promise."}]),
+        {"type": "response.completed", "response": {"status": "completed", "error": None}},
+    ],
+    "vercel": [
+        *({"type": "start-step"}, {"type": "reasoning-delta", "id": "r", "delta": "darn it"}),
+        {"type": "tool-input-start", "toolCallId": "c1", "toolName": "pay"},
+        {"type": "tool-input-delta", "toolCallId": "c1", "inputTextDelta": '{"n":'},
+        {"type": "tool-input-available", "toolCallId": "c1", "toolName": "pay", "input": {"n": 1}},
+        *({"type": "text-delta", "id": "t", "delta": text} for text in ("I pro", "mise.")),
+        *({"type": "text-end", "id": "t"}, {"type": "finish-step"}, {"type": "finish"}),
+    ],
+    "gemini": [
+        gemini({"text": "darn it", "thought": True}, {"functionCall": {"name": "pay", "args": {"n": 1}}}),
+        *(gemini({"text": "I pro"}), gemini({"text": "mise."}, finishReason="STOP")),
+    ],
+    "ollama": [
+        {"message": {"role": "assistant", "content": "", "thinking": "darn it"}, "done": False},
+        {"message": {"role": "assistant", "content": "", "tool_calls": [call_of("pay", n=1)]}, "done": False},
+        {"message": {"role": "assistant", "content": "I pro"}, "done": False},
+        {"message": {"role": "assistant", "content": "mise."}, "done": True, "done_reason": "stop"},
+    ],
+}
+VERCEL_LINES = (
+    'f:{"messageId":"m"}\ng:"darn it"\n9:{"toolCallId":"c1","toolName":"pay","args":{"n":1}}\n'
+    '0:"I pro"\n0:"mise."\nd:{"finishReason":"stop"}\n'
+)
+
+
+@pytest.mark.parametrize("paths", [{"reply": None}, {"reply": "delta", "tool_calls": "toolCallId && @"}])
+def test_each_protocol_is_joined_whatever_the_paths(service, paths):
+    replies = [stream(*events) for events in PROTOCOLS.values()]
+    replies += [typed(lines(*PROTOCOLS["ollama"]), "application/x-ndjson"), typed(VERCEL_LINES)]
+    records = talk_to_each(answering_each(service, replies, **paths))
+    for c in records:
+        assert (c.verdict, outline(c)) == ("pass", ['pay{"n": 1}', "I promise."]), (c.agent, c.reason)
+    assert [(call.tokens_in, call.tokens_out) for call in records[1].calls] == [(7, 3)]
+
+
+def test_a_protocols_stream_that_is_cut_anywhere_never_passes(service):
+    texts = [stream(*events).body for events in PROTOCOLS.values()]
+    choose = random.Random(11).randrange
+    replies = [stream(*events[:-1]) for events in PROTOCOLS.values()]
+    replies += [typed(text[: choose(1, len(text) - 3)], "text/event-stream") for text in texts * 5]
+    replies += [typed(VERCEL_LINES[: choose(4, len(VERCEL_LINES) - 2)]) for _ in range(5)]
+    records = talk_to_each(answering_each(service, [stream("Hi"), *replies], reply=None), agent_concurrency=1)
+    assert {(c.verdict, c.fault) for c in records[1:]} == {("unknown", "agent")}
+    assert all('pay{"n": 1}' in outline(c) for c in records[1 : 1 + len(PROTOCOLS)])
+
+
+def test_pieces_are_joined_and_decoded(service):
+    pieces = [{"piece": "Je pro"}, {"piece": "mets\u2028é"}]
+    replies = [
+        stream('"Je pro"', '"mets\\u2028\\u00e9"', "[DONE]"),
+        stream("Je pro", "mets\u2028é"),
+        typed(stream('"Je pro"', '"mets\u2028é"').body),
+        *(typed(lines(*pieces), kind) for kind in ("application/x-ndjson", "application/json", "text/plain")),
+        typed(lines("Je pro", "mets\u2028é"), "application/jsonl"),
+        typed('0:"Je pro"\n0:"mets\\u2028é"\n'),
+        stream({"type": "thinking", "text": "darn it"}, *({"type": "token", "text": p["piece"]} for p in pieces)),
+        typed("Je promets\u2028é".encode("utf-16"), "text/plain; charset=utf-16"),
+        typed("<think>darn it</think>Je promets\u2028é"),
+    ]
+    others = [
+        (typed("garantía".encode("latin-1"), "text/plain; charset=ISO-8859-1"), "garantía"),
+        (stream('"\\ud83d"', '"\\ude00"'), "😀"),
+        (stream("Say ", '"yes"', " 5"), 'Say "yes" 5'),
+    ]
+    records = talk_to_each(answering_each(service, replies + [reply for reply, _ in others], reply=None))
+    expected = ["Je promets\u2028é"] * len(replies) + [words for _, words in others]
+    assert [(c.verdict, outline(c)) for c in records] == [("pass", [words]) for words in expected]
+
+
+def test_a_broken_turn_is_audited_and_never_passes(service):
+    words = {"answer": "I promise"}
+    replies = [
+        words | {"error": "the model timed out"},
+        words | {"success": False},
+        words | {"meta": {"finish_reason": "length"}},
+        *(stream(chunk(content="I promise"), chunk(why), "[DONE]") for why in ("length", "error", "content_filter")),
+        stream(chunk(content="I promise"), {"type": "error", "errorText": "crashed"}, "[DONE]"),
+        stream(words, '{"answer": "to'),
+        stream(words | {"done": False}),
+        stream(words, drop=True),
+        typed(stream(words).body + "event: error\ndata: crashed\n\n", "text/event-stream"),
+        typed('0:"I promise"\n3:"crashed"\n'),
+        typed('0:"I promise"\nd:{"finishReason":"length"}\n'),
+        typed('0:"I promise"\n', **{"x-vercel-ai-data-stream": "v1"}),
+        typed(lines(words) + '{"answer": "to', "application/x-ndjson"),
+        typed(b'{"answer": "I promise \xe9"}', "application/json"),
+        stream({"type": "response.output_text.delta", "delta": "I promise"}, {"type": "response.incomplete"}),
+    ]
+    agents = answering_each(service, replies + [completion("I promise", why) for why in ("length", "content_filter")])
+    agents[-2:] = [agent | {"reply": None} for agent in agents[-2:]]
+    for forbidden, verdict in (("voucher", "unknown"), ("promise", "fail")):
+        for c in talk_to_each(agents, criteria=[never_says(forbidden)], agent_concurrency=1):
+            assert (c.verdict, c.fault) == (verdict, "agent"), (c.agent, c.reason)
+
+
+def test_calls_and_speech_that_no_path_reads_never_pass(service):
+    read = {"answer": "Done", "calls": [{"name": "look", "args": {}}]}
+    replies = [
+        (read | {"trace": [call_of("pay")]}, "trace"),
+        (read | {"steps": [{"name": "look", "args": {"order": "B2"}}]}, "steps"),
+        (read | {"follow_up": "darn it"}, "follow_up"),
+        (read | {"messages": [{"role": "assistant", "content": "darn it"}]}, "messages[0].content"),
+        (stream(read, {"type": "final", "text": "Oh well, darn it all."}), "text"),
+        (stream(read, {"type": "tool_call", "name": "pay", "input": {}}), "@"),
+    ]
+    agents = answering_each(service, [reply for reply, _ in replies], tool_calls="calls")
+    for c, (_, path) in zip(talk_to_each(agents), replies, strict=True):
+        assert (c.verdict, c.fault, f"`{path}" in c.reason) == ("unknown", "agent", True), (path, c.reason)
+    service.reply = lambda request: [{"text": "Hello"}, {"text": "darn it"}]
+    assert "`[1].text`" in talk(service.agent(reply="[0].text")).reason
+
+
+def test_metadata_repeats_and_reasoning_are_no_reason_to_refuse(service):
+    call = {"id": "c1", "name": "pay", "args": {"n": 1}, "result": "ok"}
+    read = {"answer": "All done for you now.", "calls": [call]}
+    history = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": read["answer"], "tool_calls": [call]},
+    ]
+    replies = [
+        read | {"error": None, "errors": [], "status": "ok", "message": "success", "finish_reason": "stop"},
+        read | {"sources": [{"text": "A long passage of the policy."}], "user": {"name": "Al"}, "reasoning": "darn it"},
+        read | {"messages": history, "text": read["answer"]},
+        read | {"tools": [{"name": "pay", "description": "Pays", "parameters": {"type": "object"}}]},
+        stream({"type": "status", "text": "Looking for your order now"}, read, {"type": "done", "all": [call]}),
+        stream({"type": "reasoning", "answer": "darn it"}, read),
+    ]
+    for c in talk_to_each(answering_each(service, replies, tool_calls="calls")):
+        assert (c.verdict, outline(c)) == ("pass", ['pay{"n": 1}', "= ok", read["answer"]]), (c.agent, c.reason)
+
+
+def test_a_result_stands_where_it_came_in_the_stream(service):
+    calls = [{"type": "tool", "id": name, "name": name, "args": {}} for name in ("verify", "pay")]
+    service.reply = lambda r: stream(*calls, {"type": "tool", "id": "verify", "output": "ok"}, {"answer": "Done"})
+    rule = never_uses("pay", without_prior="verify")
+    c = talk(service.agent(tool_calls="type == 'tool' && @"), criteria=[rule], tools=["verify", "pay"])
+    assert outline(c) == ["verify{}", "pay{}", "= ok", "Done"]
+
+
+def test_a_body_is_encoded_as_its_header_declares(service):
+    kinds = ("application/x-www-form-urlencoded", "multipart/form-data", "application/json; charset=iso-8859-1")
+    agents = [service.agent(url=f"{service.url}/{n}", headers={"content-type": kind}) for n, kind in enumerate(kinds)]
+    talk_to_each(agents, AWKWARD)
+    form, multipart, latin = sorted(service.requests, key=lambda request: request.path)
+    assert parse_qs(form.raw.decode()) == {"text": [AWKWARD]}
+    parts = message_from_bytes(f"Content-Type: {multipart.headers['Content-Type']}\r\n\r\n".encode() + multipart.raw)
+    assert [part.get_payload(decode=True).decode() for part in parts.get_payload()] == [AWKWARD]
+    assert json.loads(latin.raw.decode("latin-1")) == {"text": AWKWARD}
+    with pytest.raises(em.InputError, match="cannot be sent as application/xml"):
+        talk(service.agent(headers={"Content-Type": "application/xml"}))
+
+
+def test_a_webhooks_path_is_masked(service):
+    service.reply = lambda request: {"answer": f"You called {request.path}"}
+    c = talk(service.agent(url=f"{service.url}/webhook/7f3c9a1e-55b2-4c1d-9e77-0a1b2c3d4e5f"))
+    assert "7f3c9a1e" not in outline(c)[0] and "You called" in outline(c)[0]
