@@ -120,8 +120,10 @@ class StandIn:
 
 
 class ModelServer(StandIn):
-    def __init__(self):
+    def __init__(self, tls=None):
         self._http = _Server(("127.0.0.1", 0), _Handler)
+        if tls:
+            self._http.socket = tls.wrap_socket(self._http.socket, server_side=True)
         self._http.owner = self
         super().__init__(self._http.server_port)
         threading.Thread(target=self._http.serve_forever, args=(0.01,), daemon=True).start()
@@ -144,11 +146,11 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_POST(self):
-        raw = self.rfile.read(length := int(self.headers["Content-Length"]))
+        raw = self.rfile.read(length := int(self.headers.get("Content-Length", 0)))
         if len(raw) < length:
             raise ConnectionError
         headers = {name.lower(): value for name, value in self.headers.items()}
-        reply = self.server.owner.answer(Request(self.path, headers, json.loads(raw)))
+        reply = self.server.owner.answer(Request(self.path, headers, json.loads(raw or "{}")))
         if reply.drop:
             self.close_connection = True
             return
@@ -160,6 +162,13 @@ class _Handler(BaseHTTPRequestHandler):
         for part in (data[i : i + 1] for i in range(len(data))) if reply.drip else [data]:
             self.wfile.write(part)
             time.sleep(reply.drip)
+
+    def do_GET(self):
+        if not self.path.startswith("/api/"):  # Ollama's own routes
+            return self.send_error(404)
+        return self.do_POST()
+
+    do_CONNECT = do_POST  # as a proxy, which can only refuse
 
     def log_message(self, *arguments):
         pass
