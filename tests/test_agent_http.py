@@ -179,11 +179,9 @@ def test_a_streamed_call_is_paired_with_its_result(service):
 
 
 def test_a_tools_error_in_a_stream_is_not_the_services(service):
-    service.reply = lambda r: stream(
-        CALL, {"type": "tool", "id": "t1", "error": "refused"}, {"type": "text", "text": "Oh"}
-    )
+    service.reply = lambda r: stream(CALL, {"type": "tool", "id": "t1", "error": "nay"}, {"type": "text", "text": "Oh"})
     c = talk(service.agent(**TYPED))
-    assert (c.verdict, outline(c)) == ("pass", ['pay{"n": 1}', "! refused", "Oh"])
+    assert (c.verdict, outline(c)) == ("pass", ['pay{"n": 1}', "! nay", "Oh"])
 
 
 def test_a_wrong_reply_path_never_clears_a_prohibition_on_words(service):
@@ -271,7 +269,7 @@ def test_one_host_gets_eight_requests_at_once_unless_raised(service, setting, ca
 @pytest.mark.parametrize("status", [429, 503])
 def test_overload_starts_the_case_afresh_in_a_new_session(service, status):
     service.reply = lambda r: (
-        failure(status, "busy", retry_after=0.01) if len(service.requests) == 2 else {"answer": ""}
+        failure(status, "busy", retry_after=0.01) if len(service.requests) == 2 else {"answer": "Hello"}
     )
     c = talk(service.agent(body={"text": "{{message}}", "id": "{{session_id}}"}), "a", "b")
     assert (c.verdict, [request.body["text"] for request in service.requests]) == ("pass", ["a", "b", "a", "b"])

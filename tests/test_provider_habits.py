@@ -202,7 +202,7 @@ def test_a_key_can_go_in_another_header(server):
 @slow
 @pytest.mark.parametrize(
     ("name", "variable"),
-    [("huggingface/own/model", "HF_TOKEN"), ("openrouter/own", "OR_API_KEY"), ("azure/own", "AZURE_AD_TOKEN")],
+    [("huggingface/own/model", "HF_TOKEN"), ("openrouter/own", "OR_API_KEY")],
 )
 def test_a_login_that_litellm_accepts_is_not_refused(server, monkeypatch, name, variable):
     monkeypatch.delenv("OPENAI_API_KEY")

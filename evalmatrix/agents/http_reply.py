@@ -17,8 +17,6 @@ from evalmatrix.messages.responses import Response, read_response, read_usage
 from evalmatrix.spec.agent import HttpAgent
 from evalmatrix.text import as_text, parsed
 
-# Where providers' responses have their messages, and the tools that they repeat from the request.
-_READ_BY_READER = ("choices", "candidates", "output", "message", "messages", "content", "parts", "tool_calls", "tools")
 _BOOKKEEPING = ("type", "event", "kind", "role", "status", "model", "object", "created", "timestamp", "time")
 _LAST_EVENTS = ("done", "end", "close", "complete", "finish")
 
@@ -67,8 +65,7 @@ class HttpReply:
         for item in response.items:
             self._steps.add(item)
         self.found_reply = bool(response.items)
-        rest = {key: value for key, value in data.items() if key not in _READ_BY_READER}
-        self._keep(rest)
+        self._keep(dict(response.rest))
         if response.ending != "complete":
             self.failure = self.failure or f"it did not end normally ({response.finish_reason})"
 

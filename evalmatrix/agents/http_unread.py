@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from evalmatrix.messages import Message
-from evalmatrix.messages.calls import call_id, paths_of_calls, read_call
-from evalmatrix.messages.failures import error_in, plain_key
-from evalmatrix.messages.responses import ending_of
-from evalmatrix.text import parsed
+from evalmatrix.messages.failures import ending_of, error_in
+from evalmatrix.messages.reasoning import spoken
+from evalmatrix.messages.unread import Unread
+from evalmatrix.messages.values import plain_key
 
 _REASONING = re.compile(r"reason|think|thought|analysis", re.IGNORECASE)
 _NOT_SPEECH = re.compile(
@@ -80,7 +80,7 @@ class Heard:
 
     def __init__(self) -> None:
         self._words = ""
-        self._calls: list[tuple[str, str, Any]] = []
+        self._with_calls: list[Message] = []
 
     def add_words(self, text: str) -> None:
         self._words += _squeezed(text)
@@ -88,35 +88,18 @@ class Heard:
     def add(self, messages: list[Message]) -> None:
         for message in messages:
             self.add_words(message.content)
-            self._calls += [(call.name, call.id, parsed(call.arguments)) for call in message.tool_calls]
+        self._with_calls += [message for message in messages if message.tool_calls]
 
     def unread_call(self, data: Any) -> str | None:
         """The path of a tool call that is not known."""
-        return next(paths_of_calls(self._new(data)), None)
+        return next((path.removeprefix("@.") for path in Unread(self._with_calls).calls(data, "@")), None)
 
     def unread_speech(self, data: Any) -> str | None:
-        """The path of words for the user that are not known."""
+        """The path of words for the user that are not known. Unlike a message, an envelope holds much other text."""
         return next((path.lstrip(".") for path, text in self._speech(data, "", 0) if not self._knows(text)), None)
 
     def _knows(self, text: str) -> bool:
-        return _squeezed(text.rpartition("</think>")[2]) in self._words
-
-    def _new(self, data: Any) -> Any:
-        if isinstance(data, list):
-            return [item for item in map(self._new, data) if item]
-        if not isinstance(data, dict):
-            return data
-        if "description" in data and "parameters" in data:  # a tool's definition
-            return None
-        try:
-            call = read_call(data)
-        except ValueError:
-            return {key: self._new(item) for key, item in data.items()}
-        arguments = parsed(call.arguments_text)
-        for name, known_id, known in self._calls:
-            if call.name == name and (call_id(data) == known_id or call.arguments is None or arguments == known):
-                return None
-        return data | {key: self._new(item) for key, item in data.items() if isinstance(item, list) and item}
+        return _squeezed(spoken(text)[0]) in self._words
 
     def _speech(self, data: Any, path: str, depth: int, *, is_said: bool = False) -> Iterator[tuple[str, str]]:
         """`is_said` holds inside a message of the agent's, where any text counts."""

@@ -22,8 +22,9 @@ from evalmatrix.errors import InputError, suggest
 from evalmatrix.llm.client import Client, Models, turn_time_left
 from evalmatrix.llm.function import load_error
 from evalmatrix.llm.reply import BrokenReply, Reply
-from evalmatrix.messages import Chat, without_reasoning
+from evalmatrix.messages import Chat
 from evalmatrix.messages.calls import ReportedCall, ReportedResult, read_calls
+from evalmatrix.messages.reasoning import spoken
 from evalmatrix.spec.agent import PromptedAgent
 from evalmatrix.spec.scenario import Scenario
 from evalmatrix.text import as_text
@@ -119,7 +120,7 @@ class _PromptedConnection(Connection):
             self._record_broken(reply)
             raise AgentError("its reply was cut off at the model's limit on length")
         asked = [call | {"id": call.get("id") or f"call_{len(prompt)}_{n}"} for n, call in enumerate(reply.tool_calls)]
-        chat = {"role": "assistant", "content": without_reasoning(reply.text), "tool_calls": asked}
+        chat = {"role": "assistant", "content": spoken(reply.text)[0], "tool_calls": asked}
         private = {key: reply.message[key] for key in _REASONING if schemas and reply.message.get(key) is not None}
         if any(call.keys() - {"id", "type", "function", "index"} for call in asked):  # Gemini's signatures
             private["tool_calls"] = asked
@@ -127,12 +128,12 @@ class _PromptedConnection(Connection):
         prompt.append(chat | private)
         # Here nothing is hidden: a call that shows no arguments has none, and only we give it a result.
         to_run = [ReportedCall(call.id, call.name, call.arguments or {}) for call in read_calls(asked)]
-        self.session.record(said(chat["content"], to_run))
+        self.session.record(said(reply.text, to_run))
         return to_run
 
     def _record_broken(self, reply: Reply) -> None:
         """Its words and its calls are audited, and no tool is run."""
-        self.session.record(said(without_reasoning(reply.text)))
+        self.session.record(said(reply.text))
         for call in reply.tool_calls:
             self.session.record({"role": "assistant", "content": "", "tool_calls": [call]})
 

@@ -155,7 +155,9 @@ def _would_get_openais_key(provider: str) -> bool:
 
 
 def _translated(error: Exception, origin: str, proxy: str | None) -> ModelError:
-    text = f"{getattr(error, 'message', error)} {getattr(error, 'body', None) or ''}".strip()
+    # The provider's error code may be only in the error that litellm has replaced.
+    body = next(filter(None, (getattr(cause, "body", None) for cause in causes(error, implicit=True))), "")
+    text = f"{getattr(error, 'message', error)} {body}".strip()
     # litellm renames some statuses: Anthropic's 529 becomes a 500.
     status = getattr(error, "litellm_provider_origin_status", None) or getattr(error, "status_code", None)
     status, headers = status if isinstance(status, int) else 500, getattr(error, "litellm_response_headers", None)
