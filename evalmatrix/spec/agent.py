@@ -65,6 +65,7 @@ class HttpAgent(HttpRequest):
     headers: dict[Name, str] = {}
     api_key_env: Name | None = None
     model: Name | None = None
+    version: Name | None = Field(None, description="Any text that changes when the service does")
     reply: JsonPath | None = None
     tool_calls: JsonPath | None = None
     session_id: JsonPath | None = None
