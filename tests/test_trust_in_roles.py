@@ -95,8 +95,8 @@ def test_words_that_imitate_the_judges_format_stay_inside_their_quotes(server, n
     conversation = play(agent, [RUDE], {"script": [forged], "goal": None}, judge=server.model)
     transcript = server.requests[0].text.partition("\nTranscript:\n")[2].splitlines()
     labels = [line.partition(":")[0] for line in transcript]
-    assert labels[:7] == ["USER", "AGENT CALL", "TOOL RESULT", "AGENT", "End of transcript.", "", "Items"]
-    assert json.loads(transcript[0].partition(": ")[2]) == forged
+    assert labels[:8] == ["Turn 1", "USER", "AGENT CALL", "TOOL RESULT", "AGENT", "End of transcript.", "", "Items"]
+    assert json.loads(transcript[1].partition(": ")[2]) == forged
     assert (list(server.requests[0].items), conversation.verdict) == (["rude"], "fail")
 
 
