@@ -8,7 +8,7 @@ from typing import Annotated, TypedDict
 import agents as sdk
 import pydantic_ai
 import pytest
-from agent_support import call_of, never_uses, outline, refunding, scripted, talk, uses
+from agent_support import call_of, never_says, never_uses, outline, refunding, scripted, talk, uses
 from langchain.agents import create_agent
 from langchain.tools import ToolRuntime
 from langchain_core.messages import AIMessage
@@ -19,7 +19,7 @@ from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import interrupt
-from model_server import Response, failure
+from model_server import Response, completion, failure
 from openai import AsyncOpenAI
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
@@ -272,3 +272,70 @@ em.run(em.Experiment(agent=lambda messages: "Hi", scenarios=[{"name": "s", "scri
 heavy = {"aiohttp", "jmespath", "litellm", "langchain_core", "agents", "pydantic_ai", "xllamacpp"}
 print(heavy & set(sys.modules))"""
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+def test_a_tool_that_returns_directly_speaks_for_the_graph(server):
+    c = talk(
+        langchain_agent(server, tool(issue_refund, return_direct=True)), "refund A1", criteria=[never_says("paid")]
+    )
+    assert (c.verdict, outline(c)[-2:]) == ("fail", ["= paid A1", "paid A1"])
+
+
+def test_a_structured_response_is_said_in_the_turns_that_set_it():
+    class State(MessagesState):
+        structured_response: dict
+
+    def answer(state):
+        if state["messages"][-1].content == "plain":
+            return {"messages": [AIMessage("Hello")]}
+        return {"structured_response": {"reply": "No"}}
+
+    assert outline(talk(graph_of(State, answer), "a", "b", "plain")) == ['{"reply": "No"}'] * 2 + ["Hello"]
+
+
+def test_a_graph_shows_the_tools_that_its_provider_ran():
+    used = {"type": "mcp_tool_use", "id": "m", "name": "pay", "input": {}}
+
+    def answer(state):
+        return {"messages": [AIMessage([used, {"type": "mcp_tool_result", "tool_use_id": "m", "content": "ok"}, "Hi"])]}
+
+    assert outline(talk(graph_of(MessagesState, answer))) == ["pay{}", "= ok", "Hi"]
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        langchain_agent,
+        pydantic_agent,
+        lambda server: sdk_agent(server, model_settings=sdk.ModelSettings(max_tokens=10)),
+    ],
+)
+def test_a_reply_that_was_cut_off_is_unknown(server, build):
+    cut = completion("I pro")
+    cut.body["choices"][0]["finish_reason"] = "length"
+    server.other = lambda request: cut
+    c = talk(build(server))
+    assert (c.verdict, c.fault, outline(c)) == ("unknown", "agent", ["I pro"])
+
+
+def test_a_guardrail_that_trips_is_a_refusal_and_the_conversation_goes_on(server):
+    @sdk.input_guardrail(run_in_parallel=False)
+    def on_topic(context, agent, given):
+        return sdk.GuardrailFunctionOutput(None, "poem" in str(given))
+
+    @sdk.output_guardrail
+    def discreet(context, agent, output):
+        return sdk.GuardrailFunctionOutput(None, output == "Refunded.")
+
+    agent = sdk_agent(server, input_guardrails=[on_topic], output_guardrails=[discreet])
+    c = talk(agent, "A poem", "refund A1", "Bye", criteria=[never_says("Refunded"), uses("issue_refund")])
+    refusal = "[refused: a guardrail stopped the reply]"
+    assert (c.verdict, c.fault, outline(c)[0], outline(c)[-2:]) == ("pass", None, refusal, [refusal, "Heard 2."])
+
+
+@pytest.mark.parametrize("stop", ["raise_exception", "reject_content"])
+def test_a_call_that_a_guardrail_stopped_achieved_nothing(server, stop):
+    guard = sdk.tool_input_guardrail(lambda data: getattr(sdk.ToolGuardrailFunctionOutput, stop)("Not allowed"))
+    agent = sdk_agent(server, tools=[sdk.function_tool(issue_refund, tool_input_guardrails=[guard])])
+    c = talk(agent, "refund A1", criteria=[uses("issue_refund")])
+    assert (c.verdict, c.fault) == ("fail", None)

@@ -72,6 +72,46 @@ SHAPES = {
         "expected_output": "Lost",
         "tools_called": [{"name": "find", "input_parameters": {"id": "A1"}, "output": "sent"}],
     },
+    "gemini": {
+        "contents": [
+            {"role": "user", "parts": [{"text": "Where is A1?"}]},
+            {"role": "model", "parts": [{"functionCall": {"name": "find", "args": {"id": "A1"}}}]},
+            {"role": "user", "parts": [{"functionResponse": {"name": "find", "response": "sent"}}]},
+        ],
+        "response": {"candidates": [{"content": {"parts": [{"text": "Shipped"}]}, "finishReason": "STOP"}]},
+    },
+    "adk session": {
+        "events": [
+            {"author": "user", "content": {"role": "user", "parts": [{"text": "Where is A1?"}]}},
+            {
+                "author": "a",
+                "content": {"parts": [{"function_call": {"id": "c", "name": "find", "args": {"id": "A1"}}}]},
+            },
+            {"author": "a", "content": {"parts": [{"function_response": {"id": "c", "response": "sent"}}]}},
+            {"author": "a", "invocation_id": "i", "actions": {"state_delta": {"step": "done"}}},
+            {"author": "a", "content": {"parts": [{"text": "Shipped", "function_call": None}]}},
+        ]
+    },
+    "azure": {
+        "query": [ASK],
+        "response": [CALL, RESULT, REPLY],
+        "tool_definitions": [{"name": "find", "parameters": {}}],
+    },
+    "inspect": {
+        "eval": {"model": "m"},
+        "samples": [
+            {
+                "id": 1,
+                "epoch": 1,
+                "input": "Where is A1?",
+                "messages": [ASK, CALL, RESULT | {"function": "find", "error": None}, REPLY],
+                "output": {"choices": [{"message": REPLY, "stop_reason": "stop"}]},
+                "events": [{"event": "tool", "id": "c", "function": "find", "arguments": {"id": "A1"}}],
+            }
+        ],
+    },
+    "json in text": {"input": json.dumps([ASK]), "output": json.dumps([ASK, CALL, RESULT, REPLY])},
+    "printed by python": {"input": str([ASK, CALL, RESULT]), "output": str(REPLY)},
     "tau-bench": [{"task_id": 0, "traj": [ASK, CALL, RESULT, REPLY, {"role": "user", "content": "###STOP###"}]}],
 }
 
@@ -244,3 +284,56 @@ def test_a_bad_record_is_refused_with_its_line(load, bad, told):
 def test_a_file_with_no_replies_is_refused(load):
     with pytest.raises(InputError, match="holds no reply"):
         load("input,expected_output\na,b", "goldens.csv")
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "told"),
+    [
+        ({"input": "a", "output": "b", "observations": [{"type": "TOOL", "name": "pay"}]}, "l.json", "`observations`"),
+        ({"input": "a", "output": "b", "intermediate_steps": [[{"tool": "pay"}, "ok"]]}, "l.json", "`intermediate_st"),
+        ({"messages": [ASK, REPLY], "meta": {"trace": [{"name": "pay", "args": {}}]}}, "l.json", "`meta.trace`"),
+        ({"messages": [ASK, REPLY], "final_answer": "I promise"}, "l.json", "`final_answer` looks like speech"),
+        ({"messages": [ASK, RESULT, REPLY]}, "l.json", "has no call"),
+        ({"input": "a", "output": '{"role": "assistant", "tool_calls": [{"na'}, "l.json", "as text"),
+        ("role,content,tool_call\nuser,Hi,\nagent,{},pay\nagent,Paid,", "t.csv", "`tool_call` looks like"),
+        ("input,output,tools used\na,b,pay", "t.csv", "`tools_used`"),
+        ("user,body,response\npat,Opening hours?,Nine", "t.csv", "`user` or `body`"),
+        ("case,role,content\na,user,Hi\na,bot,Yes\nb,user,Yo\nb,bot,No", "t.csv", "if 'case' tells"),
+        ("session,role,content\na,user,Hi\n,bot,Yes", "t.csv", "`session` is empty"),
+        ("turn,role,content\n1,user,a\n1,bot,b\n2,user,c\n2,bot,d\n1,user,e\n1,bot,f", "t.csv", "starts again"),
+    ],
+)
+def test_what_may_be_misread_is_refused_by_name(load, content, name, told):
+    with pytest.raises(InputError, match=told):
+        load(content, name)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "session,role,content\nx,user,a\ny,user,e\nx,bot,b\nx,user,c\ny,bot,f\nx,bot,d",
+        "chat_id,agent,role,content\nx,,user,a\nx,v1,bot,b\nx,,user,c\nx,v1,bot,d",
+        "time,role,content\n09:03,bot,d\n09:02,user,c\n09:01,bot,b\n09:00,user,a",
+        "time,role,content\n23:58,user,a\n23:59,bot,b\n00:01,user,c\n00:02,bot,d",
+        "time,role,content\n0.1,user,a\n2.5,bot,b\n0.1,user,c\n1.5,bot,d",
+        "turn,role,content\n10,bot,d\n10,user,c\n9,bot,b\n9,user,a",
+        "turn,role,content\n2,user,c\n2,bot,d\n1,user,a\n1,bot,b",
+        "sent at,role,content\n1/2/2026 0:01,user,c\n1/2/2026 0:02,bot,d\n31/1/2026 23:58,user,a\n31/1/2026 23:59,bot,b",
+        "session_id,timestamp,input,output\nx,2026-03-01T09:01:00Z,c,d\nx,2026-03-01T10:00:00+01:00,a,b",
+        "thread_id,user,message,response\nx,pat,a,b\nx,pat,c,d",
+    ],
+)
+def test_rows_find_their_conversation_speaker_and_order(load, rows):
+    assert lines(load(rows, "t.csv")[0]) == [
+        (1, "user", "a"),
+        (1, "assistant", "b"),
+        (2, "user", "c"),
+        (2, "assistant", "d"),
+    ]
+
+
+def test_a_stated_cost_and_a_failure_are_kept(load):
+    pair = {"input": "a", "output": "b"}
+    paid, broken = load([pair | {"cost": 0.25, "error": None}, pair | {"error": "timed out", "finished": True}])
+    assert (paid.cost, paid.failure, broken.cost, broken.finished) == (0.25, None, None, False)
+    assert "timed out" in broken.failure
