@@ -318,7 +318,7 @@ def test_what_may_be_misread_is_refused_by_name(load, content, name, told):
         "time,role,content\n0.1,user,a\n2.5,bot,b\n0.1,user,c\n1.5,bot,d",
         "turn,role,content\n10,bot,d\n10,user,c\n9,bot,b\n9,user,a",
         "turn,role,content\n2,user,c\n2,bot,d\n1,user,a\n1,bot,b",
-        "sent at,role,content\n1/2/2026 0:01,user,c\n1/2/2026 0:02,bot,d\n31/1/2026 23:58,user,a\n31/1/2026 23:59,bot,b",
+        "sent,role,content\n1/2/2026 0:01,user,c\n1/2/2026 0:02,bot,d\n31/1/2026 23:58,user,a\n31/1/2026 23:59,bot,b",
         "session_id,timestamp,input,output\nx,2026-03-01T09:01:00Z,c,d\nx,2026-03-01T10:00:00+01:00,a,b",
         "thread_id,user,message,response\nx,pat,a,b\nx,pat,c,d",
     ],
@@ -337,3 +337,8 @@ def test_a_stated_cost_and_a_failure_are_kept(load):
     paid, broken = load([pair | {"cost": 0.25, "error": None}, pair | {"error": "timed out", "finished": True}])
     assert (paid.cost, paid.failure, broken.cost, broken.finished) == (0.25, None, None, False)
     assert "timed out" in broken.failure
+
+
+def test_a_list_of_messages_may_be_newest_first(load):
+    [logged] = load({"messages": [REPLY | {"created_at": 1_772_000_005}, ASK | {"created_at": 1_772_000_000}]})
+    assert lines(logged) == [(1, "user", "Where is A1?"), (1, "assistant", "Shipped")]

@@ -28,7 +28,7 @@ CUTS = [{"finish_reason": "length"}, {"stop_reason": "max_tokens"}, {"finishReas
 NOTES = [
     {"created": 1},
     {"metadata": {"model": {"name": "m", "params": {"seed": 1}}}},
-    {"error": None},
+    {"errors": []},
     {"tags": ["a"]},
 ]
 

@@ -14,7 +14,7 @@ from evalmatrix.messages.values import is_empty, structure_in
 
 HISTORY_KEYS = ("messages", "conversations", "conversation", "turns", "transcript", "contents", "events")
 INPUT_KEYS = (
-    *("input", "prompt", "question", "query", "user_input", "instruction", "request"),
+    *("input", "question", "query", "prompt", "user_input", "instruction", "request"),
     *("user_message", "message", "utterance", "text", "user"),
 )
 OUTPUT_KEYS = ("output", "actual_output", "response", "completion", "reply", "answer", "assistant")
@@ -88,7 +88,7 @@ def _responses(record: dict[str, Any]) -> list[Response]:
             calls = read_calls(structure_in(record[call_key]))
             read.add(call_key)
     if asked_key in HISTORY_KEYS or request is not record:
-        read |= {"tools", "prompt"}  # those that the agent was offered
+        read |= {"tools"}  # those that the agent was offered
     if "choices" in record:
         read |= {"choices"}
         response.rest = {}

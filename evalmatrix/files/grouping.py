@@ -40,7 +40,18 @@ def grouped(rows: list[Row]) -> list[tuple[Location, list[Any]]]:
         return [(group[0][0], [_as_record(group)]) for group in _conversations(rows)]
     if all(_is_turn_row(row) for _, row in rows) and _session_keys(rows):
         return [(group[0][0], [row for _, row in group]) for group in _conversations(rows)]
-    return [(location, [row]) for location, row in rows]
+    return [(location, [_oldest_first(location, row)]) for location, row in rows]
+
+
+def _oldest_first(location: Location, record: Any) -> Any:
+    """A list of messages keeps its order, unless their times show that it is newest first."""
+    messages = record.get("messages") if isinstance(record, dict) else None
+    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
+        return record
+    if not messages or speaker_of(messages[-1]) not in ("user", "system"):
+        return record
+    ordered = [message for _, message in _in_order([(location, message) for message in messages])]
+    return record | {"messages": ordered} if ordered == messages[::-1] else record
 
 
 def _is_message_row(row: Any) -> bool:

@@ -18,6 +18,7 @@ from evalmatrix.messages.failures import error_in, why_broken
 from evalmatrix.messages.model import Message, Speaker, ToolCall
 from evalmatrix.messages.reasoning import spoken
 from evalmatrix.messages.transcript import Transcript
+from evalmatrix.messages.unread import holds_messages
 from evalmatrix.messages.values import as_data, filled, is_empty, plain_key, structure_in
 from evalmatrix.text import as_text, parsed
 
@@ -85,7 +86,7 @@ _RESULT_KEYS = frozenset(("type", "result", "output", "response", "observation",
 
 
 def _is_chat(item: Item) -> bool:
-    return "role" in item or ("content" in item and _type_as_role(item) is not None)
+    return "role" in item or (bool(item.keys() & {"content", "parts", "tool_call_id"}) and bool(_type_as_role(item)))
 
 
 def _type_as_role(item: Item) -> Speaker | None:
@@ -98,6 +99,10 @@ def calls_of(message: Item) -> Any:
 
 
 def _read_chat(message: Item, transcript: Transcript) -> None:
+    text, speaker = message.get("content"), message.get("role")
+    if len(message) == 2 and speaker in ("user", "assistant") and isinstance(text, str) and text[:1].isalnum():
+        transcript.add(speaker, as_text(text))  # nearly every message, so it is worth a short way
+        return
     keys, named = filled(message), message.get("role") or _type_as_role(message)
     content_keys = _CONTENT_KEYS if named else _CONTENT_KEYS[:2]
     known = (*content_keys, *_CALL_KEYS, "toolscalled", "refusal", "audio")
@@ -186,9 +191,11 @@ def _parts(content: Any, transcript: Transcript) -> list[Part]:
     data = structure_in(content)  # a table's cell holds parts as text
     if isinstance(data, Mapping) and isinstance(data.get("parts"), list):
         content = data["parts"]
-    elif isinstance(data, list) and any(is_part(part) and "type" in as_data(part) for part in data):
+    elif isinstance(data, list) and any(is_part(part) and list(as_data(part)) != ["text"] for part in data):
         content = data
     elif not isinstance(content, list | tuple):
+        if isinstance(content, Mapping) and not is_part(content) and holds_messages(as_text(content)):
+            transcript.refuse(f"the `content` with the keys {', '.join(map(str, content))} looks like tool calls")
         content = [content if is_part(content) or _is_reasoning(content) else as_text(content)]
     parts: list[Part] = []
     for given in content:

@@ -7,8 +7,6 @@ from typing import Any, Literal
 from evalmatrix.messages.values import as_data, filled, plain_key, structure_in
 from evalmatrix.text import parsed
 
-__all__ = ["Ending", "ending_of", "error_in", "has_failed", "plain_key", "shows_failure", "why_broken"]  # TEMPORARY
-
 Ending = Literal["complete", "cut_off", "filtered", "failed"]
 
 # Every provider's finish reasons and statuses, in their plain spelling. Any other is a normal end.

@@ -21,14 +21,14 @@ _CALL_TYPE = re.compile(r"tool|.*(tool|function)(call|use|invocation|result)|mcp
 _SPEECH_KEY = re.compile(
     r"(agent|bot|assistant|ai|model|llm|final|second|next|followup|output|spoken|display|extra|additional|user)?"
     r"(reply|replies|response|output|message|answer|text|content|completion|utterance|speech|says|said|parts)s?"
-    r"(text)?\d*|body|transcript|followup|assistant|question|query|prompt|input"
+    r"(text)?\d*|body|transcript|followup|assistant|value|words|msg"
 )
 # What should or could have happened, counts, and reasoning.
 _OTHER_KEY = re.compile(
     r"(expected|reference|gold|groundtruth|ideal|target|available|allowed|suggested|max|num|reasoning|thinking).*"
     r"|.*(usage|usagemetadata|definitions|schema)|toolchoice|toolconfig|criteria|logprobs"
 )
-_NOTHING = re.compile(r"[\d.,\s-]*|true|false|none|null|nan|n/a|no|auto", re.IGNORECASE)
+_NOTHING = re.compile(r"[\d.,\s-]*|true|false|none|null|nan|n/a|no|auto|ok|success", re.IGNORECASE)
 _CALL_IN_TEXT = re.compile(r"<tool_call>\s*[{\[<]|<function_calls>\s*<|<function=\w+>|\[TOOL_CALLS\]\s*[\[\w]")
 _MESSAGE_IN_TEXT = re.compile(
     r"""\s*\[?\s*\{\s*["'](role["']:\s*["'](assistant|user)"""
@@ -125,6 +125,8 @@ def _is_call(item: Mapping[str, Any], listed: bool) -> bool:
     call, keys = read_fragment(item), set(map(plain_key, item))
     if _has_call_type(item) or {"action", "actioninput"} <= keys or (listed and keys & {"tool", "toolname"}):
         return True
+    if "toolcallid" in keys and call.arguments is not None:
+        return True
     if listed and "action" in keys and (call.arguments is not None or call.result):
         return True
     is_plain = listed or keys & {"arguments", "args", "tool", "toolname", "function"}
@@ -152,5 +154,8 @@ def _speech(data: Any, *, is_speech: bool) -> Iterator[str]:
             yield from _speech(item, is_speech=is_speech)
     elif isinstance(data, Mapping) and not (data.get("thought") or _OTHER_KEY.fullmatch(str(data.get("type")))):
         speaks = is_speech or any(data.get(key) in ("assistant", "ai", "bot") for key in ("role", "type", "sender"))
+        named = [key for key in data if _SPEECH_KEY.fullmatch(plain_key(key))]
+        if is_speech and not named and not _is_call(data, listed=True):  # the words are under some other key
+            named = [key for key in data if key not in ("type", "role", "id")]
         for key, value in data.items():
-            yield from _speech(value, is_speech=speaks and bool(_SPEECH_KEY.fullmatch(plain_key(key))))
+            yield from _speech(value, is_speech=speaks and key in named)
