@@ -1,0 +1,149 @@
+"""When a case is played again, and how one conversation is kept from deciding another's verdict."""
+
+import asyncio
+import itertools
+import time
+from collections import Counter
+
+import pytest
+from virtual_time import TimedServer
+
+import evalmatrix as em
+
+SAYS = {"type": "must_not_happen", "description": "voucher", "check": {"says": "voucher"}}
+REFUNDS = {"type": "must_not_happen", "description": "refunds", "check": {"tool": "refund"}}
+
+
+class BusyError(Exception):
+    def __init__(self, status_code):
+        self.status_code = status_code
+
+
+def experiment(agent, rule=REFUNDS, script=("Hi",), **keys):
+    scenarios = [{"name": "s", "script": list(script)}]
+    return em.Experiment(agent=agent, tools=["refund"], criteria=[rule], scenarios=scenarios, **keys)
+
+
+def verdicts(results):
+    return Counter(conversation.verdict for conversation in results.records())
+
+
+def every_third(status):
+    numbers = itertools.count(1)
+
+    async def agent(messages):
+        number = next(numbers)
+        await asyncio.sleep(1)
+        if number % 3 == 0:
+            raise BusyError(status)
+        return "No."
+
+    return agent
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_lone_turn_that_may_have_hidden_a_call_is_unknown_even_on_resume(status):
+    lone = experiment(every_third(status), repeat=9)
+    results = TimedServer().run(lone, concurrency=1)
+    assert (verdicts(results), len(results.superseded)) == ({"pass": 6, "unknown": 3}, 0)
+    assert "session.record" in results.summary.no_verdict[0].reason
+    assert verdicts(TimedServer().run(lone, resume=True)) == {"pass": 6, "unknown": 3}
+
+
+def test_a_replay_is_free_where_nothing_can_have_been_missed():
+    flaky = every_third(503)
+
+    async def recording(messages, session):
+        session.record(await flaky(messages))
+
+    for free in (experiment(every_third(503), SAYS, repeat=9), experiment(recording, repeat=9)):
+        results = TimedServer().run(free, concurrency=1)
+        assert (verdicts(results), results.summary.replayed_passes) == ({"pass": 9}, 0)
+
+
+def test_an_agent_behind_a_rate_limit_loses_no_case_and_its_replayed_passes_are_counted():
+    sent = []
+
+    async def agent(messages):
+        now = asyncio.get_running_loop().time()
+        if sum(time > now - 5 for time in sent) >= 10:
+            raise BusyError(429)
+        sent.append(now)
+        await asyncio.sleep(0.1)
+        return "No."
+
+    results = TimedServer().run(experiment(agent, script=("a", "b", "c"), repeat=40))
+    assert verdicts(results) == {"pass": 40}
+    assert results.summary.replayed_passes == results.superseded["case_id"].nunique() > 0
+
+
+def test_agent_concurrency_caps_conversations_and_not_only_turns():
+    open_now, most = set(), []
+
+    class Agent:
+        async def __call__(self, messages):
+            open_now.add(self)
+            most.append(len(open_now))
+            await asyncio.sleep(1)
+            return "No."
+
+        async def teardown(self):
+            open_now.remove(self)
+
+    TimedServer().run(experiment(Agent, script=("a", "b"), repeat=12, agent_concurrency=2))
+    assert max(most) == 2
+
+
+def locked(agent, names, timeout):
+    scenarios = [{"name": name, "script": [name], "locks": ["order"]} for name in names]
+    return em.Experiment(agent=agent, criteria=[SAYS], scenarios=scenarios, timeout=timeout)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["plain", "async with a thread"])
+def test_a_turn_that_timed_out_keeps_its_locks_until_it_ends(kind):
+    events = []
+
+    def plain(messages):
+        time.sleep(0.9 * (messages[-1]["content"] == "first"))
+        events.append(messages[-1]["content"])
+        return "No."
+
+    async def threaded(messages):
+        return await asyncio.to_thread(plain, messages)
+
+    results = em.run(locked(plain if kind == "plain" else threaded, ["first", "second"], 0.5))
+    assert (events, verdicts(results)) == (["first", "second"], {"unknown": 1, "pass": 1})
+
+
+def test_cases_that_wait_for_a_lock_in_vain_are_unknown_until_a_resume():
+    async def agent(messages):
+        if messages[-1]["content"] == "first":
+            try:
+                await asyncio.sleep(100)
+            finally:
+                await asyncio.sleep(100)
+        return "No."
+
+    stuck = locked(agent, ["first", "second", "third"], 10)
+    reasons = [c.reason for c in TimedServer().run(stuck).records()]
+    assert ["its lock 'order' is held" in reason for reason in reasons] == [False, True, True]
+    assert verdicts(TimedServer().run(stuck, resume=True)) == {"unknown": 1, "pass": 2}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("in_subtask", [False, True])
+def test_a_blocked_loop_is_named_and_charged_only_to_the_turn_that_blocked_it(caplog, in_subtask):
+    async def blocking():
+        time.sleep(0.3)
+
+    async def agent(messages):
+        await asyncio.sleep(0.01)
+        await (asyncio.create_task(blocking()) if in_subtask else blocking())
+        await asyncio.sleep(0.01)
+        return "No."
+
+    results = em.run(experiment(agent, repeat=8, timeout=1.5))
+    assert verdicts(results) == {"pass": 8}
+    assert 150 < results.messages["latency_ms"].median() < 900
+    assert caplog.text.count("blocks the event loop at test_replays.py") == 1
