@@ -79,7 +79,7 @@ class Agent:
         return self._connection.instance
 
     async def reply(self, history: Sequence[Message], turn: int) -> list[Message]:
-        ticket = await self._limiter.acquire()
+        ticket = await self._limiter.acquire(under_way=self._started)
         if not self._started:
             self._times_unreachable = self._limiter.times_unreachable
         elif self._times_unreachable != self._limiter.times_unreachable:
@@ -131,7 +131,7 @@ class Agent:
 
     async def _tear_down_within_cap(self) -> None:
         """A service's cap covers every request that it gets."""
-        await self._limiter.acquire()
+        await self._limiter.acquire(under_way=True)
         try:
             await self._connection.tear_down()
         finally:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from evalmatrix.agents.turns import ServiceFault
 from evalmatrix.faults import REPLAYED, RoleFault
-from evalmatrix.llm.limiter import STREAK
+from evalmatrix.llm.limiter import STREAK, clock
 from evalmatrix.llm.outage import Outage
 from evalmatrix.records import Conversation
 from evalmatrix.spec.scenario import Scenario
@@ -17,6 +17,7 @@ from evalmatrix.spec.scenario import Scenario
 _MOST_EXECUTIONS = {"user": 3, "transient": 4, "overloaded": 6, "unreachable": 6, "rate limit": 25}
 _FAILURES_FROM_THE_START = 20  # so many cases of an agent that has never answered mean that it is down
 _WAIT_FOR_OTHERS = 2.0  # seconds for which a server error waits to see whether other conversations get it too
+_SHORT_RATE_LIMIT = 10.0  # seconds of 429s that are not worth a word
 _HINT = (
     "It was not played again, since it may have called a tool that was not seen: "
     "report calls as they happen with `session.record`"
@@ -110,6 +111,9 @@ class Replays:
         streak.witnesses.add(c.case_id if self.answered[c.agent, c.scenario] >= max(c.turns, 1) else c.scenario)
         from_the_start = not limiter.has_answered and len(streak.cases) >= _FAILURES_FROM_THE_START
         for_everyone = not fault.others_left and (len(streak.witnesses) >= STREAK or from_the_start)
+        streak.is_rate_limit = error.status == 429
+        if streak.is_rate_limit and clock() - streak.since < min(_SHORT_RATE_LIMIT, limiter.timeout):
+            return
         if streak is limiter.streak and (streak.outage or for_everyone or error.kind == "unreachable"):
             outage = limiter.outage(f"the agent {c.agent!r}", str(error))
             if not fault.others_left:

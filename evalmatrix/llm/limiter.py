@@ -40,6 +40,7 @@ class Streak:
     cases: set[object] = field(default_factory=set)  # the conversations or calls that failed
     witnesses: set[str] = field(default_factory=set)  # those of an agent's cases that speak for an outage
     outage: Outage | None = None
+    is_rate_limit: bool = False  # what it taught about load holds, even if it lasted as long as an outage
     settled: asyncio.Event = field(default_factory=asyncio.Event)  # an answer has ended it, or it is no coincidence
 
 
@@ -56,6 +57,7 @@ class Limiter:
         self._limit = float(START)
         self._changed, self._calm_rounds = changed, calm_rounds
         self._waiting: deque[asyncio.Future[None]] = deque()
+        self._under_way: deque[asyncio.Future[None]] = deque()  # after a refusal, the later turns of an agent
         self._in_flight = self._finished = 0
         self._rounds_since_refusal: float | None = None
         self._pause: asyncio.TimerHandle | None = None
@@ -75,7 +77,7 @@ class Limiter:
     @property
     def crowded(self) -> bool:
         """Whether another conversation would only wait."""
-        return self.held or len(self._waiting) >= self.limit
+        return self.held or len(self._waiting) + len(self._under_way) >= self.limit
 
     @property
     def in_flight(self) -> int:
@@ -89,10 +91,10 @@ class Limiter:
         """Call before `release`. Whether another call was in flight at some time during this one."""
         return max(ticket.in_flight, self._in_flight) > 1 or self._finished > ticket.finished_before
 
-    async def acquire(self) -> Ticket:
-        if self._waiting or self._pause or self.held or self._in_flight >= self.limit:
+    async def acquire(self, *, under_way: bool = False) -> Ticket:
+        if self._waiting or self._under_way or self._pause or self.held or self._in_flight >= self.limit:
             turn = asyncio.get_running_loop().create_future()
-            self._waiting.append(turn)
+            (self._under_way if under_way and self._rounds_since_refusal is not None else self._waiting).append(turn)
             try:
                 await turn
             except asyncio.CancelledError:
@@ -125,7 +127,7 @@ class Limiter:
             self._limit = max(1, min(self._limit, safe))
         elif latency > brisk:
             self._limit = min(self._limit, max(START, throughput * brisk))
-        elif self._in_flight + len(self._waiting) > self.limit / 2:
+        elif self._in_flight + len(self._waiting) + len(self._under_way) > self.limit / 2:
             self._limit = max(self._limit, min(self._limit + self._step(), safe, self.cap))
 
     def refused(self, wait: float) -> None:
@@ -164,12 +166,14 @@ class Limiter:
             streak.settled.set()
             if streak.outage:
                 streak.outage.end()
-                self.start_over()
+                self.resume()
+                if not streak.is_rate_limit:
+                    self.start_over()
 
     def start_over(self) -> None:
         """Forgets what failures had taught, since load was not their cause."""
         self._limit, self._rounds_since_refusal, self.breaks_above = max(self._limit, START), None, math.inf
-        self.resume()
+        self._admit()
 
     def pause(self, seconds: float) -> None:
         """No call starts for at least this long, unless `resume` is called."""
@@ -202,8 +206,10 @@ class Limiter:
         return 0 if rounds < 0 else min(1.0, 2 ** min(rounds, 20) / self._limit)
 
     def _admit(self) -> None:
-        while self._waiting and not (self._pause or self.held) and self._in_flight < self.limit:
-            if not (turn := self._waiting.popleft()).cancelled():
+        while (self._waiting or self._under_way) and not (self._pause or self.held) and self._in_flight < self.limit:
+            # A refusal costs an agent's whole conversation. So those under way go first, except to probe after one.
+            queue = (self._waiting or self._under_way) if self.streak else (self._under_way or self._waiting)
+            if not (turn := queue.popleft()).cancelled():
                 self._in_flight += 1
                 turn.set_result(None)
         self._changed()
