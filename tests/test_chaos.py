@@ -112,7 +112,7 @@ class Service:
         self.turns, self.answered, self.restarts_at, self._port = Counter(), 0, None, 0
         self._remembers, self._restart = remembers, None
         self._listen()
-        body = {"replies": "{{setup.replies}}", "turn": "{{turn}}", "id": "{{session_id}}"}
+        body = {"replies": "{{setup.replies}}", "turn": "{{turn}}", "id": "{{session_id}}", "say": "{{message}}"}
         self.agent = {"url": f"http://127.0.0.1:{self._port}/chat", "body": body, "reply": "answer"}
 
     def __enter__(self):

@@ -1,11 +1,13 @@
 """The agent under test in one execution of a case: its turns, and what its failures mean."""
 
 import ast
+import asyncio
 import copy
 import logging
 import textwrap
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal
@@ -120,9 +122,11 @@ class Agent:
         return _stamped(messages)
 
     async def tear_down(self) -> None:
+        # While it is failing, its queue moves only for probes.
+        capped = self._is_service and self._limiter.streak is None
         try:
             if self._started:
-                await (self._tear_down_within_cap() if self._is_service else self._connection.tear_down())
+                await (self._tear_down_within_cap() if capped else self._connection.tear_down())
         except Exception as error:
             log.warning("The agent's teardown failed: %s", _cause(error))
         finally:
@@ -131,7 +135,12 @@ class Agent:
 
     async def _tear_down_within_cap(self) -> None:
         """A service's cap covers every request that it gets."""
-        await self._limiter.acquire(under_way=True)
+        try:
+            await self._limiter.acquire(under_way=True)
+        except asyncio.CancelledError:
+            with suppress(Exception):  # which must not take the place of the cancellation
+                await self._connection.tear_down()
+            raise
         try:
             await self._connection.tear_down()
         finally:
