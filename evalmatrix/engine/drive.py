@@ -23,10 +23,11 @@ from evalmatrix.judging.auditor import Auditors
 from evalmatrix.llm.budget import BudgetSpentError
 from evalmatrix.llm.client import Models
 from evalmatrix.records import Conversation, PlannedCase, Run, now
-from evalmatrix.secrets import scrub
+from evalmatrix.secrets import clean
 from evalmatrix.spec.matrix import CellKey
 from evalmatrix.spec.scenario import Scenario
 from evalmatrix.store.journal import Journal
+from evalmatrix.text import without_own_folders
 from evalmatrix.usercode.loop import run_blocking
 
 if TYPE_CHECKING:
@@ -194,7 +195,7 @@ class _Driver:
             run.stopped, run.details.stopped_by = "interrupted", "interrupt"
             raise
         except EvalmatrixError as error:
-            run.stopped = scrub(str(error))
+            run.stopped = without_own_folders(clean(str(error)))
             run.details.stopped_by = "budget" if isinstance(error, BudgetSpentError) else "error"
             raise
         except Exception:

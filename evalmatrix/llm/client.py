@@ -15,7 +15,7 @@ from evalmatrix.llm.function import FunctionTransport
 from evalmatrix.llm.keys import MissingKeyError
 from evalmatrix.llm.limiter import STREAK, Limiters, Streak, clock, quotas_of
 from evalmatrix.llm.prices import price_of
-from evalmatrix.llm.reply import Reply, Transport
+from evalmatrix.llm.reply import BrokenReply, Reply, Transport
 from evalmatrix.records import Call
 from evalmatrix.secrets import remember_settings, scrub_data
 from evalmatrix.spec.model import LOCAL, Model, Price
@@ -153,7 +153,7 @@ class Client:
         call.tokens_in, call.tokens_cached, call.tokens_out = reply.tokens_in, reply.tokens_cached, reply.tokens_out
         call.cost = self._cost(reply)
         if reply.blocked:
-            raise ModelError(reply.blocked_kind, reply.blocked)
+            raise BrokenReply(reply.blocked_kind, reply.blocked, reply)
         return reply
 
     async def _structured(
