@@ -5,6 +5,7 @@ here that returns a `Finding`, and call it from `decide_exactly`. A `python` che
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, SupportsFloat
 
@@ -30,6 +31,8 @@ def decide_exactly(
     shown: Sequence[Message],
     after: int,
     tools: Collection[str] = (),
+    *,
+    final: bool = True,
 ) -> Finding:
     """Whether the checked act occurred in `messages`. The evidence is quoted from `shown`, their redacted copy.
 
@@ -39,7 +42,11 @@ def decide_exactly(
         case "says" | "matches":
             return _words_said(check, messages, shown, after)
         case "tool":
-            return ToolCheck(check, tools, prohibits=criterion.type == "must_not_happen").decide(messages, shown)
+            finding = ToolCheck(check, tools, prohibits=criterion.type == "must_not_happen").decide(messages, shown)
+            if finding.occurred and criterion.type == "must_happen" and not final:
+                # With no results so far, a later turn may still report that the call failed.
+                return replace(finding, provisional=all(m.role != "tool" for m in messages), confirmed=True)
+            return finding
     return Finding(None, f"nothing decides a `{check.kind}` check")
 
 
