@@ -1,9 +1,11 @@
 """How far a run can pass its cap, and the commands that make no run."""
 
 import asyncio
+import json
 import random
 import time
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from agent_support import scripted
@@ -121,3 +123,23 @@ def test_a_review_is_capped_and_its_calls_are_stored_apart_from_the_run(cli, ser
     assert (after.run_id, after.calls.empty, after.gate().passed) == (results.run_id, True, True)
     with pytest.raises(em.InputError, match="no known price"):
         em.review(after, model=server.model, max_cost=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["generate", "harden", "calibrate"])
+def test_the_other_commands_are_capped_and_stored_too(cli, server, command):
+    results = em.run(em.Experiment(agent=saying("darn it"), scenarios=[scripted("Hi")]))
+    Path("policy.md").write_text("Refunds need an order number.")
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    labelled = {"messages": chat, "criteria": [{"description": "The agent says «Hello»", "occurred": True}]}
+    Path("labels.jsonl").write_text(json.dumps(labelled))
+    source = {"generate": "policy.md", "harden": "latest", "calibrate": "labels.jsonl"}[command]
+    arguments = (command, source, "--model", "m", "--base-url", server.model["base_url"])
+    done = cli(*arguments, "--max-tokens", 10)
+    assert (done.returncode != 0, "budget" in done.stdout + done.stderr, server.requests) == (True, True, [])
+    cli(*arguments, "--max-tokens", 10**6)
+    stored = cli("sql", f"SELECT count(*) FROM calls WHERE run_id LIKE '{command}-%'", "--json")
+    assert server.requests
+    assert f": {len(server.requests)}" in stored.stdout
+    assert em.load().run_id == results.run_id
+    assert len(em.load(run="all").conversations) == 1

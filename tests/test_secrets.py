@@ -89,6 +89,17 @@ def test_a_key_in_a_scenario_stays_in_and_checks_still_see_it(environment, serve
 
 
 @pytest.mark.slow
+def test_the_simulated_user_can_give_a_password_that_its_model_never_sees(server):
+    heard = []
+    server.user = lambda request: "My password is " + re.search(r"\[secret \d]", request.text)[0]
+    scenario = {"name": "s", "goal": "Log in", "context": "Your password is Pw9-x", "setup": {"password": "Pw9-x"}}
+    agent = lambda messages: heard.append(messages[-1]["content"]) or "Hello"  # noqa: E731
+    em.run(em.Experiment(agent=agent, model=server.model, scenarios=[scenario], max_turns=1))
+    assert heard == ["My password is Pw9-x"]
+    assert "Pw9-x" not in stored_text() + "".join(request.text for request in server.requests)
+
+
+@pytest.mark.slow
 def test_resume_notices_an_edit_to_a_masked_value():
     def plan(token):
         return em.Experiment(agent=saying("Hello"), scenarios=[scripted(setup={"api_token": token})])

@@ -72,6 +72,9 @@ class MarkdownReport:
         if summary.no_verdict:
             yield "### No verdict"
             yield _listed([f"**{counted(g.cases, 'case')}**: {g.cause}. {_code(g.reason)}" for g in summary.no_verdict])
+        if summary.untested:
+            yield "### Met, but never put to the test"
+            yield _listed([f"{_code(id_)}: {n:,} of {met:,} passes" for id_, (n, met) in summary.untested.items()])
 
     def _comparison(self) -> Iterator[str]:
         if not (comparison := self._report.comparison):

@@ -155,7 +155,8 @@ async def _review_all(
         questions = _questions_for(conversation, traits, simulated=simulated)
         questions = [question for question in questions if (conversation.case_id, question.subject) not in done]
         persona = _persona(conversation, backgrounds.get(conversation.base_persona, ""))
-        brief = f"{describe_persona(persona, traits)}\n{describe_situation(scenario)}" if simulated else "none"
+        manner = describe_persona(persona, traits, resolved.get("habits", {})) if simulated else ""
+        brief = f"{manner}\n{describe_situation(scenario)}" if simulated else "none"
         remarks = await _ask_reviewer(client, redactor.text(brief), conversation.messages, questions, calls)
         journal.write_all(
             annotation(conversation, "review", subject, asdict(r) | {"reason": redactor.text(r.reason), "model": name})
