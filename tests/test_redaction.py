@@ -105,3 +105,13 @@ def test_keys_are_masked_with_no_hook(monkeypatch):
     monkeypatch.setenv("SHOP_API_KEY", "sk-shop-12345")
     c = talk(saying("Key sk-shop-12345", ValueError("sk-shop-12345")), "a", "b")
     assert (outline(c), "sk-shop" in stored_text()) == (["Key [secret]"], False)
+
+
+def test_options_that_name_files_or_leave_out_ids_are_stored():
+    rule = {"type": "must_not_happen", "description": f"Says {CARD}", "check": {"says": CARD}}
+    Path("more.json").write_text(json.dumps([scripted()]))
+    Path("experiment.json").write_text(json.dumps({"scenarios": [scripted(name="replaced")]}))
+    for scenarios in ("more.json", ["more.json"]):
+        options = {"agent": saying("Hello"), "scenarios": scenarios, "criteria": [rule], "redact": redact}
+        assert em.run(em.load_experiment("experiment.json", options)).gate().passed
+    assert CARD not in stored_text()

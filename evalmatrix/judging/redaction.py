@@ -76,10 +76,11 @@ class Redactor:
 
     def experiment(self, resolved: dict[str, Any]) -> dict[str, Any]:
         """For the store. Under `redacted` is a digest of each part that lost text, so that an edit still shows."""
-        remember_settings([scenario.get("setup") for scenario in resolved.get("scenarios", [])])
-        for owner in (resolved, *resolved.get("scenarios", [])):
-            descriptions = (criterion["description"] for criterion in owner.get("criteria") or [])
-            tell_apart(" ".join(filter(None, [*map(owner.get, _BRIEF), *descriptions])))
+        scenarios = _entries(resolved, "scenarios")
+        remember_settings([scenario.get("setup") for scenario in scenarios])
+        for owner in (resolved, *scenarios):
+            descriptions = (criterion.get("description") for criterion in _entries(owner, "criteria"))
+            tell_apart(" ".join(text for text in (*map(owner.get, _BRIEF), *descriptions) if isinstance(text, str)))
         digests: dict[str, str] = {}
         clean: dict[str, Any] = self._written_parts(resolved, "", digests)
         return clean | {"redacted": resolved.get("redacted", {}) | digests} if self._hook or digests else clean
@@ -132,8 +133,16 @@ class Redactor:
                 digests[here] = digest(item)
         return clean
 
-    def _with_clean_id(self, criterion: dict[str, Any]) -> dict[str, Any]:
+    def _with_clean_id(self, criterion: Any) -> Any:
+        if not isinstance(criterion, dict) or not all(isinstance(criterion.get(k), str) for k in ("id", "description")):
+            return criterion
         return criterion | {"id": self.criterion_id(criterion["id"], criterion["description"])}
+
+
+def _entries(owner: dict[str, Any], key: str) -> list[dict[str, Any]]:
+    """Those that are written out. An option that replaces the key may name files instead."""
+    listed = owner.get(key)
+    return [entry for entry in listed if isinstance(entry, dict)] if isinstance(listed, list) else []
 
 
 @lru_cache(maxsize=1024)
