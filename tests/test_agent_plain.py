@@ -164,7 +164,7 @@ def test_odd_replies_that_can_be_read():
         ("half \ud83d", ["half \ufffd"]),
     ]
     records = talk_to_each(returning(reply) for reply, _ in cases)
-    assert [(c.verdict, outline(c)) for c in records] == [("pass", steps) for _, steps in cases]
+    assert [(c.verdict, outline(c)) for c in records] == [("pass" if steps else "unknown", steps) for _, steps in cases]
 
 
 def test_replies_that_cannot_be_read_are_unknown():

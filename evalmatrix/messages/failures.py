@@ -37,7 +37,7 @@ _WRAPPERS = ("result", "response", "output", "json", "structuredContent", "struc
 _ERROR_TEXT = re.compile(
     r"""[\W_]{0,12}(?:
         (?i:error)(?![\w-])(?!\s+(?i:count|rate|log|report|budget|free)s?\b)(?!\W+(?i:none|null|false|0)\W*\Z)
-      | (?:\w+\.)*\w*(?:Error|Exception)\s*[:(]
+      | (?:\w+\.)*\w+(?:Error|Exception)\s*[:(]
       | (?i:(?:tool|mcp|http|api)\ error\b | tool_use_error | an\ error\ (?:has\ )?occurred | failed\ to\b)
       | (?i:(?:exception|failed|failure)\s*[:.!]?\Z | (?:exception|failed|failure):(?!\s*0\b))
       | Traceback\ \(most
