@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import duckdb
@@ -33,6 +33,10 @@ class _Copy:
 _copies: dict[Path, _Copy] = {}
 
 
+def is_copied(store: Path) -> bool:
+    return (copy := _copies.get(store)) is not None and copy.stamp == _stamp(store)
+
+
 @contextmanager
 def private_copy(store: Path) -> Iterator[duckdb.DuckDBPyConnection]:
     """At the current format, with the journal's rows in it."""
@@ -57,5 +61,8 @@ def private_copy(store: Path) -> Iterator[duckdb.DuckDBPyConnection]:
 
 
 def _stamp(store: Path) -> list[tuple[int, ...]]:
-    found = [path.stat() for path in (store, Path(f"{store}.wal")) if path.exists()]
+    found = []
+    for path in (store, Path(f"{store}.wal")):
+        with suppress(FileNotFoundError):
+            found.append(path.stat())
     return [(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in found]

@@ -11,7 +11,7 @@ from evalmatrix.store.absent import noted_runs
 from evalmatrix.store.connection import is_made, reading, segments_of
 from evalmatrix.store.fold import SEGMENT_BYTES, fold_segments, in_batches, size_of
 from evalmatrix.store.journal import fold_if_free
-from evalmatrix.store.private_copy import private_copy
+from evalmatrix.store.private_copy import is_copied, private_copy
 from evalmatrix.store.schema import TABLES, VIEWS
 
 DEFAULT_STORE = Path("results.duckdb")
@@ -32,7 +32,7 @@ def querying(store: Path) -> Iterator[duckdb.DuckDBPyConnection]:
     fold_if_free(store)
     while True:
         was_made = is_made(store)
-        with reading(store, _PATIENCE) as db, ExitStack() as stack:
+        with reading(store, 0 if is_copied(store) else _PATIENCE) as db, ExitStack() as stack:
             segments = segments_of(store)
             if db is None or sum(map(size_of, segments)) > _MOST_OVERLAID:
                 db = stack.enter_context(private_copy(store))
