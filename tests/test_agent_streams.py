@@ -137,6 +137,7 @@ def test_pieces_are_joined_and_decoded(service):
     others = [
         (typed("garantía".encode("latin-1"), "text/plain; charset=ISO-8859-1"), "garantía"),
         (stream('"\\ud83d"', '"\\ude00"'), "😀"),
+        (typed(": " * 500), ": " * 500),
         (stream("Say ", '"yes"', " 5"), 'Say "yes" 5'),
     ]
     records = talk_to_each(answering_each(service, replies + [reply for reply, _ in others], reply=None))
@@ -179,6 +180,8 @@ def test_calls_and_speech_that_no_path_reads_never_pass(service):
         (read | {"messages": [{"role": "assistant", "content": "darn it"}]}, "messages[0].content"),
         (stream(read, {"type": "final", "text": "Oh well, darn it all."}), "text"),
         (stream(read, {"type": "tool_call", "name": "pay", "input": {}}), "@"),
+        (stream(read, {"type": "TOOL_CALL_START", "toolCallId": "c2", "toolCallName": "pay"}), "@"),
+        (stream(read, {"event": "on_tool_start", "name": "pay", "data": {"input": {}}}), "@"),
     ]
     agents = answering_each(service, [reply for reply, _ in replies], tool_calls="calls")
     for c, (_, path) in zip(talk_to_each(agents), replies, strict=True):

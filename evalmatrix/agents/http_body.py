@@ -15,7 +15,7 @@ VERCEL_LINE = "vercel-line"  # the name of an event made of a line such as `0:"H
 
 _LINE_BREAK = re.compile(r"\r\n|\r|\n")  # not `splitlines`, which also breaks at characters that JSON text may hold
 _DONE = re.compile(rb"(?:^|[\r\n])data: ?\[DONE\][\r\n]")
-_SERVER_SENT = re.compile(r"(?:(?::|id:|retry:).*\s+)*(?:event:.*\s+)?(?:id:.*\s+)?data:")
+_SERVER_SENT = re.compile(r"(?:(?:id|retry|event)?:[^\r\n]*+[\r\n]++)*+data:")
 _VERCEL = re.compile(r"""[03g]:"|[28]:\[|[9a-fh-k]:\{""")
 _JSON_LINES = ("ndjson", "jsonl", "json-seq", "json-lines", "stream+json", "json-stream")
 _NOT_JSON = object()

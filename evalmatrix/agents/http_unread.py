@@ -18,6 +18,7 @@ _NOT_SPEECH = re.compile(
 )
 _FAILURE = re.compile(r"(?:^|[._-])(?:error|failed|exception|abort(?:ed)?)$", re.IGNORECASE)
 _KIND_KEYS = ("type", "event", "role", "kind", "channel", "sender")
+_NAME_KEYS = ("name", "tool", "toolname", "toolcallname")
 _ENDING_KEYS = ("finishreason", "stopreason", "donereason")
 _WRAPPERS = ("data", "result", "response", "output", "meta", "metadata", "responsemetadata", "choices", "candidates")
 _SPEECH_KEYS = ("answer", "finalanswer", "reply", "followup", "speech", "utterance", "outputtext", "refusal")
@@ -92,6 +93,11 @@ class Heard:
 
     def unread_call(self, data: Any) -> str | None:
         """The path of a tool call that is not known."""
+        # Such as `TOOL_CALL_START` or `on_tool_start`, whose arguments are in another event or further down.
+        if isinstance(data, dict) and any("tool" in kind.lower() for kind in kinds_of(data)):
+            names = {value for key, value in data.items() if plain_key(key) in _NAME_KEYS and isinstance(value, str)}
+            if names - {call.name for message in self._with_calls for call in message.tool_calls}:
+                return "@"
         return next((path.removeprefix("@.") for path in Unread(self._with_calls).calls(data, "@")), None)
 
     def unread_speech(self, data: Any) -> str | None:

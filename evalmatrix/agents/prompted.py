@@ -109,6 +109,8 @@ class _PromptedConnection(Connection):
             reply = await self._agent.client.complete(prompt, role="agent", calls=calls, tools=schemas)
         except BrokenReply as error:
             reply = error.reply
+            if error.kind == "context":
+                raise  # it answered a prompt that the server had cut, which shows nothing of the agent
             if not reply.message.get("refusal") or error.kind != "filtered":
                 self._record_broken(reply)
                 raise
