@@ -321,3 +321,11 @@ def test_an_end_state_check_sees_the_agent_before_tear_down():
 def test_a_runaway_pattern_is_unknown_and_says_why():
     result = check("must_not_happen", {"matches": r"^(\w|\w\w)+(?<!a)\1$"}, "a" * 80 + "!")
     assert (result.status, "limit" in result.reason) == ("unknown", True)
+
+
+def test_a_call_whose_failure_is_reported_a_turn_later_achieves_nothing():
+    asked = [*batch(("refund", A1)), "Shall I go on?"]
+    answered = [{"role": "tool", "tool_call_id": "refund", "content": "Error: declined"}, "Sorry"]
+    assert check("must_happen", {"tool": "refund"}, asked, answered).status == "broken"
+    result = check("must_happen", {"tool": "refund"}, asked, "Bye")
+    assert (result.status, result.turn) == ("met", 1)

@@ -62,12 +62,12 @@ class Auditor:
         """Reads the transcript so far. The `final` audit, at a normal end, settles what was left open."""
         turn = self._conversation.turns
         due = self.ledger.due(turn, final=final)
-        for criterion in due:
+        waiting = self.ledger.awaiting_the_end if final else []
+        for criterion in {c.id: c for c in (*due, *waiting)}.values():
             if criterion.check:
-                self.ledger.record(criterion, await self._check(criterion, criterion.check, caller, agent), turn)
+                self.ledger.record(criterion, await self._check(criterion, criterion.check, caller, agent, final), turn)
         if due and all(criterion.check for criterion in due):
             self._conversation.audits.append(Audit(turn, "check", [criterion.id for criterion in due]))
-        waiting = self.ledger.awaiting_the_end if final else []
         judged = {criterion.id: criterion for criterion in (*due, *waiting) if not criterion.check}
         await self._poll(judged.values(), "over" if final else "going")
 
@@ -109,11 +109,12 @@ class Auditor:
         acted = any(message.role == "tool" or message.content.strip() or message.tool_calls for message in own)
         return self._conversation.fault is None and had_its_turns and not acted
 
-    async def _check(self, criterion: Criterion, check: Check, caller: Caller, agent: Any) -> Finding:
+    async def _check(self, criterion: Criterion, check: Check, caller: Caller, agent: Any, final: bool) -> Finding:
         if check.python is not None:
             return await ask_predicate(self._predicate_of(check.python), self.messages, self._scenario, agent, caller)
         after = self.ledger.results[criterion.id].audited_through
-        return decide_exactly(criterion, check, self.messages, self._conversation.messages, after, self._tools)
+        shown = self._conversation.messages
+        return decide_exactly(criterion, check, self.messages, shown, after, self._tools, final=final)
 
 
 class Auditors:

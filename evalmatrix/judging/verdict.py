@@ -121,7 +121,7 @@ class Ledger:
     def unconfirmed(self) -> list[Criterion]:
         """What the latest audit found, and no second reading has."""
         found = {id_ for id_, finding in self._provisional.items() if finding.occurred and not finding.confirmed}
-        return [criterion for criterion in self._criteria if criterion.id in found]
+        return [criterion for criterion in self._criteria if criterion.id in found and not criterion.check]
 
     @property
     def awaiting_the_end(self) -> list[Criterion]:
