@@ -50,12 +50,17 @@ def serve(address):
 
 def run_script_of(caller):
     import atexit
+    import io
     import runpy
     import traceback
 
     for theirs, ours in zip(socket.recv_fds(caller, 1, len(STREAMS))[1], STREAMS, strict=True):
         os.dup2(theirs, ours)
         os.close(theirs)
+    # The old objects remember whether their files could seek.
+    sys.stdout, sys.stderr = (
+        io.TextIOWrapper(io.FileIO(stream, "w", closefd=False), "utf-8", write_through=True) for stream in STREAMS[1:]
+    )
     sys.argv, folder, environment = marshal.loads(caller.makefile("rb").read())
     os.chdir(folder)
     os.environ.clear()
