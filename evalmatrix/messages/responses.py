@@ -117,10 +117,12 @@ def _from_gemini(body: Mapping[str, Any]) -> Response:
     if not (candidates := _listed(keys.get("candidates"))) or not isinstance(candidates[0], Mapping):
         return Response([], "filtered", "the response has no candidate")
     candidate = filled(candidates[0])
+    if not isinstance(candidate.get("content", {}), Mapping) or not candidate.keys() & {"content", "finishreason"}:
+        raise InputError("the first of the `candidates` is no message of Gemini's")
     # The Python SDK runs tools itself, and lists them after the request's own messages.
     items: list[Any] = []
     for item in _listed(keys.get("automaticfunctioncallinghistory")):
-        is_asked = item.get("role") == "user" and any(part.get("text") for part in item.get("parts") or [])
+        is_asked = any(message.role == "user" for message in transcript_of([Response([item])]).messages)
         items = [] if is_asked else [*items, item]
     if content := candidate.get("content"):
         items.append({"parts": [], **content, "role": "assistant"})
