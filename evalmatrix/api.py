@@ -8,14 +8,17 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 from evalmatrix.assist.variations import Variations
 from evalmatrix.engine.drive import Outcomes, Watcher, drive, drive_and_load, load_finished
 from evalmatrix.engine.estimate import Estimate, estimate
-from evalmatrix.engine.live import LiveSource, Setup
+from evalmatrix.engine.live import LiveSource
 from evalmatrix.engine.merge import Merged, merge_stores
 from evalmatrix.engine.options import checked, checked_for_run
 from evalmatrix.engine.recorded import AuditSource
+from evalmatrix.engine.reuse import Reuse
+from evalmatrix.engine.setup import Setup
 from evalmatrix.engine.stored import judge_options
 from evalmatrix.errors import InputError
 from evalmatrix.files.experiment import load_experiment
 from evalmatrix.options import AuditOptions, RunOptions, with_keywords
+from evalmatrix.render.wording import reuse_sentence
 from evalmatrix.spec.criterion import Criterion
 from evalmatrix.spec.experiment import ExperimentSpec
 from evalmatrix.spec.matrix import Case
@@ -65,12 +68,19 @@ def run(
     With `dry_run=True` it returns an estimate, and calls nothing.
     """
     setup = _setup(experiment, store, options, dry_run=dry_run)
-    source, variations = _live_source(setup, baseline)
+    source, variations, reuse = _live_source(setup, baseline)
     if not dry_run:
         return drive_and_load(source, watcher)
     done, attempts = source.progress().done, range(setup.run.details.until_decided or setup.experiment.repeat)
     left = [case for case in setup.cases(setup.cells, attempts) if case.id not in done]
-    found = estimate(setup.participants, left, source.limits.cap)
+    by_action: dict[str, list[Case]] = {"played": [], "rejudged": [], "carried": []}
+    for case in left:
+        by_action[reuse.action(case) if reuse else "played"].append(case)
+    found = estimate(setup.participants, by_action["played"], source.limits.cap, by_action["rejudged"])
+    if reuse:
+        found.notes.extend(
+            [reuse_sentence(*(len(by_action[name]) for name in ("carried", "rejudged", "played"))), *reuse.notes]
+        )
     if variations.lacking:
         found.notes.append(f"the calls that word {counted(variations.lacking, 'variation')} come on top")
     return found
@@ -87,7 +97,7 @@ async def arun(
     **options: Unpack[RunOptions],
 ) -> "Results":
     """`run` on the caller's event loop, for agents whose clients are bound to it."""
-    source, _ = _live_source(_setup(experiment, store, options), baseline)
+    source, *_ = _live_source(_setup(experiment, store, options), baseline)
     await drive(source, watcher)
     return load_finished(source)
 
@@ -134,16 +144,18 @@ def _setup(
     return Setup(loaded, Path(store), options, dry_run=dry_run)
 
 
-def _live_source(setup: Setup, baseline: "Results | Path | str | None") -> tuple[LiveSource, Variations]:
+def _live_source(setup: Setup, baseline: "Results | Path | str | None") -> tuple[LiveSource, Variations, Reuse | None]:
     base = _baseline(setup, baseline) if baseline else None  # now, while `latest` is not yet this run
-    variations = Variations(setup, base.run if base else None)
+    earlier = _reused(setup)
+    variations = Variations(setup, next((each.run for each in (earlier, base) if each), None))
+    reuse = Reuse(setup, earlier) if earlier else None
     rule = None
     if setup.options.get("until_decided") or setup.run.details.until_decided:
         from evalmatrix.results.until_decided import UntilDecided  # pandas and scipy
 
         rule = UntilDecided(setup.experiment, setup.cells, base)
         setup.run.details.until_decided = rule.max_rounds
-    return LiveSource(setup, partial(_rounds, setup, rule), variations), variations
+    return LiveSource(setup, partial(_rounds, setup, rule), variations, reuse), variations, reuse
 
 
 def _rounds(setup: Setup, rule: "UntilDecided | None", outcomes: Outcomes) -> Iterator[list[Case]]:
@@ -163,3 +175,14 @@ def _baseline(setup: Setup, baseline: "Results | Path | str") -> "Results":
         raise InputError("the baseline is the run that is being resumed: name the earlier run by its id")
     check_baseline(base, setup.cells)
     return base
+
+
+def _reused(setup: Setup) -> "Results | None":
+    """A resumed run goes on reusing the run that it began with."""
+    if not (name := setup.options.get("reuse") or setup.run.details.reused):
+        return None
+    from evalmatrix.render.results import load_baseline  # pandas
+
+    if name == "latest" and setup.run.details.reused:  # which by now is the resumed run itself
+        name = setup.run.details.reused
+    return load_baseline(name, setup.store)

@@ -6,6 +6,7 @@ Each option is declared here once. `em.run` takes it as a keyword, and `evalmatr
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, TypedDict, TypeVar, get_args, get_type_hints
 
 from annotated_types import Ge, Gt
@@ -43,6 +44,7 @@ class RunOptions(LimitOptions, total=False):
     cells: list[tuple[str, str, str]] | None  # only these agents, personas and scenarios
     until_decided: Annotated[bool, Flag("Repeat only while the gate is open.")]
     resume: Annotated[bool | str, Flag("Go on with this experiment's latest run.")]  # or with the run of this id
+    reuse: Annotated[str | Path | None, Flag("Take what has not changed from this run or store file.", metavar="RUN")]
     retry_agent_errors: Annotated[bool, Flag("With --resume, also play cases where the agent crashed or hung.")]
     shard: Annotated[str | None, Flag("Play only part I of N, counting from 1.", metavar="I/N")]
     workers: Annotated[int | None, Ge(1), Flag("Play in this many local processes.")]

@@ -112,6 +112,8 @@ class Conversation(PlannedCase):
     cultural_context: str | None = None
     language: str | None = None
     reward: float | None = None  # as recorded in an imported trial
+    reused: Literal["carried", "rejudged"] | None = None  # if it was played in an earlier run
+    reused_from: str | None = None  # the execution in which it was
     discarded: str | None = None  # why this execution is not a result
     started_at: datetime = field(default_factory=now)
     finished_at: datetime = field(default_factory=now)
@@ -160,9 +162,11 @@ class RunDetails:
     stopped_by: Literal["budget", "interrupt", "error"] | None = None
     until_decided: int | None = None  # the most rounds
     code: dict[str, str | None] = field(default_factory=dict)  # a digest of each agent's source
+    agents: dict[str, str] = field(default_factory=dict)  # of that with all that it refers to
     functions: dict[str, str] = field(default_factory=dict)  # of each Python check, user and judge
     files: dict[str, str] = field(default_factory=dict)  # and of each file in the experiment's folder that they read
     briefs: dict[str, list[Brief]] = field(default_factory=dict)  # by scenario, then by variation
+    reused: str | None = None  # the id of the run that it takes conversations from
     # Of a shard:
     shard: str | None = None
     division: str | None = None  # a digest of which shard has which case

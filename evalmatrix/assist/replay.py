@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, Unpack, cast
 from evalmatrix.assist.fork import fork_of, keeps_state, narrowed, regression_of
 from evalmatrix.assist.variations import Variations
 from evalmatrix.engine.drive import Watcher, drive_and_load
-from evalmatrix.engine.live import LiveSource, Setup
+from evalmatrix.engine.live import LiveSource
 from evalmatrix.engine.options import checked
+from evalmatrix.engine.setup import Setup
 from evalmatrix.engine.stored import experiment_of
 from evalmatrix.errors import InputError
 from evalmatrix.files.yaml_text import write_entries

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from evalmatrix.assist.asking import Asker
 from evalmatrix.assist.rewording import Masked, reword
-from evalmatrix.engine.live import Setup
 from evalmatrix.engine.participants import Participants
 from evalmatrix.engine.scheduler import run_jobs
+from evalmatrix.engine.setup import Setup
 from evalmatrix.errors import InputError
 from evalmatrix.llm.client import Client
 from evalmatrix.records import Brief, Call, Conversation, Run, cost_of

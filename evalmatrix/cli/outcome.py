@@ -66,13 +66,15 @@ def finish(
     from evalmatrix.llm.budget import Spend
     from evalmatrix.render.console import new_console, printable
     from evalmatrix.render.terminal import print_summary
-    from evalmatrix.render.wording import gate_line
+    from evalmatrix.render.wording import gate_line, reuse_sentence
 
     gate = gate_of(results, baseline, allow_inconclusive)
     comparison = baseline.compare(results) if baseline else None
     console = new_console(stderr=as_json)
     if not as_json:
         print_summary(console, results)
+        if results.run.details.reused:
+            console.print(reuse_sentence(**_reuse_counts(results)))
     if comparison and not as_json:
         from evalmatrix.render.comparison import print_comparison
 
@@ -113,4 +115,12 @@ def gate_of(results: "Results", baseline: "Results | None" = None, allow_inconcl
 
 
 def outcome_json(results: "Results", gate: "Gate") -> dict[str, Any]:
-    return {"run_id": results.run_id, "exit_code": gate.exit_code, "reason": gate.reason, **results.summary.to_dict()}
+    outcome = {"run_id": results.run_id, "exit_code": gate.exit_code, "reason": gate.reason}
+    return (
+        outcome | results.summary.to_dict() | ({"reuse": _reuse_counts(results)} if results.run.details.reused else {})
+    )
+
+
+def _reuse_counts(results: "Results") -> dict[str, int]:
+    counts = results.outcomes["reused"].fillna("played").value_counts()
+    return {name: int(counts.get(name, 0)) for name in ("carried", "rejudged", "played")}

@@ -55,7 +55,8 @@ class Estimate:
     notes: list[str]
 
 
-def estimate(participants: Participants, cases: Iterable[Case], cap: Spend) -> Estimate:
+def estimate(participants: Participants, cases: Iterable[Case], cap: Spend, rejudged: Sequence[Case] = ()) -> Estimate:
+    """`rejudged` cases have their transcripts, which the judge reads once or twice."""
     cells: dict[tuple[str, str, str], Cell] = {}
     counts: Counter[tuple[str, str, str]] = Counter()
     for case in cases:
@@ -70,6 +71,9 @@ def estimate(participants: Participants, cases: Iterable[Case], cap: Spend) -> E
         roles.append(_role("user", experiment.user_model, [(_user(experiment, c), n) for c, n in voiced]))
     audits = {name: _judge(scenario) for name, scenario in scenarios.items() if scenario.is_judged}
     judged = [(audits[c.scenario.name], n) for c, n in weighted if c.scenario.name in audits]
+    stored = {case.cell.scenario.name: case.cell.scenario for case in rejudged if case.cell.scenario.is_judged}
+    times = Counter(case.cell.scenario.name for case in rejudged)
+    judged += [(_judge_again(scenario), times[name]) for name, scenario in stored.items()]
     if judged and experiment.judge_model:
         roles.append(_role("judge", experiment.judge_model, judged))
     notes = list(participants.models.missing_keys)
@@ -123,6 +127,15 @@ def _judge(scenario: Scenario) -> list[_Use]:
             )
         )
     return uses
+
+
+def _judge_again(scenario: Scenario) -> list[_Use]:
+    items = [item for item in Ledger(scenario, has_judge=True).due(1, final=True) if not item.check]
+    opening = _tokens(judge_prompt(scenario, [], items))
+    return [
+        (calls, _growing(opening, [turns] * calls), calls * len(items) * _FINDING_TOKENS)
+        for calls, turns in zip((1, 2), _turns(scenario), strict=True)
+    ]
 
 
 def _agent(agent: PromptedAdapter, scenario: Scenario) -> list[_Use]:

@@ -1,30 +1,24 @@
 """Conversations that are played now, with the agent: the source of `run` and `replay`."""
 
-from collections.abc import AsyncIterator, Callable, Container, Iterable, Iterator, Sequence
+import logging
+from collections.abc import AsyncIterator, Callable, Container, Iterable, Iterator
 from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager
 from functools import partial
-from pathlib import Path
 from typing import Protocol
 
 from evalmatrix.engine.case_runner import CaseRunner, Sink
 from evalmatrix.engine.drive import Outcomes, Round, Source
-from evalmatrix.engine.limits import RunLimits, caps_of
-from evalmatrix.engine.participants import Participants
-from evalmatrix.engine.provenance import code_digest, function_digests, new_run
-from evalmatrix.engine.resume import continued, run_to_resume
+from evalmatrix.engine.limits import RunLimits
+from evalmatrix.engine.reuse import Reuse
 from evalmatrix.engine.scheduler import Job
-from evalmatrix.engine.shards import own_cases, shard_numbers
-from evalmatrix.errors import InputError
-from evalmatrix.options import RunOptions
-from evalmatrix.records import Conversation, RunDetails
-from evalmatrix.secrets import mask_settings
-from evalmatrix.spec.experiment import ExperimentSpec
-from evalmatrix.spec.matrix import Case, Cell, cases_of, cells_of
+from evalmatrix.engine.setup import Setup
+from evalmatrix.engine.shards import shard_numbers
+from evalmatrix.records import Conversation
+from evalmatrix.spec.matrix import Case
 from evalmatrix.spec.scenario import Scenario
-from evalmatrix.spec.strict import listed
-from evalmatrix.store.connection import check_readable
 from evalmatrix.store.journal import Journal
-from evalmatrix.usercode.reads import FileReads
+
+log = logging.getLogger(__name__)
 
 CaseRounds = Callable[[Outcomes], Iterable[list[Case]]]  # each round is asked for when the one before has finished
 
@@ -39,48 +33,10 @@ class Wordings(Protocol):
     def billing(self, journal: Journal) -> AbstractContextManager[None]: ...
 
 
-class Setup:
-    """An experiment that is ready to play: its cells, its participants, and the new or resumed run."""
-
-    def __init__(self, experiment: ExperimentSpec, store: Path, options: RunOptions, *, dry_run: bool = False) -> None:
-        self.experiment, self.store, self.options = experiment, store.absolute(), options
-        cells = options.get("cells")
-        details = RunDetails(
-            filters=listed(options.get("filters") or []),
-            cells=None if cells is None else [list(cell) for cell in cells],
-            shard=options.get("shard"),
-            caps=caps_of(options),
-        )
-        self.cells = _selected(experiment, details)
-        self.scenarios = {cell.scenario.name: cell.scenario for cell in self.cells}
-        self.reads = FileReads(experiment.folder, ignored=self.store)
-        self.participants = Participants(experiment, list(self.scenarios.values()), need_keys=not dry_run)
-        details.code = {name: code_digest(agent.code()) for name, agent in self.participants.agents.items()}
-        details.overrides = mask_settings(self.participants.overrides())
-        roles = {"user": experiment.user_model, "judge": experiment.judge_model}
-        details.functions = function_digests(self.scenarios.values(), experiment.folder, **roles)
-        if options.get("workers") or options.get("scheduler"):
-            self.reads.guess_from(list(self.reads.digests))
-        details.files = self.reads.current()
-        self.run = new_run(experiment.name, self.participants.resolved(), details, experiment.folder)
-        check_readable(self.store)
-        if resume := options.get("resume"):
-            stored = run_to_resume(self.store, self.run, resume)
-            self.reads.include(stored.details.files)
-            details.files = self.reads.current()
-            self.run = continued(stored, self.run)
-            self.cells = _selected(experiment, self.run.details)
-        self._own = own_cases(self.run, self.cells, experiment.repeat)
-
-    def cases(self, cells: Sequence[Cell], attempts: Iterable[int]) -> list[Case]:
-        """Of a shard, only its own."""
-        return [case for case in cases_of(cells, attempts) if self._own is None or case.id in self._own]
-
-
 class LiveSource(Source):
-    def __init__(self, setup: Setup, rounds: CaseRounds, wordings: Wordings) -> None:
+    def __init__(self, setup: Setup, rounds: CaseRounds, wordings: Wordings, reuse: Reuse | None = None) -> None:
         """Build it once every model is connected, those of the `wordings` too."""
-        self._setup, self._rounds, self._wordings = setup, rounds, wordings
+        self._setup, self._rounds, self._wordings, self._reuse = setup, rounds, wordings, reuse
         participants, options = setup.participants, setup.options
         self.run, self.store = setup.run, setup.store
         self.models, self.auditors = participants.models, participants.auditors
@@ -108,6 +64,8 @@ class LiveSource(Source):
     @asynccontextmanager
     async def opened(self, journal: Journal, record: Sink) -> AsyncIterator[None]:
         self._sink, self._journal = record, journal
+        for note in self._reuse.notes if self._reuse else ():
+            log.warning("%s", note)
         async with AsyncExitStack() as stack:
             stack.callback(self._setup.reads.close)
             stack.callback(self._note_files)
@@ -125,8 +83,10 @@ class LiveSource(Source):
         return self._runner.has_room
 
     async def _jobs(self, cases: list[Case], case_ids: Container[str]) -> Iterator[Job]:
-        wanted = [case for case in cases if case.id in case_ids]
-        return (partial(self._runner.play, case) for case in await self._wordings.brief(wanted, self.concurrency))
+        wanted = await self._wordings.brief([case for case in cases if case.id in case_ids], self.concurrency)
+        if self._reuse:
+            return self._reuse.jobs(wanted, self._runner.play, self._record)
+        return (partial(self._runner.play, case) for case in wanted)
 
     def _record(self, conversation: Conversation) -> None:
         self._wordings.bill(conversation)
@@ -138,15 +98,3 @@ class LiveSource(Source):
         """Whether the code has read or written any more of them."""
         before, self.run.details.files = self.run.details.files, self._setup.reads.current()
         return before != self.run.details.files
-
-
-def _selected(experiment: ExperimentSpec, details: RunDetails) -> list[Cell]:
-    cells = cells_of(experiment, details.filters)
-    if details.cells is None:
-        return cells
-    wanted = {(agent, persona, scenario) for agent, persona, scenario in details.cells}
-    if not wanted:
-        raise InputError("no cell is selected")
-    if unknown := wanted - {cell.key for cell in cells}:
-        raise InputError(f"the experiment has no cell {min(unknown)}")
-    return [cell for cell in cells if cell.key in wanted]

@@ -69,7 +69,7 @@ def read_progress(store: Path, run: Run, retry_agent_errors: bool) -> Progress:
             if outcome.verdict == "unknown":
                 unknown.append(outcome.execution_id)
         for conversation in read_executions(db, run.run_id, unknown):
-            if run.kind != "audit" and _is_played_again(conversation, retry_agent_errors):
+            if run.kind != "audit" and is_played_again(conversation, retry_agent_errors):
                 del progress.done[conversation.case_id]
             elif conversation.fault == "judge" and conversation.ending != "cut":
                 del progress.done[conversation.case_id]
@@ -77,7 +77,7 @@ def read_progress(store: Path, run: Run, retry_agent_errors: bool) -> Progress:
     return progress
 
 
-def _is_played_again(unknown: Conversation, retry_agent_errors: bool) -> bool:
+def is_played_again(unknown: Conversation, retry_agent_errors: bool) -> bool:
     """Unasked, only where the agent cannot have been the cause. Otherwise a flaky agent is retried into a pass."""
     if retry_agent_errors:
         needs_agent = any(r.decided_by == "check" and r.status == "unknown" for r in unknown.criteria)

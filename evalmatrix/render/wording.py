@@ -33,3 +33,7 @@ def cost_sentence(usage: Usage) -> str:
     """As in `cost: at least $0.0312 for 9 model calls and 4,100 tokens; 2 unpriced`."""
     used = f"{counted(usage.calls, 'model call')} and {counted(usage.tokens, 'token')}"
     return f"cost: {cost_text(usage)} for {used}" + (f"; {usage.unpriced:,} unpriced" if usage.unpriced else "")
+
+
+def reuse_sentence(carried: int, rejudged: int, played: int) -> str:
+    return f"reuse: {carried:,} carried over, {rejudged:,} judged again, {played:,} played"

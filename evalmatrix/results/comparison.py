@@ -86,15 +86,24 @@ def compare(
         )
     names = agents or _sole_agents(old.cells, now.cells)
     base_cells, new_cells = (own_cells(m.cells, name) for m, name in zip((old, now), names, strict=True))
+    shared = _shared_conversations(base, new) if names[0] == names[1] else set()
+    fresh = [_without(shared, tables, cells) for tables, cells in ((old, base_cells), (now, new_cells))]
+    all_shared = bool(shared) and pair_cells(fresh[0], fresh[1], CELL).empty
     pairs = _paired(base_cells, new_cells)
     alpha = _alpha(now)
-    test = paired_test(pairs, margin, alpha)
+    test = paired_test(pair_cells(fresh[0], fresh[1], CELL) if shared and not all_shared else pairs, margin, alpha)
     decision, reason = test.decision, _reason(test, margin)
+    if all_shared:
+        decision, reason = "inconclusive", "one side's conversations were all carried over, so they show nothing new"
     before, after = (
         _side(tables, cells, pairs, name)
         for tables, cells, name in zip((old, now), (base_cells, new_cells), names, strict=True)
     )
     warnings = _other_changes(old.run, now.run)
+    if shared:
+        warnings.append(
+            f"{counted(len(shared), 'conversation')} carried over from the base are no evidence, and are left out"
+        )
     if before.unpaired_cells:
         warnings.append(dropped := f"the new side lacks {counted(before.unpaired_cells, 'cell')} of the base")
         if decision != "regressed":
@@ -113,7 +122,7 @@ def compare(
     return ComparisonData(
         decision=decision,
         reason=reason,
-        difference=test.difference,
+        difference=None if all_shared else test.difference,
         difference_range=test.difference_range,
         unknown=test.unknown,
         detectable_drop=test.detectable_drop,
@@ -154,6 +163,25 @@ def pairs_of_runs(base: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
     return _paired(own_cells(base, old), own_cells(new, now))
 
 
+def _shared_conversations(base: Snapshot, new: Snapshot) -> set[str]:
+    """The cases whose conversation, with its verdict, was carried from one run into the other or into both."""
+    old, now = (
+        results.outcomes.set_index("case_id")[["reused", "reused_from", "execution_id"]] for results in (base, new)
+    )
+    both = old.join(now, how="inner", rsuffix="_new")
+    same = both["reused_from"].fillna(both["execution_id"]) == both["reused_from_new"].fillna(both["execution_id_new"])
+    carried = both[["reused", "reused_new"]].eq("carried").fillna(False).any(axis=1)
+    return set(both.index[same & carried])
+
+
+def _without(case_ids: set[str], tables: RunTables, cells: pd.DataFrame) -> pd.DataFrame:
+    """The cells without those cases in their counts."""
+    if not case_ids:
+        return cells
+    left_out = tables.cases[tables.cases["case_id"].isin(case_ids)].groupby("cell")[COUNTS].sum()
+    return cells.assign(**(cells[COUNTS] - left_out.reindex(cells.index, fill_value=0))).query("cases > 0")
+
+
 def _reason(test: PairedTest, margin: float) -> str:
     if test.difference is None:
         return "no cell has a verdict on both sides"
@@ -180,10 +208,8 @@ def _other_changes(old: Run, now: Run) -> list[str]:
     before, after = (
         r.resolved | {role: r.resolved.get(role) or r.resolved.get("model") for role in _ROLES} for r in (old, now)
     )
-    found = changes(before, after)
+    found = changes(before, after, addresses=True)
     keys = {change.path[0] for change in found}
-    # Resume lets a model move, but at another address the same name may be another model.
-    keys |= {role for role in _ROLES if (before[role] or {}).get("base_url") != (after[role] or {}).get("base_url")}
     warnings = []
     for role, label in _ROLES.items():
         if role in keys:

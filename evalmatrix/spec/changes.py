@@ -37,9 +37,13 @@ class Change:
         return f"{place} was {shorten(as_text(self.before), 60)}, is now {shorten(as_text(self.after), 60)}"
 
 
-def changes(before: dict[str, Any], after: dict[str, Any]) -> list[Change]:
-    """The differences that could change a verdict."""
-    return list(_compare(before, after, (), ()))
+def changes(before: dict[str, Any], after: dict[str, Any], *, addresses: bool = False) -> list[Change]:
+    """The differences that could change a verdict.
+
+    A run may go on at another address. Between two runs, ask for `addresses`: the same name may be another model there.
+    """
+    ignored = {path for path in _IGNORED if not (addresses and path[-1] == "base_url")}
+    return list(_compare(before, after, (), (), ignored))
 
 
 def edited(before: Mapping[str, str | None], after: Mapping[str, str | None]) -> list[str]:
@@ -52,9 +56,9 @@ def check_name(scenario: str, criterion_id: str) -> str:
     return f"check {criterion_id!r} in {scenario!r}"
 
 
-def _compare(before: Any, after: Any, path: Path, pattern: Path) -> Iterator[Change]:
+def _compare(before: Any, after: Any, path: Path, pattern: Path, ignored: set[Path]) -> Iterator[Change]:
     """`pattern` is the path with the user's own names left out, so that a scenario called `timeout` is not ignored."""
-    if before == after or pattern in _IGNORED:
+    if before == after or pattern in ignored:
         return
     is_data = any(key in _USERS_DATA for key in pattern)
     is_named = bool(pattern) and pattern[-1] in _NAMED and not is_data
@@ -67,7 +71,7 @@ def _compare(before: Any, after: Any, path: Path, pattern: Path) -> Iterator[Cha
         old, new = before.get(key), after.get(key)
         # A key that only one version of evalmatrix knows is no change, as long as it is unset.
         if is_data or old or new or key == "result":  # a check's `result: false` is set
-            yield from _compare(old, new, (*path, key), (*pattern, _ANY if is_data or is_named else key))
+            yield from _compare(old, new, (*path, key), (*pattern, _ANY if is_data or is_named else key), ignored)
 
 
 def _by_name(items: Any) -> Any:

@@ -49,6 +49,8 @@ MIGRATIONS = [
     """
     ALTER TABLE executions ADD COLUMN overloaded BOOLEAN;
     ALTER TABLE executions ADD COLUMN redacted BOOLEAN;
+    ALTER TABLE executions ADD COLUMN reused VARCHAR;
+    ALTER TABLE executions ADD COLUMN reused_from VARCHAR;
     UPDATE executions SET overloaded = starts_with(reason, 'the agent was overloaded');
     ALTER TABLE execution_criteria ADD COLUMN untested BOOLEAN DEFAULT false;
     UPDATE run_log SET details = json_merge_patch(details, '{"stopped_by": "budget"}')

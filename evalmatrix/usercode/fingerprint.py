@@ -30,7 +30,9 @@ def _parts(value: Any, seen: set[int]) -> Iterator[str]:
         return
     seen.add(id(value))
     if isinstance(value, partial):
-        for part in (value.func, *value.args, *value.keywords.values()):
+        value = (value.func, *value.args, *value.keywords.values())
+    if isinstance(value, tuple):
+        for part in value:
             yield from _parts(part, seen)
     elif inspect.isroutine(value) or inspect.isclass(value):
         yield from _code_parts(getattr(inspect.unwrap(value), "__func__", inspect.unwrap(value)), seen)
