@@ -46,7 +46,6 @@ class ServiceFault(RoleFault):
     calls: Calls  # when its tool calls reach us
     beside_others: bool  # another turn was in flight during this one
     others_left: bool  # and one still is
-    past_known_limit: bool  # more were in flight than it has been seen to bear
 
     def __post_init__(self) -> None:
         super().__init__("agent", self.reason)
@@ -176,12 +175,13 @@ class Agent:
             _calls_of(self._adapter),
             beside_others=limiter.overlapped(ticket),
             others_left=limiter.in_flight > 1,
-            past_known_limit=ticket.in_flight > limiter.breaks_above,
         )
-        if error.kind == "transient":
-            limiter.broke(ticket)
-        else:
+        if error.kind != "transient":
             limiter.refused(_wait_after(error))
+        elif limiter.breaks_under_load:
+            limiter.refused(0)
+        else:
+            limiter.breaks_under_load = limiter.broke() and fault.others_left
         limiter.times_unreachable += error.kind == "unreachable"
         if outage := fault.streak.outage:
             limiter.pause(outage.pause)

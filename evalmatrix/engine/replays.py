@@ -76,15 +76,10 @@ class Replays:
     async def _after_service_fault(self, c: Conversation, fault: ServiceFault) -> bool:
         limiter, error, streak = fault.limiter, fault.error, fault.streak
         self._look_for_outage(c, fault)
-        if error.kind == "transient" and not fault.past_known_limit:
-            # A server error is the agent's own crash, unless other conversations get it at the same time.
-            if limiter.is_shared and len(streak.cases) < STREAK:
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(streak.settled.wait(), _WAIT_FOR_OTHERS)
-            if not streak.outage and len(streak.cases) < STREAK:
-                if self._failures["transient"]:
-                    limiter.start_over()  # it failed again with less load, so the narrowing was a mistake
-                return False
+        if error.kind == "transient" and not await _others_get_it_too(fault):
+            if self._failures["transient"]:
+                limiter.start_over()  # it failed again without load, so the narrowing was a mistake
+            return False
         if not _is_clean(c):
             return False
         outage, rate_limited = streak.outage, error.status == 429 and limiter.is_shared
@@ -129,6 +124,15 @@ class Replays:
     def _has_tries(self, kind: str) -> bool:
         self._failures[kind] += 1
         return self._failures[kind] < _MOST_EXECUTIONS[kind]
+
+
+async def _others_get_it_too(fault: ServiceFault) -> bool:
+    """A server error is the agent's own crash, unless it is one of a streak, or load has caused such a streak."""
+    limiter, streak = fault.limiter, fault.streak
+    if limiter.is_shared:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(streak.settled.wait(), _WAIT_FOR_OTHERS)
+    return bool(streak.outage) or len(streak.cases) >= STREAK or (limiter.breaks_under_load and fault.beside_others)
 
 
 def _is_clean(c: Conversation) -> bool:

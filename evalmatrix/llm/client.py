@@ -302,7 +302,7 @@ class Client:
             if error.kind in _NO_ANSWER:
                 self._limiter.failed(id(call))
             if error.kind == "transient":
-                self._limiter.broke(ticket)
+                self._limiter.broke()
             if error.kind == "overloaded":
                 self._limiter.refused(min(error.retry_after or 0.25, self.model.timeout))
             raise

@@ -65,7 +65,7 @@ class Limiter:
         self.streak: Streak | None = None
         self.probing = asyncio.Lock()  # held by the call that finds out whether a model is down
         self.held = False  # meanwhile no other call starts, and no conversation
-        self.breaks_above = math.inf  # the calls at once beyond which it has been seen to give server errors
+        self.breaks_under_load = False  # whether an agent has been seen to give server errors when it is busy
         self.conversations = 0  # that an agent has open
         self.times_unreachable = 0
         self.is_shared = False  # whether it has ever had two open at once
@@ -114,8 +114,6 @@ class Limiter:
         self._finished += 1
         if self.streak:
             self.answered()
-        if ticket.in_flight > 2 * self.breaks_above + 1:  # so load was not the cause after all
-            self.breaks_above = math.inf
         latency = max(clock() - ticket.started, 1e-6)
         usual = self._unloaded_latency.setdefault(kind, latency)
         if ticket.in_flight <= START:  # so few that its latency is the endpoint's own
@@ -145,11 +143,11 @@ class Limiter:
             streak.settled.set()
         return streak
 
-    def broke(self, ticket: Ticket) -> None:
+    def broke(self) -> bool:
         """Call after `failed` and before `release`. One server error says nothing of load, but a streak narrows."""
-        if ticket.in_flight > self.breaks_above or (self.streak and len(self.streak.cases) >= STREAK):
+        if narrows := self.streak is not None and len(self.streak.cases) >= STREAK:
             self.refused(0)
-            self.breaks_above = min(self.breaks_above, self.limit)
+        return narrows
 
     def outage(self, what: str, cause: str) -> Outage:
         """Takes the streak for an outage, if it is not one yet. Until an answer ends it, calls go one at a time."""
@@ -172,7 +170,7 @@ class Limiter:
 
     def start_over(self) -> None:
         """Forgets what failures had taught, since load was not their cause."""
-        self._limit, self._rounds_since_refusal, self.breaks_above = max(self._limit, START), None, math.inf
+        self._limit, self._rounds_since_refusal, self.breaks_under_load = max(self._limit, START), None, False
         self._admit()
 
     def pause(self, seconds: float) -> None:
