@@ -46,6 +46,7 @@ class ServiceFault(RoleFault):
     calls: Calls  # when its tool calls reach us
     beside_others: bool  # another turn was in flight during this one
     others_left: bool  # and one still is
+    times_unreachable: int  # the limiter's count at the conversation's first turn
 
     def __post_init__(self) -> None:
         super().__init__("agent", self.reason)
@@ -53,6 +54,15 @@ class ServiceFault(RoleFault):
     @property
     def did_nothing(self) -> bool:
         return isinstance(self.error, ServiceError) and self.error.did_nothing
+
+    @property
+    def hung_up(self) -> bool:
+        return self.error.kind == "transient" and self.error.status is None
+
+    @property
+    def went_down(self) -> bool:
+        """Whether it has refused a connection since this conversation began."""
+        return self.limiter.times_unreachable > self.times_unreachable
 
     @property
     def wait(self) -> float:
@@ -175,6 +185,7 @@ class Agent:
             _calls_of(self._adapter),
             beside_others=limiter.overlapped(ticket),
             others_left=limiter.in_flight > 1,
+            times_unreachable=self._times_unreachable,
         )
         if error.kind != "transient":
             limiter.refused(_wait_after(error))

@@ -17,6 +17,7 @@ from evalmatrix.spec.scenario import Scenario
 _MOST_EXECUTIONS = {"user": 3, "transient": 4, "overloaded": 6, "unreachable": 6, "rate limit": 25}
 _FAILURES_FROM_THE_START = 20  # so many cases of an agent that has never answered mean that it is down
 _WAIT_FOR_OTHERS = 2.0  # seconds for which a server error waits to see whether other conversations get it too
+_POLLING = 0.05  # seconds
 _SHORT_RATE_LIMIT = 10.0  # seconds of 429s that are not worth a word
 _HINT = (
     "It was not played again, since it may have called a tool that was not seen: "
@@ -62,7 +63,7 @@ class Replays:
             return False
         if not isinstance(fault, ServiceFault):
             return fault.rerun
-        if fault.streak.outage and fault.limiter.is_shared:
+        if (fault.streak.outage or fault.hung_up) and fault.limiter.is_shared:
             return True
         return fault.did_nothing or (fault.error.kind != "transient" and not self._could_hide_a_violation(fault))
 
@@ -84,7 +85,7 @@ class Replays:
             return False
         outage, rate_limited = streak.outage, error.status == 429 and limiter.is_shared
         free = fault.did_nothing or not self._could_hide_a_violation(fault)
-        if not (free or fault.beside_others or rate_limited or (outage and limiter.is_shared)):
+        if not (free or fault.beside_others or rate_limited or ((outage or fault.went_down) and limiter.is_shared)):
             c.reason += f". {_SERVICE_HINT if fault.is_service else _HINT}"
             return False
         c.overloaded = free and error.kind != "transient"
@@ -127,12 +128,21 @@ class Replays:
 
 
 async def _others_get_it_too(fault: ServiceFault) -> bool:
-    """A server error is the agent's own crash, unless it is one of a streak, or load has caused such a streak."""
+    """A server error is the agent's own crash, unless it comes with a restart, a streak or too much load."""
     limiter, streak = fault.limiter, fault.streak
     if limiter.is_shared:
         with suppress(TimeoutError):
-            await asyncio.wait_for(streak.settled.wait(), _WAIT_FOR_OTHERS)
-    return bool(streak.outage) or len(streak.cases) >= STREAK or (limiter.breaks_under_load and fault.beside_others)
+            async with asyncio.timeout(_WAIT_FOR_OTHERS):
+                await streak.settled.wait()
+                # A service that is shutting down still answers some, so an answer does not settle it.
+                while fault.hung_up and not fault.went_down and len(streak.cases) < STREAK:
+                    await asyncio.sleep(_POLLING)
+    return (
+        fault.went_down
+        or bool(streak.outage)
+        or len(streak.cases) >= STREAK
+        or (limiter.breaks_under_load and fault.beside_others)
+    )
 
 
 def _is_clean(c: Conversation) -> bool:
