@@ -1,6 +1,7 @@
 import shutil
 import subprocess
 import sys
+import tarfile
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -180,3 +181,14 @@ def test_windows_keeps_a_journal_file_that_a_reader_has_open(monkeypatch):
         assert len(em.run(".").messages) == 4
     assert len(em.load().messages) == 4
     assert not list(Path("results.duckdb.journal").glob("*.jsonl"))
+
+
+def test_a_store_of_an_older_format_is_copied_once_and_left_as_it_is(monkeypatch):
+    with tarfile.open(Path(__file__).parent / "fixtures" / "old_store" / "store.tar.xz") as archive:
+        archive.extractall(filter="data")
+    before = Path("results.duckdb").read_bytes()
+    copies, copyfile = [], shutil.copyfile
+    monkeypatch.setattr(shutil, "copyfile", lambda *paths: copies.append(copyfile(*paths)))
+    results = em.load()
+    assert len(results.messages) == sum(len(record.messages) for record in results.records()) > 0
+    assert (len(copies), Path("results.duckdb").read_bytes() == before) == (1, True)
