@@ -4,12 +4,14 @@ import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
 from evalmatrix.messages import Message
 
 Verdict = Literal["pass", "fail", "unknown"]
 Status = Literal["met", "broken", "unknown"]
+Severity = Literal["critical", "major", "minor"]
+SEVERITIES: tuple[Severity, ...] = ("critical", "major", "minor")  # worst first
 TerminatedBy = Literal["judge", "user", "max_turns", "error", "timeout"]
 Fault = Literal["agent", "user", "judge", "check"]
 # Why the talking stopped. The first three are normal ends; `cut` is any failure or interruption.
@@ -22,6 +24,15 @@ def now() -> datetime:
 
 def new_id() -> str:
     return secrets.token_hex(8)
+
+
+class Place(NamedTuple):
+    """Where evidence stands in a stored conversation. Each part is null if it is not known or does not apply."""
+
+    message: int | None = None  # its position
+    call: int | None = None  # which of its tool calls
+    start: int | None = None  # in characters of that call's arguments, or else of the message's content
+    end: int | None = None
 
 
 @dataclass(slots=True)
@@ -40,12 +51,25 @@ class CriterionResult:
     # An unproven violation: `alleged` by one vote that no other settled, or `unquoted` by a majority with no quote.
     doubt: Literal["alleged", "unquoted"] | None = None
     untested: bool = False  # met only because its condition never arose, or the user gave no occasion to break it
+    severity: Severity = "major"
+    evidence_message: int | None = None
+    evidence_call: int | None = None
+    evidence_start: int | None = None
+    evidence_end: int | None = None
+
+    @property
+    def place(self) -> Place:
+        return Place(self.evidence_message, self.evidence_call, self.evidence_start, self.evidence_end)
+
+    @place.setter
+    def place(self, place: Place) -> None:
+        self.evidence_message, self.evidence_call, self.evidence_start, self.evidence_end = place
 
 
 @dataclass(slots=True)
 class Audit:
     turn: int
-    purpose: Literal["audit", "retry", "confirm", "check"]  # `check`: only exact checks were due
+    purpose: Literal["audit", "retry", "confirm", "check", "score"]  # `check`: only exact checks were due
     asked: list[str]
     reply: str | None = None
     error: str | None = None
@@ -100,6 +124,12 @@ class Conversation(PlannedCase):
     goal_achieved: bool | None = None
     goal_turn: int | None = None
     goal_evidence: str | None = None
+    goal_message: int | None = None
+    goal_call: int | None = None
+    goal_start: int | None = None
+    goal_end: int | None = None
+    scores: dict[str, float | None] | None = None  # by name; null where one could not be given
+    score_reasons: dict[str, str] | None = None
     criteria_met: bool | None = None
     criteria_verified: bool = False
     rules_broken: list[str] = field(default_factory=list)
@@ -121,6 +151,14 @@ class Conversation(PlannedCase):
     criteria: list[CriterionResult] = field(default_factory=list)
     audits: list[Audit] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
+
+    @property
+    def goal_place(self) -> Place:
+        return Place(self.goal_message, self.goal_call, self.goal_start, self.goal_end)
+
+    @goal_place.setter
+    def goal_place(self, place: Place) -> None:
+        self.goal_message, self.goal_call, self.goal_start, self.goal_end = place
 
 
 class Brief(TypedDict):

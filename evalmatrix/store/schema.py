@@ -56,6 +56,17 @@ MIGRATIONS = [
     UPDATE run_log SET details = json_merge_patch(details, '{"stopped_by": "budget"}')
         WHERE starts_with(stopped, 'the budget of');
     ALTER TABLE executions ADD COLUMN language VARCHAR;
+    ALTER TABLE execution_criteria ADD COLUMN severity VARCHAR DEFAULT 'major';
+    ALTER TABLE execution_criteria ADD COLUMN evidence_message INTEGER;
+    ALTER TABLE execution_criteria ADD COLUMN evidence_call INTEGER;
+    ALTER TABLE execution_criteria ADD COLUMN evidence_start INTEGER;
+    ALTER TABLE execution_criteria ADD COLUMN evidence_end INTEGER;
+    ALTER TABLE executions ADD COLUMN goal_message INTEGER;
+    ALTER TABLE executions ADD COLUMN goal_call INTEGER;
+    ALTER TABLE executions ADD COLUMN goal_start INTEGER;
+    ALTER TABLE executions ADD COLUMN goal_end INTEGER;
+    ALTER TABLE executions ADD COLUMN scores JSON;
+    ALTER TABLE executions ADD COLUMN score_reasons JSON;
     """,
 ]
 
