@@ -47,7 +47,8 @@ def test_a_passing_fault_is_retried_and_logged_once(server, faults):
     scenario = {"name": "s", "script": ["Hello"], "criteria": RULES}
     results = em.run(em.Experiment(agents=agents, scenarios=[scenario], judge=server.model | {"timeout": 2}))
     assert results.conversations["verdict"].tolist() == ["pass"] * len(faults)
-    assert results.calls["retries"].tolist() == [1] * len(faults)
+    probes = len(server.asked("other"))
+    assert sorted(results.calls["retries"]) == [0] * probes + [1] * len(faults)
 
 
 def test_a_reply_that_never_ends_is_a_timeout(server):

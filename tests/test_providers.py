@@ -56,6 +56,7 @@ def provider(request, server, monkeypatch):
         f"{name.upper()}_API_BASE", server.url.removesuffix("/v1") if name == "anthropic" else server.url
     )
     server.user = lambda asked: wire(name, asked, f"Help me ({asked.turns})")
+    server.other = lambda asked: wire(name, asked, "OK")  # the probe for an outage
     server.judge = lambda asked: wire(name, asked, json.dumps(truthful(asked)))
     return name
 
