@@ -1,6 +1,6 @@
 """Tool calls and their results, under the keys that any protocol gives them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -104,18 +104,6 @@ def read_result(item: Mapping[str, Any], content: Any = None) -> ReportedResult:
 
 def call_id(item: Mapping[str, Any]) -> Any:
     return _first(item, _ID_KEYS)
-
-
-def paths_of_calls(data: Any, path: str = "") -> Iterator[str]:
-    """The JMESPath of everything in the data that has a tool's name and arguments."""
-    if isinstance(data, list):
-        for item in data:
-            yield from paths_of_calls(item, path)
-    elif isinstance(data, dict):
-        if isinstance(_name(data), str) and _arguments(data) is not None:
-            yield path.removesuffix(".function") or "@"
-        for key, item in data.items():
-            yield from paths_of_calls(item, f"{path}.{key}".lstrip("."))
 
 
 class CallJoiner:
