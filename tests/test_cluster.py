@@ -245,3 +245,21 @@ def test_an_agent_that_cannot_be_sent_is_refused_at_once(server):
     experiment = em.Experiment(agent=lambda _: str(lock), model=server.model, scenarios=[{"name": "s", "goal": "Hi"}])
     with pytest.raises(em.InputError, match="cannot be sent to workers"):
         em.run(experiment, workers=1)
+
+
+LATE = """
+import time
+
+def agent(messages):
+    time.sleep(8 * (messages[-1]["content"] == "first"))
+    return "Hello"
+"""
+
+
+def test_a_turn_that_outlasts_its_timeout_on_a_worker_keeps_its_locks():
+    rule = {"type": "must_happen", "description": "greets", "check": {"says": "Hello"}}
+    scenarios = [{"name": name, "script": [name], "locks": ["record"]} for name in ("first", "second")]
+    write_experiment(LATE, scenarios=scenarios, criteria=[rule], timeout=0.5)
+    first, second = em.run(".", workers=2).records()
+    assert (first.terminated_by, second.verdict) == ("timeout", "unknown")
+    assert "its lock 'record' is held" in second.reason

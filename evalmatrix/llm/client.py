@@ -253,7 +253,7 @@ class Client:
         except TimeoutError:
             return ModelError("timeout", f"no answer within {self.model.timeout:g} s")
         except ModelError as error:
-            return error if error.kind in _NO_ANSWER else None
+            return error if error.kind in _NO_ANSWER and not isinstance(error, BrokenReply) else None
         cost, tokens = self._cost(reply), (reply.tokens_in, reply.tokens_cached, reply.tokens_out)
         calls.append(Call(role, self.model.name, *tokens, cost, latency_ms=(clock() - started) * 1000))
         if self.admission:
@@ -303,6 +303,8 @@ class Client:
                 self._limiter.failed(id(call))
             if error.kind == "transient":
                 self._limiter.broke()
+                if call.retries >= 2:
+                    self._limiter.make_room()
             if error.kind == "overloaded":
                 self._limiter.refused(min(error.retry_after or 0.25, self.model.timeout))
             raise

@@ -14,6 +14,7 @@ STREAK = 3  # so many callers failing in a row are no coincidence
 _RAMP = 5  # slots added for each success, until the first sign of a limit
 _SLOWDOWN = 4  # latency this many times the unloaded one means that calls are queueing
 _NOISE = 2.0  # seconds; shorter calls never count as slow
+_ROOM = 5.0  # seconds, which outlast the pause before a last try
 _MINUTE = 60.5  # a little long, so that calls that are delayed on their way cannot crowd a window
 _CATCH_UP = 0.02  # seconds of oversleeping that later calls may make up
 
@@ -60,6 +61,7 @@ class Limiter:
         self._under_way: deque[asyncio.Future[None]] = deque()  # after a refusal, the later turns of an agent
         self._in_flight = self._finished = 0
         self._rounds_since_refusal: float | None = None
+        self._narrow_until = -math.inf
         self._pause: asyncio.TimerHandle | None = None
         self._unloaded_latency: dict[str, float] = {}
         self.streak: Streak | None = None
@@ -149,6 +151,12 @@ class Limiter:
             self.refused(0)
         return narrows
 
+    def make_room(self) -> None:
+        """Call before `release`, for a call that keeps failing. If load is why, its last tries meet less of it."""
+        if self._in_flight > 1:
+            self.refused(0)
+            self._narrow_until = clock() + _ROOM
+
     def outage(self, what: str, cause: str) -> Outage:
         """Takes the streak for an outage, if it is not one yet. Until an answer ends it, calls go one at a time."""
         assert self.streak is not None
@@ -199,6 +207,8 @@ class Limiter:
     def _step(self) -> float:
         if self._rounds_since_refusal is None:
             return _RAMP
+        if clock() < self._narrow_until:
+            return 0
         self._rounds_since_refusal += 1 / self._limit
         rounds = self._rounds_since_refusal - self._calm_rounds
         return 0 if rounds < 0 else min(1.0, 2 ** min(rounds, 20) / self._limit)
