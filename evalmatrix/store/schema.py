@@ -51,10 +51,7 @@ MIGRATIONS = [
     ALTER TABLE executions ADD COLUMN redacted BOOLEAN;
     ALTER TABLE executions ADD COLUMN reused VARCHAR;
     ALTER TABLE executions ADD COLUMN reused_from VARCHAR;
-    UPDATE executions SET overloaded = starts_with(reason, 'the agent was overloaded');
     ALTER TABLE execution_criteria ADD COLUMN untested BOOLEAN DEFAULT false;
-    UPDATE run_log SET details = json_merge_patch(details, '{"stopped_by": "budget"}')
-        WHERE starts_with(stopped, 'the budget of');
     ALTER TABLE executions ADD COLUMN language VARCHAR;
     ALTER TABLE execution_criteria ADD COLUMN severity VARCHAR DEFAULT 'major';
     ALTER TABLE execution_criteria ADD COLUMN evidence_message INTEGER;
@@ -67,6 +64,10 @@ MIGRATIONS = [
     ALTER TABLE executions ADD COLUMN goal_end INTEGER;
     ALTER TABLE executions ADD COLUMN scores JSON;
     ALTER TABLE executions ADD COLUMN score_reasons JSON;
+    -- Last: DuckDB cannot commit an update to a table that was altered after it.
+    UPDATE executions SET overloaded = starts_with(reason, 'the agent was overloaded');
+    UPDATE run_log SET details = json_merge_patch(details, '{"stopped_by": "budget"}')
+        WHERE starts_with(stopped, 'the budget of');
     """,
 ]
 
