@@ -4,10 +4,14 @@ import asyncio
 import logging
 import math
 import random
+from contextlib import suppress
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
+
+from tenacity import RetryCallState, Retrying, retry_if_exception
 
 from evalmatrix.llm.admission import Admission, AgentUsage, Outcome, PlannedCall, RunAdmission
 from evalmatrix.llm.errors import FatalError, ForbiddenError, ModelError
@@ -37,8 +41,32 @@ _PROBE = [{"role": "user", "content": "Reply with the word OK."}]
 turn_time_left = ContextVar("turn_time_left", default=math.inf)
 
 
-class _LoopBlockedError(Exception):
-    """A call timed out while users' code kept the loop from reading its answer."""
+_ON_NO_ANSWER = retry_if_exception(lambda error: isinstance(error, ModelError) and error.kind in _NO_ANSWER)
+
+
+class _StartAfresh(Exception):
+    """The call failed in an outage that is now over, or timed out only because the event loop was blocked."""
+
+
+@dataclass(slots=True)
+class _Tries:
+    """How one call has fared so far."""
+
+    started: float
+    errors: list[ModelError] = field(default_factory=list)
+    pauses: list[float] = field(default_factory=list)
+    streak: Streak | None = None  # the endpoint's failures in a row, when the call last failed
+    probed: bool = False
+
+    @property
+    def kinds(self) -> list[str]:
+        return [error.kind for error in self.errors]
+
+    @property
+    def is_widespread(self) -> bool:
+        """Many calls have failed in a row, or a few have failed twice."""
+        failing = len(self.streak.cases) if self.streak and self.errors[-1].status != 429 else 0
+        return failing >= (STREAK if len(self.errors) > 1 else _MANY_FAILURES)
 
 
 class Models:
@@ -177,35 +205,52 @@ class Client:
         return reply
 
     async def _retried(self, request: dict[str, Any], call: Call, calls: list[Call]) -> Reply:
-        started, failures, checked = clock(), list[str](), False
-        while True:
-            try:
-                return await self._send(request, call)
-            except _LoopBlockedError:
-                call.retries += 1
-                continue
-            except ModelError as failure:
-                if failure.kind not in _NO_ANSWER:
-                    raise
-                error, streak = failure, self._limiter.streak
-            failures.append(error.kind)
-            gives_up = self._gives_up(error, failures, started)
-            # Many calls have failed in a row, or a few have failed twice.
-            failing = len(streak.cases) if streak and error.status != 429 else 0
-            is_widespread = failing >= (STREAK if len(failures) > 1 else _MANY_FAILURES)
-            if not gives_up:
-                log.info("%s model %s: %s; trying again", call.role, self.model.name, error)
-                if not is_widespread or error.retry_after or self.model.function is not None:
-                    await asyncio.sleep(_pause(error, len(failures)))
-            # Asked before the last try, since an outage that ended just after it would pass for the call's own failure.
-            is_due = gives_up or self._gives_up(error, [*failures, error.kind], started)
-            is_due &= not checked or error.kind == "overloaded"
-            checked |= is_due
-            if streak and (is_due or is_widespread) and await self._waited_out(streak, error, call.role, calls):
-                started, failures, checked = clock(), [], False
-            elif gives_up:
-                raise error
+        while True:  # neither an outage nor our own blocked loop uses up a call's tries
+            with suppress(_StartAfresh):
+                return await self._tried(request, call, calls)
             call.retries += 1
+
+    async def _tried(self, request: dict[str, Any], call: Call, calls: list[Call]) -> Reply:
+        tries = _Tries(clock())
+
+        def give_up(state: RetryCallState) -> bool:
+            tries.errors.append(_error_of(state))
+            tries.streak = self._limiter.streak
+            return self._gives_up(tries.errors[-1], tries.kinds, tries.started)
+
+        try:
+            # Not AsyncRetrying, which inspects its callbacks on every call and so adds a fifth to a run's CPU.
+            for attempt in Retrying(tries.pauses.append, give_up, _pause, _ON_NO_ANSWER, reraise=True):
+                if tries.pauses:
+                    await self._before_retry(tries, call, calls)
+                with attempt:
+                    return await self._send(request, call)
+        except ModelError as error:
+            if error.kind in _NO_ANSWER:
+                await self._look_for_outage(tries, call.role, calls, is_last=True)
+            raise
+        raise AssertionError("the last try returns or raises")
+
+    async def _before_retry(self, tries: "_Tries", call: Call, calls: list[Call]) -> None:
+        error = tries.errors[-1]
+        log.info("%s model %s: %s; trying again", call.role, self.model.name, error)
+        if not tries.is_widespread or error.retry_after or self.model.function is not None:
+            await asyncio.sleep(tries.pauses[-1])
+        # Before the last try too, since an outage that ended just after it would pass for the call's own failure.
+        is_last = self._gives_up(error, [*tries.kinds, error.kind], tries.started)
+        await self._look_for_outage(tries, call.role, calls, is_last=is_last)
+        call.retries += 1
+
+    async def _look_for_outage(self, tries: "_Tries", role: str, calls: list[Call], *, is_last: bool) -> None:
+        error = tries.errors[-1]
+        is_due = is_last and (not tries.probed or error.kind == "overloaded")
+        tries.probed |= is_due
+        if (
+            tries.streak
+            and (is_due or tries.is_widespread)
+            and await self._waited_out(tries.streak, error, role, calls)
+        ):
+            raise _StartAfresh
 
     def _gives_up(self, error: ModelError, failures: list[str], started: float) -> bool:
         if error.kind == "overloaded":
@@ -292,7 +337,7 @@ class Client:
         except TimeoutError:
             self._limiter.timed_out()
             if loop.blocked - blocked > (clock() - ticket.started) / 4:
-                raise _LoopBlockedError from None
+                raise _StartAfresh from None
             if turn_time_left.get() < self.model.timeout:
                 call.error = "the turn's time ran out"
                 raise DeadlineError from None
@@ -339,7 +384,13 @@ def _refuse(reason: str, messages: object) -> str:
     raise MissingKeyError(reason)
 
 
-def _pause(error: ModelError, failures: int) -> float:
-    if error.retry_after:
-        return min(error.retry_after, 600) * random.uniform(1, 1.1)
-    return min(0.25 * 2.0 ** min(failures, 8), 30) * random.uniform(0.5, 1)
+def _error_of(state: RetryCallState) -> ModelError:
+    error = state.outcome.exception() if state.outcome else None
+    assert isinstance(error, ModelError)
+    return error
+
+
+def _pause(state: RetryCallState) -> float:
+    if asked := _error_of(state).retry_after:
+        return min(asked, 600) * random.uniform(1, 1.1)
+    return min(0.25 * 2.0 ** min(state.attempt_number, 8), 30) * random.uniform(0.5, 1)
