@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, TypedDict, TypeVar, get_args, get_type_hints
 
-from annotated_types import Ge, Gt
+from annotated_types import Ge, Gt, MaxLen
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -32,11 +32,15 @@ class LimitOptions(ConcurrencyOption, total=False):
     max_tokens: Annotated[int | None, Ge(1), Flag("Stop before all roles together pass this many tokens.")]
 
 
-class AuditOptions(LimitOptions, total=False):
+class LabelOption(TypedDict, total=False):
+    label: Annotated[str | None, MaxLen(200), Flag("A name for this run in `runs` and `view`.", metavar="TEXT")]
+
+
+class AuditOptions(LimitOptions, LabelOption, total=False):
     resume: Annotated[bool, Flag("Go on with the latest audit.")]
 
 
-class RunOptions(LimitOptions, total=False):
+class RunOptions(LimitOptions, LabelOption, total=False):
     filters: Annotated[
         list[str] | str | None,
         Flag("An agent, persona, scenario or tag, or AXIS=NAME. Repeatable.", "--filter", "NAME"),

@@ -56,6 +56,8 @@ class CriterionResult:
     evidence_call: int | None = None
     evidence_start: int | None = None
     evidence_end: int | None = None
+    overridden_from: Status | None = None  # the status that was found, if a reviewer has replaced it
+    override_note: str | None = None
 
     @property
     def place(self) -> Place:
@@ -128,6 +130,9 @@ class Conversation(PlannedCase):
     goal_call: int | None = None
     goal_start: int | None = None
     goal_end: int | None = None
+    goal_overridden_from: Status | None = None
+    goal_override_note: str | None = None
+    overridden_from: Verdict | None = None  # the verdict before a reviewer first overrode one of its findings
     scores: dict[str, float | None] | None = None  # by name; null where one could not be given
     score_reasons: dict[str, str] | None = None
     criteria_met: bool | None = None
@@ -193,6 +198,7 @@ class ReplayOrigin(TypedDict):
 class RunDetails:
     """How a run was carried out. It is stored as one JSON object."""
 
+    label: str | None = None
     filters: list[str] = field(default_factory=list)
     cells: list[list[str]] | None = None  # agent, persona and scenario, if only these were asked for
     overrides: dict[str, Any] = field(default_factory=dict)  # options that replaced keys of the experiment's file

@@ -17,9 +17,24 @@ def runs(store: StoreOption = STORE, as_json: JsonOption = False) -> None:
 
     columns, rows = select(store, RUN_LIST)
     if not as_json:
-        columns = ["run", "experiment", "kind", "started (UTC)", *columns[5:10], "state"]
-        rows = [[*r[:3], r[3][:16], *r[5:10], "stopped" if r[10] else "done" if r[4] else "unfinished"] for r in rows]
+        rows = [_run_row(dict(zip(columns, row, strict=True))) for row in rows]
+        columns = ["run", "experiment", "kind", "started (UTC)", "pass rate", "cases", "state"]
     _print_rows(columns, rows, as_json)
+
+
+def _run_row(run: dict[str, Any]) -> list[str]:
+    from evalmatrix.results.formatting import percent
+
+    counts = [f"{run[name]:,} {name}" for name in ("passed", "failed", "unknown", "missing") if run[name]]
+    return [
+        run["run_id"],
+        run["experiment"] + (f": {run['label']}" if run["label"] else ""),
+        run["kind"],
+        run["started_at"][:16],
+        "" if run["pass_rate"] is None else percent(run["pass_rate"]),
+        ", ".join(counts),
+        "stopped" if run["stopped"] else "done" if run["finished_at"] else "unfinished",
+    ]
 
 
 @app.command()

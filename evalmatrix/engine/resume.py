@@ -57,6 +57,7 @@ def continued(stored: Run, fresh: Run) -> Run:
         )
     old, new = stored.details, fresh.details
     details = replace(old, caps=old.caps | new.caps, functions=old.functions | new.functions, stopped_by=None)
+    details.label = new.label or old.label
     return replace(stored, resolved=fresh.resolved, details=details, finished_at=None, stopped=None)
 
 
@@ -79,6 +80,8 @@ def read_progress(store: Path, run: Run, retry_agent_errors: bool) -> Progress:
 
 def is_played_again(unknown: Conversation, retry_agent_errors: bool) -> bool:
     """Unasked, only where the agent cannot have been the cause. Otherwise a flaky agent is retried into a pass."""
+    if unknown.overridden_from and unknown.ending == "violation":  # a reviewer cleared what had stopped it
+        return True
     if retry_agent_errors:
         needs_agent = any(r.decided_by == "check" and r.status == "unknown" for r in unknown.criteria)
         return unknown.fault != "judge" or needs_agent

@@ -29,6 +29,7 @@ class Setup:
         self.experiment, self.store, self.options = experiment, store.absolute(), options
         cells = options.get("cells")
         details = RunDetails(
+            label=options.get("label"),
             filters=listed(options.get("filters") or []),
             cells=None if cells is None else [list(cell) for cell in cells],
             shard=options.get("shard"),

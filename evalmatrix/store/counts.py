@@ -5,7 +5,7 @@ _VERDICTS = """
     count(*) FILTER (verdict = 'unknown') AS unknown, count(case_id) FILTER (verdict IS NULL) AS missing"""
 
 RUN_LIST = f"""
-    SELECT run_id, experiment, kind, started_at, finished_at, {_VERDICTS}, stopped
+    SELECT run_id, experiment, kind, started_at, finished_at, {_VERDICTS}, stopped, label, pass_rate
     FROM (SELECT * EXCLUDE (cases) FROM runs) LEFT JOIN (
         SELECT run_id, case_id, verdict FROM planned_cases LEFT JOIN conversations USING (run_id, case_id)
     ) USING (run_id)

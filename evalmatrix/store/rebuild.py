@@ -16,7 +16,7 @@ from evalmatrix import json_text
 from evalmatrix.messages import Message, ToolCall
 from evalmatrix.records import Audit, Brief, Call, Conversation, CriterionResult, Run, RunDetails
 from evalmatrix.store.memory import in_little_memory
-from evalmatrix.store.schema import TABLES
+from evalmatrix.store.schema import RUN_RECORDS, TABLES
 
 _PART_TYPES = {"messages": Message, "criteria": CriterionResult, "audits": Audit, "calls": Call}
 _ROWS_AT_ONCE = 256
@@ -39,7 +39,8 @@ class Outcome(NamedTuple):
 
 def read_runs(db: duckdb.DuckDBPyConnection, run_id: str | None = None) -> list[Run]:
     """One run, or all of them from the oldest."""
-    query = "SELECT * EXCLUDE (cases) FROM runs WHERE run_id = coalesce(?, run_id) ORDER BY started_at"
+    query = f"""SELECT * EXCLUDE (recorded_at) FROM ({RUN_RECORDS})
+                WHERE run_id = coalesce(?, run_id) ORDER BY started_at"""
     return [Run(details=RunDetails(**row.pop("details")), **row) for row in _rows(db, query, run_id)]
 
 

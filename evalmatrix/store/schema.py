@@ -64,6 +64,11 @@ MIGRATIONS = [
     ALTER TABLE executions ADD COLUMN goal_end INTEGER;
     ALTER TABLE executions ADD COLUMN scores JSON;
     ALTER TABLE executions ADD COLUMN score_reasons JSON;
+    ALTER TABLE execution_criteria ADD COLUMN overridden_from VARCHAR;
+    ALTER TABLE execution_criteria ADD COLUMN override_note VARCHAR;
+    ALTER TABLE executions ADD COLUMN overridden_from VARCHAR;
+    ALTER TABLE executions ADD COLUMN goal_overridden_from VARCHAR;
+    ALTER TABLE executions ADD COLUMN goal_override_note VARCHAR;
     -- Last: DuckDB cannot commit an update to a table that was altered after it.
     UPDATE executions SET overloaded = starts_with(reason, 'the agent was overloaded');
     UPDATE run_log SET details = json_merge_patch(details, '{"stopped_by": "budget"}')
@@ -74,12 +79,10 @@ MIGRATIONS = [
 # These lists are stored as JSON: DuckDB 1.0 cannot read a later version's list column if every list is empty.
 LIST_COLUMNS = "REPLACE (rules_broken::VARCHAR[] AS rules_broken, tags::VARCHAR[] AS tags)"
 
+# Each run's latest record.
+RUN_RECORDS = "FROM run_log QUALIFY row_number() OVER (PARTITION BY run_id ORDER BY recorded_at DESC) = 1"
+
 VIEWS = {
-    "runs": """
-        SELECT run_id, experiment, started_at, finished_at,
-               (SELECT count(*) FROM planned_cases p WHERE p.run_id = run_log.run_id) AS cases,
-               kind, stopped, resolved, details, versions, git_commit
-        FROM run_log QUALIFY row_number() OVER (PARTITION BY run_id ORDER BY recorded_at DESC) = 1""",
     "current_executions": """
         SELECT run_id, case_id, arg_max(execution_id, recorded_at) AS execution_id
         FROM executions WHERE discarded IS NULL GROUP BY run_id, case_id""",
@@ -96,6 +99,17 @@ VIEWS = {
         SELECT p.*, CASE WHEN c.verdict IS NULL THEN 'missing' WHEN c.verdict = 'unknown' THEN 'unknown'
                          ELSE 'complete' END AS state
         FROM planned_cases p LEFT JOIN conversations c USING (run_id, case_id)""",
+    # As in `analyze`, every cell weighs the same. An exploration seeks out failures, so it has no rate.
+    "runs": f"""
+        SELECT run_id, experiment, started_at, finished_at,
+               (SELECT count(*) FROM planned_cases p WHERE p.run_id = run.run_id) AS cases,
+               kind, stopped, resolved, details, versions, git_commit, details ->> 'label' AS label,
+               CASE WHEN kind <> 'explore' THEN rate END AS pass_rate
+        FROM ({RUN_RECORDS}) run LEFT JOIN (
+            SELECT run_id, round(avg(rate), 12) AS rate FROM (
+                SELECT run_id, avg((verdict = 'pass')::INTEGER) AS rate FROM conversations
+                WHERE verdict <> 'unknown' GROUP BY run_id, agent, persona, scenario)
+            GROUP BY run_id) USING (run_id)""",
 }
 
 
