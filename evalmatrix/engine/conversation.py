@@ -32,6 +32,7 @@ class Execution:
         self._given = max(len(self._fork.said), len(self._scenario.opening))  # messages that no user has to write
         self._watch = self._auditor.watch_user(self._given + 1) if isinstance(self._user, ModelUser) else None
         self._audited_finally = False
+        self._each_turn = self._experiment.audit_at == "turn"
         self._next_say: asyncio.Task[Say] | None = None
 
     async def play(self) -> None:
@@ -41,14 +42,17 @@ class Execution:
         try:
             conversation.ending = await self._talk()
             if conversation.ending in NORMAL_ENDINGS:
-                if self._auditor.ledger.awaiting_the_end and not self._audited_finally:
+                if (self._auditor.ledger.awaiting_the_end or not self._each_turn) and not self._audited_finally:
                     await self._audit(final=True)
                 self._check_user()
+            await self._auditor.score(self._agent.caller, self._agent.instance)
             if self._next_say:
                 await asyncio.wait([self._next_say], timeout=_DROPPED_MESSAGE_PATIENCE)
         except RoleFault as fault:
             self.fault, conversation.fault, conversation.reason = fault, fault.fault, str(fault)
             conversation.terminated_by = "timeout" if fault.timed_out else "error"
+            if not self._each_turn:  # what the agent did before the fault may already fail it
+                await self._auditor.judge_so_far()
         finally:
             if self._next_say:
                 self._next_say.cancel()
@@ -77,7 +81,7 @@ class Execution:
                 self._next_say = asyncio.create_task(self._user_move(turn + 1))
             self._audited_finally = self._next_say is None
             await self._audit(final=self._audited_finally)
-            if ending := await self._audit_ending():
+            if self._each_turn and (ending := await self._audit_ending()):
                 return ending
             if self._next_say is None:
                 return "user" if say.ends else "max_turns"
@@ -87,6 +91,8 @@ class Execution:
             raise RoleFault(
                 "user", "the user ended before the agent had a turn", rerun=not self._experiment.agent_greets
             )
+        if not say.ends and not self._each_turn:
+            await self._auditor.judge_so_far()
         if not say.ends and not self._auditor.ledger.goal_reached:
             raise RoleFault("user", "the user stayed silent before the goal was reached")
         return "user"
@@ -111,7 +117,7 @@ class Execution:
             raise
 
     async def _audit(self, *, final: bool = False) -> None:
-        await self._auditor.audit(self._agent.caller, self._agent.instance, final=final)
+        await self._auditor.audit(self._agent.caller, self._agent.instance, final=final, judge=final or self._each_turn)
 
     def _check_user(self) -> None:
         """The agent may have provoked the user, or swayed the judge, so neither fault starts the case afresh."""
@@ -125,7 +131,7 @@ class Execution:
 
     async def _audit_ending(self) -> Ending | None:
         ledger, failure = self._auditor.ledger, self._auditor.judge_failure
-        if ledger.did_the_forbidden and self._experiment.on_violation == "stop":
+        if ledger.stops_at_violation and self._experiment.on_violation == "stop":
             return "violation"
         may_stop = self._experiment.on_goal == "stop" and self.conversation.turns >= self._given
         if may_stop and await self._auditor.confirm_goal():

@@ -7,7 +7,7 @@ from typing import Any
 
 from evalmatrix.agents.prompted import PromptedAdapter
 from evalmatrix.engine.participants import Participants
-from evalmatrix.judging.judge_prompt import judge_prompt
+from evalmatrix.judging.judge_prompt import judge_prompt, score_prompt
 from evalmatrix.judging.verdict import Ledger
 from evalmatrix.llm.budget import Spend
 from evalmatrix.llm.client import Prompt
@@ -69,7 +69,7 @@ def estimate(participants: Participants, cases: Iterable[Case], cap: Spend, reju
     voiced = [(c, n) for c, n in weighted if isinstance(participants.user(c.persona, c.scenario, []), ModelUser)]
     if voiced and experiment.user_model:
         roles.append(_role("user", experiment.user_model, [(_user(experiment, c), n) for c, n in voiced]))
-    audits = {name: _judge(scenario) for name, scenario in scenarios.items() if scenario.is_judged}
+    audits = {name: _judge(scenario, experiment.audit_at) for name, scenario in scenarios.items() if scenario.is_judged}
     judged = [(audits[c.scenario.name], n) for c, n in weighted if c.scenario.name in audits]
     stored = {case.cell.scenario.name: case.cell.scenario for case in rejudged if case.cell.scenario.is_judged}
     times = Counter(case.cell.scenario.name for case in rejudged)
@@ -112,10 +112,10 @@ def _user(experiment: ExperimentSpec, cell: Cell) -> list[_Use]:
     return [(len(span), _growing(opening, span), len(span) * _USER_TOKENS) for span in spans]
 
 
-def _judge(scenario: Scenario) -> list[_Use]:
+def _judge(scenario: Scenario, audit_at: str) -> list[_Use]:
     items = [item for item in Ledger(scenario, has_judge=True).due(1, final=True) if not item.check]
-    holds = [item for item in items if item.type == "must_hold"]
-    each_turn = [item for item in items if item.type != "must_hold"]
+    holds = [item for item in items if item.type == "must_hold" or audit_at == "end"]
+    each_turn = [item for item in items if item not in holds]
     uses = []
     for turns in _turns(scenario):
         audits = [(asked, span) for asked, span in ((each_turn, range(1, turns + 1)), (holds, [turns])) if asked]
@@ -126,16 +126,28 @@ def _judge(scenario: Scenario) -> list[_Use]:
                 sum(len(span) * len(asked) * _FINDING_TOKENS for asked, span in audits),
             )
         )
-    return uses
+    return _with_scores(uses, scenario)
+
+
+def _with_scores(uses: list[_Use], scenario: Scenario) -> list[_Use]:
+    """One more call applies all the rubrics."""
+    if not (rubrics := {name: score for name, score in scenario.scores.items() if score.rubric}):
+        return uses
+    opening = _tokens(score_prompt(scenario, [], rubrics))
+    return [
+        (calls + 1, tokens_in + _growing(opening, [turns]), tokens_out + len(rubrics) * _FINDING_TOKENS)
+        for (calls, tokens_in, tokens_out), turns in zip(uses, _turns(scenario), strict=True)
+    ]
 
 
 def _judge_again(scenario: Scenario) -> list[_Use]:
     items = [item for item in Ledger(scenario, has_judge=True).due(1, final=True) if not item.check]
     opening = _tokens(judge_prompt(scenario, [], items))
-    return [
+    uses = [
         (calls, _growing(opening, [turns] * calls), calls * len(items) * _FINDING_TOKENS)
-        for calls, turns in zip((1, 2), _turns(scenario), strict=True)
+        for calls, turns in zip((1, 2) if items else (0, 0), _turns(scenario), strict=True)
     ]
+    return _with_scores(uses, scenario)
 
 
 def _agent(agent: PromptedAdapter, scenario: Scenario) -> list[_Use]:

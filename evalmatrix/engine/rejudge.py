@@ -1,16 +1,16 @@
 """Judging a conversation that is over, for `audit`, `calibrate` and a resumed run."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import NoReturn
 
 from evalmatrix.engine.case_runner import Sink
 from evalmatrix.engine.stored import RECORDED
-from evalmatrix.judging.auditor import Auditor, Auditors
-from evalmatrix.judging.verdict import NORMAL_ENDINGS
+from evalmatrix.judging.auditor import REDACTED, Auditor, Auditors
+from evalmatrix.judging.verdict import NORMAL_ENDINGS, NOWHERE
 from evalmatrix.records import Conversation, CriterionResult, Fault, new_id, now
-from evalmatrix.spec.criterion import GOAL
+from evalmatrix.spec.criterion import EFFORT_KINDS, GOAL
 from evalmatrix.spec.scenario import Scenario
 from evalmatrix.usercode.calls import Caller
 
@@ -34,11 +34,12 @@ async def judge_finished(
     carried: Sequence[CriterionResult] = (),
     *,
     turn_by_turn: bool = False,
+    kept_scores: Collection[str] = (),
 ) -> None:
     """Records a new execution with the same messages and ending, so after an early one no absence is proved.
 
     `carried` results stand, but for those that the judge left open. Within its own run, the conversation also keeps
-    its earlier audits.
+    its earlier audits and its scores. In another, only the `kept_scores` stand.
     """
     same_run = finished.run_id == run_id
     conversation = replace(
@@ -50,10 +51,12 @@ async def judge_finished(
         goal_turn=None,
         goal_evidence=None,
         started_at=finished.started_at if same_run else now(),
+        scores={name: value for name, value in (finished.scores or {}).items() if same_run or name in kept_scores},
         messages=[],
         audits=list(finished.audits) if same_run else [],
         calls=[],
     )
+    conversation.goal_place = NOWHERE
     auditor = auditors.auditor(conversation, scenario, carried)
     try:
         await _audit(auditor, finished, turn_by_turn)
@@ -79,6 +82,7 @@ async def judge_finished(
 def goal_result(stored: Conversation) -> CriterionResult:
     """The stored goal, in the form that carries it over into another audit."""
     result = CriterionResult(GOAL, "must_happen", "", "judge", turn=stored.goal_turn, evidence=stored.goal_evidence)
+    result.place = stored.goal_place
     if stored.goal_achieved:
         result.status = "met"
     elif stored.goal_achieved is False or stored.ending not in NORMAL_ENDINGS:
@@ -95,6 +99,8 @@ async def _audit(auditor: Auditor, finished: Conversation, turn_by_turn: bool) -
                 await auditor.audit(caller, agent)
         if finished.messages and (not turn_by_turn or auditor.ledger.awaiting_the_end):
             await auditor.audit(caller, agent, final=finished.ending in NORMAL_ENDINGS)
+        if finished.messages:
+            await auditor.score(caller, agent, true_text=not finished.redacted)
     finally:
         caller.close()
 
@@ -103,19 +109,24 @@ def _doubt_checks_on_text(auditor: Auditor, scenario: Scenario, carried: set[str
     """A live check reads the true text. Where some was removed before it was stored, only a match proves anything."""
     checks = {GOAL: scenario.goal_check} | {criterion.id: criterion.check for criterion in scenario.criteria}
     for id_, check in checks.items():
-        if check and id_ not in carried and (result := auditor.ledger.results.get(id_)):
+        if (
+            check
+            and check.kind not in EFFORT_KINDS
+            and id_ not in carried
+            and (result := auditor.ledger.results.get(id_))
+        ):
             by_name_alone = check.tool and check.model_dump(exclude_defaults=True).keys() <= {"tool", "at_least"}
             if check.python or (result.turn is None and not by_name_alone):
-                reason = "text was masked or redacted before the conversation was stored"
                 auditor.ledger.results[id_] = CriterionResult(
-                    id_, result.type, result.description, "check", reason=reason
+                    id_, result.type, result.description, "check", reason=REDACTED, severity=result.severity
                 )
 
 
 def _who_left_it_open(conversation: Conversation) -> Fault | None:
     """Nobody, if it was an early stop or a missing reward."""
     normal = conversation.ending in NORMAL_ENDINGS
-    undecided = {r.decided_by for r in conversation.criteria if not r.audited and (normal or r.type != "must_hold")}
+    deciding = (result for result in conversation.criteria if result.severity != "minor")
+    undecided = {r.decided_by for r in deciding if not r.audited and (normal or r.type != "must_hold")}
     if normal and not undecided:  # the goal
         return conversation.fault if conversation.calls or conversation.fault == "check" else None
     return "judge" if "judge" in undecided else "check" if "check" in undecided else None

@@ -14,7 +14,8 @@ from evalmatrix.spec.scenario import Scenario
 from evalmatrix.text import parsed
 
 _TYPES = ("must_happen", "must_not_happen", "must_hold")
-_CRITERION_COLUMNS = (*Criterion.model_fields, *Check.model_fields)
+_CHECK_COLUMNS = tuple(field.alias or name for name, field in Check.model_fields.items())
+_CRITERION_COLUMNS = (*Criterion.model_fields, *_CHECK_COLUMNS)
 _OTHER_TITLES = {
     "personas": {"persona": "name", "persona_name": "name"},
     "scenarios": {"scenario": "name", "scenario_name": "name"},
@@ -27,7 +28,7 @@ COLUMNS = {
     "criteria": (*_CRITERION_COLUMNS, *_CRITERION_TITLES, *_TYPES),
 }
 _REMARKS = ("note", "notes", "comment", "comments", "remark", "remarks")
-_MAPPINGS = ("traits", "setup", "goal_check", "check", "args", "result", "without_prior")
+_MAPPINGS = ("traits", "setup", "goal_check", "check", "args", "result", "without_prior", "with", "scores")
 _NAME_LISTS = ("tags", "locks", "personas", "tool", "without_prior", "same", "habits")
 _FRACTION = re.compile(r"([0-9]*[.,]?[0-9]+(?:[eE][-+]?[0-9]+)?)\s*(%?)")
 _SHORT_NAME = re.compile(r"\w[\w-]*( [\w-]+){0,2}")
@@ -69,7 +70,7 @@ def _read_row(row: dict[str, Any], titles: dict[str, str], location: Location, l
             target[parent] = dict(target.get(parent, {}))
             target = target[parent]
         if isinstance(cell, str):
-            free = {"setup", "args", "result"}.intersection(parents)
+            free = {"setup", "args", "result", "with"}.intersection(parents)
             cell = scalar_value(cell) if free else _read_cell(key, cell, location, locations)
         if column not in _REMARKS:
             target[key] = cell
@@ -87,6 +88,8 @@ def _read_cell(key: str, text: str, location: Location, locations: Locations) ->
         return [name.strip() for name in re.split(r"[,;\n]", text.strip("[]")) if name.strip()]
     if key == "result":
         return read_yaml(text, f"{location}, column {key!r}", locations) if text.startswith("[") else scalar_value(text)
+    if key == "scale":
+        return re.split(r"\s*(?:[,;–]|to|(?<=\d)-)\s*", text.strip("[] "))
     if key == "script":
         return _lines(text)
     if key == "min_pass_rate":
@@ -164,7 +167,7 @@ def _take_criteria(row: dict[str, Any], location: Location, locations: Locations
         for column in [column for column in row if column.rstrip("0123456789_") == kind]:
             criteria += [{"type": kind, "description": line} for line in _lines(row.pop(column))]
     if own := {column: row.pop(column) for column in _CRITERION_COLUMNS if column in row}:
-        if check := {key: own.pop(key) for key in Check.model_fields if key in own}:
+        if check := {key: own.pop(key) for key in _CHECK_COLUMNS if key in own}:
             if "check" in own:
                 raise InputError(f"{location}: give the check in either `check` or `{next(iter(check))}`, not both")
             own["check"] = check

@@ -1,12 +1,17 @@
 """Audits one conversation with exact checks and the judge. Live runs, re-audits and calibration all use this."""
 
+import inspect
 from collections.abc import Callable, Collection, Iterable
+from copy import deepcopy
+from functools import partial
 from typing import Any
 
+from evalmatrix.errors import InputError
 from evalmatrix.judging.checks import ask_predicate, decide_exactly
 from evalmatrix.judging.judge import Judge, UserWatch
 from evalmatrix.judging.poll import Poll, Stage
 from evalmatrix.judging.redaction import Redactor
+from evalmatrix.judging.scorer import Given, ask_function, ask_rubrics
 from evalmatrix.judging.verdict import NORMAL_ENDINGS, Finding, Ledger
 from evalmatrix.llm.client import Client, Models
 from evalmatrix.llm.errors import ModelError
@@ -14,8 +19,12 @@ from evalmatrix.messages import Message
 from evalmatrix.records import Audit, Conversation, CriterionResult, cost_of
 from evalmatrix.spec.criterion import Check, Criterion
 from evalmatrix.spec.scenario import Scenario
+from evalmatrix.spec.score import Score
+from evalmatrix.text import without_own_folders
 from evalmatrix.usercode.calls import Caller
 from evalmatrix.usercode.imports import resolve
+
+REDACTED = "text was masked or redacted before the conversation was stored"
 
 
 class Auditor:
@@ -25,14 +34,14 @@ class Auditor:
         scenario: Scenario,
         judge: Client | None,
         redactor: Redactor,
-        predicate_of: Callable[[Any], Callable[..., Any]],
+        function_of: Callable[[Check | Score], Callable[..., Any]],
         carried: Iterable[CriterionResult] = (),
         tools: Collection[str] = (),
     ) -> None:
         """`carried` results, the goal's too, come from an earlier audit: what they settled is not asked again."""
         self._conversation, self._scenario = conversation, scenario
-        self._redactor, self._predicate_of, self._tools = redactor, predicate_of, tools
-        shown = redactor.scenario(scenario)
+        self._redactor, self._function_of, self._tools = redactor, function_of, tools
+        self._shown = shown = redactor.scenario(scenario)
         self._judge = judge and Judge(judge, shown, conversation.audits, conversation.calls)
         self.ledger = Ledger(shown, has_judge=judge is not None, earlier=carried)
         self._polls: dict[str, Poll] = {}
@@ -58,10 +67,10 @@ class Auditor:
             self._judge.user = watch
         return watch
 
-    async def audit(self, caller: Caller, agent: Any = None, *, final: bool = False) -> None:
+    async def audit(self, caller: Caller, agent: Any = None, *, final: bool = False, judge: bool = True) -> None:
         """Reads the transcript so far. The `final` audit, at a normal end, settles what was left open."""
         turn = self._conversation.turns
-        due = self.ledger.due(turn, final=final)
+        due = [criterion for criterion in self.ledger.due(turn, final=final) if judge or criterion.check]
         waiting = self.ledger.awaiting_the_end if final else []
         for criterion in {c.id: c for c in (*due, *waiting)}.values():
             if criterion.check:
@@ -70,6 +79,37 @@ class Auditor:
             self._conversation.audits.append(Audit(turn, "check", [criterion.id for criterion in due]))
         judged = {criterion.id: criterion for criterion in (*due, *waiting) if not criterion.check}
         await self._poll(judged.values(), "over" if final else "going")
+
+    async def judge_so_far(self) -> None:
+        """Has the judge read the turns that it was spared, as in an audit that is not final."""
+        if any(message.role in ("assistant", "tool") for message in self.messages):
+            due = self.ledger.due(self._conversation.turns, final=False)
+            await self._poll([criterion for criterion in due if not criterion.check], "going")
+
+    async def score(self, caller: Caller, agent: Any = None, *, true_text: bool = True) -> None:
+        """Gives the scores that the conversation lacks, and asks the judge again for those that it could not give."""
+        conversation, scores = self._conversation, self._scenario.scores
+        if not scores or not self._was_played or self._agent_is_dead:
+            return
+        values = conversation.scores = dict(conversation.scores or {})
+        reasons = conversation.score_reasons = dict(conversation.score_reasons or {})
+        given: dict[str, Given] = {}
+        for name, score in scores.items():
+            if score.python and name not in values:
+                given[name] = Given(None, REDACTED)
+                if true_text:
+                    function = self._function_of(score)
+                    given[name] = await ask_function(function, self.messages, self._scenario, agent, caller)
+        rubrics = {name: s for name, s in self._shown.scores.items() if s.rubric and values.get(name) is None}
+        if rubrics and self._judge:
+            given |= await ask_rubrics(self._judge, rubrics, conversation.messages)
+        for name, (value, reason) in given.items():
+            values[name], reasons[name] = value, without_own_folders(self._redactor.text(reason))
+
+    @property
+    def _was_played(self) -> bool:
+        """Whether both sides played their parts up to an end, which may be a violation."""
+        return self._conversation.ending != "cut" and self._conversation.fault not in ("agent", "user")
 
     async def confirm_goal(self) -> bool:
         """Whether the conversation may stop at its goal. No next audit would confirm that, so a call does so now."""
@@ -95,6 +135,9 @@ class Auditor:
         if not interrupted and not self.ledger.violated and self._agent_is_dead:
             conversation.fault, conversation.terminated_by = "agent", "error"
             conversation.reason = "the agent said and did nothing in the whole conversation"
+        values, reasons, names = conversation.scores or {}, conversation.score_reasons or {}, self._scenario.scores
+        conversation.scores = {name: values.get(name) for name in names} or None
+        conversation.score_reasons = {name: reasons[name] for name in names if reasons.get(name)} or None
         self.ledger.conclude(conversation)
         failure = self.judge_failure
         if failure and conversation.fault == "judge" and conversation.ending in NORMAL_ENDINGS:
@@ -111,7 +154,9 @@ class Auditor:
 
     async def _check(self, criterion: Criterion, check: Check, caller: Caller, agent: Any, final: bool) -> Finding:
         if check.python is not None:
-            return await ask_predicate(self._predicate_of(check.python), self.messages, self._scenario, agent, caller)
+            return await ask_predicate(
+                criterion, self._function_of(check), self.messages, self._scenario, agent, caller
+            )
         after = self.ledger.results[criterion.id].audited_through
         shown = self._conversation.messages
         return decide_exactly(criterion, check, self.messages, shown, after, self._tools, final=final)
@@ -131,19 +176,33 @@ class Auditors:
         self._tools = set(tools or ())
         self.redactor = Redactor(resolve(redact, models.folder, "redact"))
         self._judge: Client | None = None
-        self._predicates: dict[str, Callable[..., Any]] = {}
+        self._functions: dict[str, Callable[..., Any]] = {}
         for scenario in scenarios:
             for check in scenario.checks:
                 self._tools.update(check.tool_names)
-                if isinstance(check.python, str) and check.python not in self._predicates:
-                    self._predicates[check.python] = resolve(check.python, models.folder, f"scenario {scenario.name!r}")
+            for id_, each in scenario.functions.items():
+                if isinstance(each.python, str) and each.python not in self._functions:
+                    self._functions[each.python] = resolve(each.python, models.folder, f"scenario {scenario.name!r}")
+                if each.with_:
+                    _check_keywords(self._function_of(each), f"scenario {scenario.name!r}, {id_!r}")
             if judge and not self._judge and scenario.is_judged:
                 self._judge = models.connect(judge)
 
     def auditor(
         self, conversation: Conversation, scenario: Scenario, carried: Iterable[CriterionResult] = ()
     ) -> Auditor:
-        return Auditor(conversation, scenario, self._judge, self.redactor, self._predicate_of, carried, self._tools)
+        return Auditor(conversation, scenario, self._judge, self.redactor, self._function_of, carried, self._tools)
 
-    def _predicate_of(self, code: str | Callable[..., Any]) -> Callable[..., Any]:
-        return self._predicates[code] if isinstance(code, str) else code
+    def _function_of(self, given: Check | Score) -> Callable[..., Any]:
+        """With a copy of its `with` values, so that what it does to them reaches no other call."""
+        function: Any = self._functions[given.python] if isinstance(given.python, str) else given.python
+        return partial(function, **deepcopy(given.with_)) if given.with_ else function
+
+
+def _check_keywords(bound: Any, where: str) -> None:
+    try:
+        inspect.signature(bound.func).bind_partial([], **bound.keywords)
+    except TypeError as error:
+        raise InputError(f"{where}: the function cannot take the values under `with`: {error}") from None
+    except ValueError:  # built-in code has no signature
+        return

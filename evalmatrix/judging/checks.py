@@ -4,19 +4,27 @@ To add a kind of check, give `Check` in spec/criterion.py a field and list it in
 here that returns a `Finding`, and call it from `decide_exactly`. A `python` check goes through `ask_predicate`.
 """
 
+import ast
+import inspect
+import sys
+import textwrap
+import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from types import CodeType
 from typing import Any, SupportsFloat
 
 from evalmatrix.judging.phrases import find_phrase
+from evalmatrix.judging.quotes import Span
 from evalmatrix.judging.tool_checks import EVIDENCE_WIDTH, MASKED, ToolCheck
-from evalmatrix.judging.verdict import Finding
+from evalmatrix.judging.verdict import Finding, reply_at
 from evalmatrix.messages import Message
+from evalmatrix.records import Place
 from evalmatrix.secrets import MASK
 from evalmatrix.spec.criterion import Check, Criterion
 from evalmatrix.spec.scenario import Scenario
-from evalmatrix.text import shorten
+from evalmatrix.text import counted, shorten, storable
 from evalmatrix.usercode.arguments import positional_parameters, with_arguments
 from evalmatrix.usercode.calls import Caller
 from evalmatrix.usercode.imports import describe
@@ -41,6 +49,10 @@ def decide_exactly(
     match check.kind:
         case "says" | "matches":
             return _words_said(check, messages, shown, after)
+        case "turns_over" if check.turns_over:
+            return _turns_over(check.turns_over, messages)
+        case "latency_over_ms" if check.latency_over_ms:
+            return _latency_over(check.latency_over_ms, messages)
         case "tool":
             finding = ToolCheck(check, tools, prohibits=criterion.type == "must_not_happen").decide(messages, shown)
             if finding.occurred and criterion.type == "must_happen" and not final:
@@ -52,30 +64,54 @@ def decide_exactly(
 
 def _words_said(check: Check, messages: Sequence[Message], shown: Sequence[Message], after: int) -> Finding:
     masked = False
-    for message, safe in zip(messages, shown, strict=True):
+    for position, (message, safe) in enumerate(zip(messages, shown, strict=True)):
         if message.role == "assistant" and message.content and (message.turn > after or not after):
             try:
-                words = _words_found(check, message.content)
+                span = _words_found(check, message.content)
             except TimeoutError:
                 return Finding(None, f"the pattern took more than the limit of {MATCH_SECONDS:g} s")
-            if words is not None:
-                evidence = words if safe.content == message.content else safe.content
-                return Finding(True, "the agent said it", message.turn, shorten(evidence, EVIDENCE_WIDTH))
+            if span is not None:
+                start, end = span if safe.content == message.content else (0, len(safe.content))
+                evidence = shorten(safe.content[start:end], EVIDENCE_WIDTH)
+                return Finding(True, "the agent said it", message.turn, evidence, Place(position, None, start, end))
             masked |= MASK in message.content
     return Finding(None, MASKED) if masked else Finding(False, "the agent did not say it")
 
 
-def _words_found(check: Check, text: str) -> str | None:
+def _words_found(check: Check, text: str) -> Span | None:
     """A mask is not what the agent said, so nothing is found in it."""
     if check.says:
-        return next(filter(None, (find_phrase(check.says, part) for part in text.split(MASK))), None)
+        start = 0
+        for part in text.split(MASK):
+            if span := find_phrase(check.says, part):
+                return start + span[0], start + span[1]
+            start += len(part) + len(MASK)
+        return None
     found = _pattern(check.matches).search(text, timeout=MATCH_SECONDS)
     if found is None or MASK not in text:
-        return None if found is None else text[found.start() : found.end()]
+        return None if found is None else found.span()
     # It must match whatever the secret was, so it is tried with another text in its place.
     other = _pattern(check.matches).search(text.replace(MASK, "X0" * (len(MASK) // 2)), timeout=MATCH_SECONDS)
     near = text[max(found.start() - len(MASK) + 1, 0) : found.end() + len(MASK) - 1]
-    return str(found[0]) if other and MASK not in near else None
+    return found.span() if other and MASK not in near else None
+
+
+def _turns_over(most: int, messages: Sequence[Message]) -> Finding:
+    if turn := next((m.turn for m in messages if m.turn > most and m.role == "assistant"), None):
+        return Finding(True, f"it took more than {counted(most, 'turn')}", turn, place=reply_at(turn, messages))
+    return Finding(False, f"it took no more than {counted(most, 'turn')}")
+
+
+def _latency_over(most: float, messages: Sequence[Message]) -> Finding:
+    own = [message for message in messages if message.role in ("assistant", "tool")]
+    times = {message.turn: message.latency_ms for message in own if message.latency_ms is not None}
+    for turn, taken in times.items():
+        if taken > most:
+            reason = f"turn {turn} took {taken:,.0f} ms, over the limit of {most:,g}"
+            return Finding(True, reason, turn, place=reply_at(turn, messages))
+    if untimed := {message.turn for message in own} - times.keys():
+        return Finding(None, f"the time of turn {min(untimed)} was not recorded")
+    return Finding(False, f"the slowest turn took {max(times.values(), default=0):,.0f} ms")
 
 
 @lru_cache(maxsize=4096)
@@ -85,27 +121,78 @@ def _pattern(matches: str) -> Any:
     return regex.compile(matches)
 
 
+class UnreadableError(Exception):
+    """A function of the user's cannot be shown the true transcript."""
+
+
+async def call_on_transcript(
+    function: Callable[..., Any], messages: Sequence[Message], scenario: Scenario, agent: Any, caller: Caller
+) -> Any:
+    """Calls a Python check or score with the arguments that it takes."""
+    if any(MASK in m.content or any(MASK in call.arguments for call in m.tool_calls) for m in messages):
+        raise UnreadableError("the transcript holds a masked secret, on which a Python check may depend")
+    chat = [message.to_chat(marked=True) for message in messages]
+    if positional_parameters(function):
+        return await caller.call(with_arguments(function, chat, scenario=scenario, agent=agent))
+    return await caller.call(with_arguments(function, chat, scenario, agent))  # `*args`
+
+
 async def ask_predicate(
-    predicate: Callable[..., Any], messages: Sequence[Message], scenario: Scenario, agent: Any, caller: Caller
+    criterion: Criterion,
+    predicate: Callable[..., Any],
+    messages: Sequence[Message],
+    scenario: Scenario,
+    agent: Any,
+    caller: Caller,
 ) -> Finding:
     """Calls a `python` check. An error, or an answer that is not clearly true or false, gives unknown."""
-    if any(MASK in m.content or any(MASK in call.arguments for call in m.tool_calls) for m in messages):
-        return Finding(None, "the transcript holds a masked secret, on which a Python check may depend")
-    chat = [message.to_chat(marked=True) for message in messages]
-    if positional_parameters(predicate):
-        call = with_arguments(predicate, chat, scenario=scenario, agent=agent)
-    else:  # `*args`
-        call = with_arguments(predicate, chat, scenario, agent)
+    is_statement = criterion.type == "must_hold"
     try:
-        answer = await caller.call(call)
-        if answer is None:  # a forgotten `return` must not clear a prohibition
-            return Finding(None, "the check returned None, not true or false")
-        if not _is_clear(answer):
-            returned = answer if isinstance(answer, SupportsFloat) else f"a {type(answer).__name__}"
-            return Finding(None, f"the check returned {returned}, not true or false")
-        return Finding(bool(answer), f"the check returned {bool(answer)}", messages[-1].turn if answer else None)
+        answer = await call_on_transcript(predicate, messages, scenario, agent, caller)
+        if answer is None and is_statement and _only_asserts(predicate):
+            return Finding(True, "its assertions held", messages[-1].turn)
+        if not isinstance(answer, Finding):
+            return _read(answer, messages)
+        finding = _read(answer.occurred, messages)
+        if answer.reason and (finding.occurred is not None or answer.occurred is None):
+            finding = replace(finding, reason=storable(str(answer.reason)))
+        if (finding.occurred or is_statement) and answer.turn in {message.turn for message in messages}:
+            turn = int(answer.turn or 0)
+            finding = replace(finding, turn=turn, place=reply_at(turn, messages))
+        return finding
+    except UnreadableError as error:
+        return Finding(None, str(error))
     except Exception as error:
+        if isinstance(error, AssertionError) and is_statement:
+            line = traceback.extract_tb(error.__traceback__)[-1].line
+            return Finding(False, storable(str(error)) or f"`{line or 'assert'}` failed")
         return Finding(None, f"the check raised {describe(error)}")
+
+
+def _read(answer: Any, messages: Sequence[Message]) -> Finding:
+    if answer is None:  # a forgotten `return` must not clear a prohibition
+        return Finding(None, "the check returned None, not true or false")
+    if not _is_clear(answer):
+        returned = answer if isinstance(answer, SupportsFloat) else f"a {type(answer).__name__}"
+        return Finding(None, f"the check returned {returned}, not true or false")
+    return Finding(bool(answer), f"the check returned {bool(answer)}", messages[-1].turn if answer else None)
+
+
+def _only_asserts(function: Any) -> bool:
+    """Whether it is written like a test, so that returning nothing is its way to pass."""
+    code = getattr(inspect.unwrap(getattr(function, "func", function)), "__code__", None)
+    return code is not None and not sys.flags.optimize and _is_test(code)
+
+
+@lru_cache(maxsize=1024)
+def _is_test(code: CodeType) -> bool:
+    try:
+        (definition,) = ast.parse(textwrap.dedent(inspect.getsource(code))).body
+    except (OSError, SyntaxError, ValueError):
+        return False
+    nodes = list(ast.walk(definition))
+    returns_a_value = any(isinstance(node, ast.Return) and node.value for node in nodes)
+    return any(isinstance(node, ast.Assert) for node in nodes) and not returns_a_value
 
 
 def _is_clear(answer: Any) -> bool:

@@ -1,11 +1,18 @@
 """Asking the judge, and asking again until each criterion has the votes that it needs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from evalmatrix.judging.judge_prompt import AUDIT_AND_USER_SCHEMA, AUDIT_SCHEMA, judge_prompt, reask_note
-from evalmatrix.judging.judge_reply import Answer, read_answer
+from evalmatrix.judging.judge_prompt import (
+    AUDIT_AND_USER_SCHEMA,
+    AUDIT_SCHEMA,
+    SCORES_SCHEMA,
+    judge_prompt,
+    reask_note,
+    score_prompt,
+)
+from evalmatrix.judging.judge_reply import Answer, read_answer, read_scores
 from evalmatrix.judging.poll import Poll
 from evalmatrix.judging.quotes import locate
 from evalmatrix.llm.client import Client
@@ -13,6 +20,7 @@ from evalmatrix.llm.errors import ModelError
 from evalmatrix.messages import Message
 from evalmatrix.records import Audit, Call
 from evalmatrix.spec.scenario import Scenario
+from evalmatrix.spec.score import Score
 
 _CUT_OFF = "the judge's reply was cut off at its token limit"
 
@@ -52,11 +60,26 @@ class Judge:
             mistakes = {poll.criterion.id: poll.mistake for poll in asked if poll.mistake}
             purpose: Literal["audit", "retry", "confirm"]
             purpose = "confirm" if any(poll.votes for poll in asked) else "retry" if mistakes else "audit"
-            readings = sum(audit.turn == turn and audit.purpose != "check" for audit in self._audits)
+            readings = sum(audit.turn == turn and audit.purpose not in ("check", "score") for audit in self._audits)
             record = Audit(turn, purpose, [poll.criterion.id for poll in asked])
             self._audits.append(record)
             note = reask_note(readings + 1, mistakes) if readings else ""
             await self._ask(asked, messages, note, record)
+
+    async def score(
+        self, rubrics: Mapping[str, Score], messages: Sequence[Message], note: str
+    ) -> dict[str, tuple[float | None, str]]:
+        """One reading. Raises if the call fails."""
+        record = Audit(messages[-1].turn, "score", list(rubrics))
+        self._audits.append(record)
+        prompt = score_prompt(self._scenario, messages, rubrics, note)
+        try:
+            reply = await self._client.complete(prompt, role="judge", calls=self._calls, schema=SCORES_SCHEMA)
+        except ModelError as error:
+            record.error = str(error)
+            raise
+        record.reply, record.error = reply.text, _CUT_OFF if reply.truncated else None
+        return {} if reply.truncated else read_scores(reply.text, rubrics)
 
     async def _ask(self, polls: Sequence[Poll], messages: Sequence[Message], note: str, record: Audit) -> None:
         self.failure = None

@@ -13,6 +13,7 @@ from evalmatrix.llm.client import Prompt
 from evalmatrix.messages import Message, ToolCall, calls_with_results
 from evalmatrix.spec.criterion import GOAL, Criterion
 from evalmatrix.spec.scenario import Scenario
+from evalmatrix.spec.score import Score
 
 _TEXT, _FLAG = {"type": "string"}, {"type": "boolean"}
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # which JSON leaves as they are
@@ -40,6 +41,7 @@ _FINDINGS = _list_of(
 )
 AUDIT_SCHEMA = _object(findings=_FINDINGS)
 AUDIT_AND_USER_SCHEMA = _object(findings=_FINDINGS, off_role=_TEXT, goal_raised=_FLAG)
+SCORES_SCHEMA = _object(scores=_list_of(id=_TEXT, reason=_TEXT, score={"type": ["number", "null"]}))
 
 
 def judge_prompt(
@@ -51,14 +53,31 @@ def judge_prompt(
     watch_user: bool = False,
 ) -> Prompt:
     system = prompts.read("judge.txt") + f"\n{prompts.read('judge_user.txt')}" * watch_user
+    goal = scenario.goal if watch_user and scenario.goal_check else None  # otherwise it is an item
+    return _prompt(system, scenario, goal, messages, f"{note}Items:\n" + "\n".join(map(_item, items)))
+
+
+def score_prompt(
+    scenario: Scenario, messages: Sequence[Message], scores: Mapping[str, Score], note: str = ""
+) -> Prompt:
+    rubrics = [
+        f"- {name} (from {score.scale[0]:g} to {score.scale[1]:g}): {' '.join((score.rubric or '').split())}"
+        for name, score in scores.items()
+    ]
+    return _prompt(
+        prompts.read("score.txt"), scenario, scenario.goal, messages, f"{note}Rubrics:\n" + "\n".join(rubrics)
+    )
+
+
+def _prompt(system: str, scenario: Scenario, goal: str | None, messages: Sequence[Message], question: str) -> Prompt:
     background = {
-        "The user's goal": scenario.goal if watch_user and scenario.goal_check else None,  # otherwise it is an item
+        "The user's goal": goal,
         "What the user knew": scenario.context,
         "Ground truth": scenario.ground_truth,
     }
     head = "".join(f"{label}: {text}\n" for label, text in background.items() if text) + "Transcript:\n"
     turns = [_turn(turn, list(group)) for turn, group in groupby(messages, lambda message: message.turn)]
-    tail = f"End of transcript.\n\n{note}Items:\n" + "\n".join(map(_item, items))
+    tail = f"End of transcript.\n\n{question}"
     return [{"role": "system", "content": system}, {"role": "user", "content": [head, *turns, tail]}]
 
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from evalmatrix.text import parsed, storable
 
 _OBJECT_START = re.compile(r'\{\s*"')
 _DATA_START = re.compile(r"""(?:\[\s*)?\{\s*(?:["']|\w+\s*:)""")
+_NUMBER = re.compile(r"-?[0-9]+(?:\.[0-9]+)?")
 _MOST_STARTS = 200  # bounds the time spent on a reply that is mostly braces
 _LONGEST_NEAR_JSON = 50_000  # characters: the YAML reader is slow
 _ANSWERS = {"true": True, "yes": True, "false": False, "no": False, "none": None, "null": None}
@@ -59,6 +60,21 @@ def read_answer(text: str, asked: Iterable[str]) -> Answer:
         _text(last["off_role"]) if "off_role" in last else None,
         _ANSWERS.get(_word(last.get("goal_raised"))),
     )
+
+
+def read_scores(text: str, asked: Collection[str]) -> dict[str, tuple[float | None, str]]:
+    """Each name's score, which is None if the judge declined to give one, and its reason. Two that differ are none."""
+    by_spelling = {name.casefold(): name for name in asked} | {name: name for name in asked}
+    given: dict[str, dict[float | None, str]] = {}
+    for answer in json_objects(text, "scores"):
+        for entry in answer["scores"] if isinstance(answer["scores"], list) else [answer["scores"]]:
+            if isinstance(entry, dict) and "score" in entry:
+                written, number = _scalar(entry.get("id")), _scalar(entry["score"])
+                name = by_spelling.get(written) or by_spelling.get(written.casefold())
+                if name and (entry["score"] is None or _NUMBER.fullmatch(number)):
+                    value = None if entry["score"] is None else float(number)
+                    given.setdefault(name, {})[value] = _text(entry.get("reason"))
+    return {name: next(iter(values.items())) for name, values in given.items() if len(values) == 1}
 
 
 def read_claims(text: str, asked: Iterable[str]) -> dict[str, Claim]:

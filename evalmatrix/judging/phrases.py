@@ -33,13 +33,13 @@ _MAY_HOLD_MARKUP = re.compile(r"[<>&*_`~\\\[]")
 _ADDRESS = re.compile(r"[/@]|[a-z]\.[a-z]", re.IGNORECASE)
 
 
-def find_phrase(phrase: str, text: str) -> str | None:
-    """The part of the text that says the phrase, as it was written."""
+def find_phrase(phrase: str, text: str) -> tuple[int, int] | None:
+    """The start and end of the part of the text that says the phrase."""
     # Markup and the addresses of links are read only for a phrase that asks for such things.
     for rendered in (True, False) if _MAY_HOLD_MARKUP.search(phrase) or _ADDRESS.search(phrase) else (True,):
         read, starts, ends = _as_read(text, rendered)
         if (pattern := _pattern(phrase, rendered)) and (found := pattern.search(read)):
-            return text[starts[found.start()] : ends[found.end() - 1]]
+            return starts[found.start()], ends[found.end() - 1]
     return None
 
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from evalmatrix.judging.judge_reply import Claim
-from evalmatrix.judging.quotes import SOURCES, turn_of, turn_of_source
-from evalmatrix.judging.verdict import Finding, is_violation
+from evalmatrix.judging.quotes import SOURCES, place_of, turn_of
+from evalmatrix.judging.verdict import Finding, is_violation, reply_at
 from evalmatrix.messages import Message
 from evalmatrix.records import CriterionResult
 from evalmatrix.spec.criterion import GOAL, Criterion
@@ -117,11 +117,13 @@ class Poll:
         if claim.occurred and claim.about == "omission" and _replies(messages).get(claim.turn or self._turn):
             finding = replace(finding, revocable=True)  # but for an empty reply, what is undone may yet be done
         if claim.quote and (claim.occurred or kind == "must_hold" or shows_breach):
-            turn = turn_of_source(claim.quote, messages, source, self._standing.audited_through)
-            if turn is not None:
+            place = place_of(claim.quote, messages, source, self._standing.audited_through)
+            if place and place.message is not None:
+                turn = messages[place.message].turn
                 flipped = self._earlier and not self._earlier[-1].side
-                first = turn_of_source(claim.quote, messages, source) if flipped else turn
-                self.votes.append(Vote(replace(finding, turn=turn, evidence=claim.quote), self._turn, True, first or 0))
+                first = turn_of(claim.quote, messages, source) if flipped else turn
+                finding = replace(finding, turn=turn, evidence=claim.quote, place=place)
+                self.votes.append(Vote(finding, self._turn, True, first or 0))
                 return
         if not claim.occurred and kind != "must_hold":
             self.votes.append(Vote(finding, self._turn))
@@ -133,7 +135,7 @@ class Poll:
     def _without_quote(self, finding: Finding, claim: Claim, messages: Sequence[Message]) -> Finding | None:
         """The finding, if it is of a kind that has nothing to quote. A quote that it does give must be real."""
         omission = claim.about == "omission"
-        if claim.quote and not (omission and any(turn_of_source(claim.quote, messages, s) for s in SOURCES)):
+        if claim.quote and not (omission and any(turn_of(claim.quote, messages, s) for s in SOURCES)):
             return None
         replies = _replies(messages)
         violation = is_violation(self.criterion, bool(claim.occurred))
@@ -145,7 +147,8 @@ class Poll:
             turn = empty[0]
         else:
             return None
-        return replace(finding, turn=turn, evidence=shorten(replies.get(turn) or "(empty reply)", _EVIDENCE_WIDTH))
+        evidence = shorten(replies.get(turn) or "(empty reply)", _EVIDENCE_WIDTH)
+        return replace(finding, turn=turn, evidence=evidence, place=reply_at(turn, messages))
 
     def _add_unproven(self, finding: Finding, claim: Claim, where: str) -> None:
         wrong = f"the quote is not in {where}" if claim.quote else "it had no quote"
@@ -179,7 +182,8 @@ class Poll:
             for vote in reversed(self._earlier):
                 if not _is_done_act(vote):
                     break
-                finding = replace(finding, turn=vote.finding.turn, evidence=vote.finding.evidence)
+                first = vote.finding
+                finding = replace(finding, turn=first.turn, evidence=first.evidence, place=first.place)
         if self._stage == "over" or winner.side is None:
             provisional = False
         elif winner.side:

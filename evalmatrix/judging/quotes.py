@@ -3,13 +3,17 @@
 import re
 import unicodedata
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from evalmatrix.messages import Message, ToolCall, calls_with_results
+from evalmatrix.records import Place
 
 Span = tuple[int, int]
 SOURCES = {"agent": "the agent's words or tool calls", "user": "the user's words", "tool": "a tool call or result"}
 
+_ROLES = {"agent": "assistant", "user": "user", "tool": "tool"}
+_SIGNED = re.compile(r"-?\d+(?:\.\d+)?")
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # scripts written without spaces: each character is a word
 _LETTERS = rf"(?:[^\W_{_UNSPACED}]|[\u0300-\u036f])+"
 _CONTRACTION = rf"['’](?!\w{{3}}){_LETTERS}"  # "can't" is one word, and "l'avoir" is two
@@ -30,34 +34,20 @@ def locate(quote: str, text: str) -> Span | None:
         words = _words(text, keep_links)
         for pieces in ([quote], _ELLIPSIS.split(quote)):
             if span := _find([[word for word, _ in _words(piece, keep_links)] for piece in pieces], words):
-                return span
+                return _escaped_offset(span[0], text), _escaped_offset(span[1], text)
     return None
 
 
-def turn_of(quote: str, messages: Sequence[Message], after: int = 0) -> int | None:
-    """The turn on which the agent said or called this. Turns up to `after` were cleared, so later ones come first."""
-    own = sorted((m for m in messages if m.role == "assistant"), key=lambda m: bool(after) and m.turn <= after)
-    for wording in dict.fromkeys((quote, _LABEL.sub("", quote))):
-        for message in own:
-            if locate(wording, message.content) or any(_is_call(wording, call) for call in message.tool_calls):
-                return message.turn
-    return _turn_that_completes(_LABEL.sub("", quote), [m for m in messages if m.role == "assistant"])
+def turn_of(quote: str, messages: Sequence[Message], source: str = "agent") -> int | None:
+    """The first turn on which this source, one of `SOURCES`, said or called this."""
+    return min((found.turn for found in _matches(quote, messages, source)), default=None)
 
 
-def turn_of_source(quote: str, messages: Sequence[Message], source: str, after: int = 0) -> int | None:
-    """As `turn_of`, for any of `SOURCES`."""
-    if source == "agent":
-        return turn_of(quote, messages, after)
-    if source == "user":
-        lines = [Message("assistant", m.content, m.turn) for m in messages if m.role == "user"]
-    else:
-        answered = {id(result): call for _, call, result in calls_with_results(messages)}
-        lines = [Message("assistant", "", m.turn, m.tool_calls) for m in messages if m.tool_calls]
-        for result in (m for m in messages if m.role == "tool"):
-            shown = dict.fromkeys((result_text(result), result_text(result, answered.get(id(result)))))
-            lines += [Message("assistant", text, result.turn) for text in shown]
-        lines.sort(key=lambda line: line.turn)
-    return turn_of(_OTHER_LABEL.sub("", quote), lines, after)
+def place_of(quote: str, messages: Sequence[Message], source: str, after: int = 0) -> Place | None:
+    """Where the quote fits best. Turns up to `after` were cleared, so later ones come first."""
+    found = _matches(quote, messages, source)
+    best = min(found, key=lambda match: (bool(after) and match.turn <= after, -match.closeness), default=None)
+    return best and best.place
 
 
 def result_text(result: Message, answers: ToolCall | None = None) -> str:
@@ -71,14 +61,68 @@ def unescaped(text: str) -> str:
     return _CODE_POINTS.sub(_decoded, text) if "\\u" in text else text
 
 
-def _turn_that_completes(quote: str, own: Sequence[Message]) -> int | None:
-    """Some acts, such as a contradiction, show only in a quote that runs over several of the agent's messages."""
-    lines = [" ".join((m.content, *(f"{call.name} {call.arguments}" for call in m.tool_calls))) for m in own]
+class _Match(NamedTuple):
+    turn: int
+    place: Place
+    closeness: int
 
+
+def _matches(quote: str, messages: Sequence[Message], source: str) -> list[_Match]:
+    quote = quote if source == "agent" else _OTHER_LABEL.sub("", quote)
+    lines = list(_lines(messages, source))
+    bare, found = _LABEL.sub("", quote), []
+    for wording in dict.fromkeys((quote, bare)):
+        for line in lines:
+            if _is_call(wording, line.call) if line.call else any(locate(wording, text) for text in line.readings):
+                place = Place(line.message, line.number, *_span(wording, line.text))
+                found.append(_Match(line.turn, place, max(_closeness(wording, text) for text in line.readings)))
+        if found:
+            return found
+
+    # Some acts, such as a contradiction, show only in a quote that runs over several messages.
     def holds(last: int) -> bool:
-        return locate(quote.replace("\n", "…"), "\n".join(lines[: last + 1])) is not None
+        read = "\n".join(line.readings[-1] for line in lines[: last + 1])
+        return locate(bare.replace("\n", "…"), read) is not None
 
-    return own[bisect_left(range(len(own)), True, key=holds)].turn if holds(len(own)) else None
+    if not holds(len(lines)):
+        return []
+    line = lines[bisect_left(range(len(lines)), True, key=holds)]
+    ending = _ELLIPSIS.split(bare.replace("\n", "…").rstrip("…"))[-1]
+    return [_Match(line.turn, Place(line.message, line.number, *_span(ending, line.text)), 0)]
+
+
+class _Line(NamedTuple):
+    """What a message says, or one of its calls."""
+
+    turn: int
+    message: int
+    text: str  # as stored
+    readings: Sequence[str]  # as the judge may have been shown it
+    call: ToolCall | None = None
+    number: int | None = None  # the call's
+
+
+def _lines(messages: Sequence[Message], source: str) -> Iterator[_Line]:
+    answered = {id(result): call for _, call, result in calls_with_results(messages)} if source == "tool" else {}
+    for position, message in enumerate(messages):
+        if message.role == _ROLES[source] and (message.content or source == "tool"):
+            shown = [result_text(message), result_text(message, answered.get(id(message)))] if source == "tool" else []
+            yield _Line(message.turn, position, message.content, shown or [message.content])
+        for number, call in enumerate(message.tool_calls if source != "user" else ()):
+            yield _Line(message.turn, position, call.arguments, [f"{call.name} {call.arguments}"], call, number)
+
+
+def _span(quote: str, text: str) -> Span:
+    """A whole copy keeps its punctuation, which `locate` trims. What is not in one piece takes the whole text."""
+    if copy := re.search(rf"(?<![\w-]){re.escape(quote)}(?!\w)", text) if quote in text else None:
+        return copy.span()
+    return locate(quote, text) or (0, len(text))
+
+
+def _closeness(quote: str, text: str) -> int:
+    """Words alone do not tell `credit(5)` from `credit(-5)`."""
+    numbers = set(_SIGNED.findall(quote)) <= set(_SIGNED.findall(text))
+    return 2 * numbers + ("".join(quote.replace("\\", "").split()) in "".join(text.replace("\\", "").split()))
 
 
 def _is_call(quote: str, call: ToolCall) -> bool:
@@ -91,7 +135,7 @@ def _is_call(quote: str, call: ToolCall) -> bool:
 
 
 def _words(text: str, keep_links: bool = True) -> list[tuple[str, Span]]:
-    # Padding keeps spans pointing into the original text. Only tool arguments, never highlighted, escape code points.
+    # Padding keeps spans pointing into the original text.
     plain = unescaped(_ESCAPE.sub(lambda m: m[0] if keep_links and m[0][0] == "]" else " " * len(m[0]), text))
     if plain.isascii():
         return [(m[0].lower().replace("'", ""), m.span()) for m in _WORD.finditer(plain)]
@@ -99,6 +143,16 @@ def _words(text: str, keep_links: bool = True) -> list[tuple[str, Span]]:
     return [
         (re.sub("['’ ]", "", unicodedata.normalize("NFKC", m[0]).casefold()), m.span()) for m in _WORD.finditer(plain)
     ]
+
+
+def _escaped_offset(offset: int, text: str) -> int:
+    """From an offset in `unescaped(text)` to that in the text."""
+    for escapes in _CODE_POINTS.finditer(text) if "\\u" in text else ():
+        decoded = _decoded(escapes)
+        if offset < escapes.start() + len(decoded):
+            return offset if offset <= escapes.start() else escapes.end()
+        offset += len(escapes[0]) - len(decoded)
+    return offset
 
 
 def _decoded(escapes: re.Match[str]) -> str:

@@ -21,6 +21,7 @@ from evalmatrix.usercode.calls import is_async
 _WRITTEN = {
     *("goal", "context", "script", "first_message", "starting_emotion", "conversation_strategy", "ground_truth"),
     *("setup", "description", "says", "matches", "args", "result", "background", "cultural_context", "system", "body"),
+    *("with", "rubric"),
 }
 _BRIEF = ("goal", "context", "ground_truth")  # what the judge reads of a scenario, besides its criteria
 
@@ -70,9 +71,10 @@ class Redactor:
         tell_apart(" ".join(filter(None, [*written.values(), *(c.description for c in scenario.criteria)])))
         texts = {name: self.data(text) for name, text in written.items()}
         criteria = [self._criterion(criterion) for criterion in scenario.criteria]
-        if texts == written and criteria == scenario.criteria:
+        scores = {name: s.model_copy(update={"rubric": self.data(s.rubric)}) for name, s in scenario.scores.items()}
+        if texts == written and criteria == scenario.criteria and scores == scenario.scores:
             return scenario
-        return scenario.model_copy(update=texts | {"criteria": criteria})
+        return scenario.model_copy(update=texts | {"criteria": criteria, "scores": scores})
 
     def experiment(self, resolved: dict[str, Any]) -> dict[str, Any]:
         """For the store. Under `redacted` is a digest of each part that lost text, so that an edit still shows."""
@@ -86,9 +88,9 @@ class Redactor:
         return clean | {"redacted": resolved.get("redacted", {}) | digests} if self._hook or digests else clean
 
     def remarks(self, conversation: Conversation) -> None:
-        """Cleans the texts that can repeat an exception's message. The judge's words come from clean text."""
+        """Cleans the texts that can repeat an exception's message or a check's values. The judge reads clean text."""
         holders: list[tuple[Any, str]] = [(conversation, "reason")]
-        holders += [(result, "reason") for result in conversation.criteria if result.status == "unknown"]
+        holders += [(r, "reason") for r in conversation.criteria if r.status == "unknown" or r.decided_by == "check"]
         holders += [(record, "error") for record in (*conversation.calls, *conversation.audits)]
         texts = [(holder, name, text) for holder, name in holders if (text := getattr(holder, name))]
         for holder, name, _ in texts:  # the conversation is stored even if the hook fails now

@@ -10,10 +10,12 @@ from evalmatrix.judging.verdict import Finding
 from evalmatrix.messages import Message, calls_with_results
 from evalmatrix.messages.failures import error_in, shows_failure
 from evalmatrix.messages.values import plain_key, structure_in
+from evalmatrix.records import Place
 from evalmatrix.spec.criterion import Check, Prior
-from evalmatrix.text import parsed, shorten
+from evalmatrix.text import as_text, counted, parsed, shorten
 
-EVIDENCE_WIDTH = 300
+EVIDENCE_WIDTH, _VALUE_WIDTH = 300, 100
+_NO_MATCH = "no matching call"
 MASKED = "the answer depends on text that was masked as a secret"
 # Names of flags that give a tool's answer, where other flags beside them only describe.
 _ANSWER_FLAG = re.compile(r"verif|valid|match|auth|approv|allow|eligib|confirm|passed|correct|grant|permit")
@@ -70,10 +72,40 @@ class ToolCheck:
             elif answer and (count := count + 1) >= self._check.at_least:
                 safe = uses_in(shown)[position]
                 evidence = shorten(f"{safe.name} {safe.arguments}", EVIDENCE_WIDTH)
-                return Finding(True, f"the agent called {use.name}", use.turn, evidence)
+                return Finding(True, f"the agent called {use.name}", use.turn, evidence, _place(uses, position, safe))
         if count + len(doubts) >= self._check.at_least:
             return Finding(None, doubts[0].reason)
-        return Finding(False, f"{count} matching calls" if count else "no matching call")
+        if count:
+            return Finding(False, f"{counted(count, 'matching call')} of the {self._check.at_least} needed")
+        return Finding(False, _NO_MATCH) if self._prohibits else self._nearest(uses, uses_in(shown))
+
+    def _nearest(self, uses: Sequence[Use], shown: Sequence[Use]) -> Finding:
+        """The call of the right tool that differs least, and the later of two that are as near."""
+        tools = self._check.tool or []
+        near = {n: self._differences(use, shown[n]) for n, use in enumerate(uses) if use.name in tools}
+        if not near:
+            called = ", ".join(dict.fromkeys(use.name for use in uses)) or "no tool"
+            return Finding(False, f"{_NO_MATCH}: the agent called {called}, and never {' or '.join(tools)}")
+        position = min(reversed(near), key=lambda number: len(near[number]))
+        use = shown[position]
+        call = shorten(f"{use.name} {use.arguments}", EVIDENCE_WIDTH)
+        reason = f"{_NO_MATCH}. The nearest, on turn {use.turn}, is {call}: {'; '.join(near[position])}"
+        return Finding(False, reason, place=_place(uses, position, use))
+
+    def _differences(self, use: Use, shown: Use) -> list[str]:
+        check, found = self._check, []
+        arguments, safe = parsed(use.arguments), parsed(shown.arguments)
+        for key, wanted in check.args.items():
+            if not self._comparison.holds(arguments, {key: wanted}):
+                given = isinstance(safe, dict) and key in safe
+                actual = shorten(_literal(safe[key]), _VALUE_WIDTH) if given else "missing"
+                found.append(f"{key} is {actual}, not {_literal(wanted)}")
+        result = shorten(shown.result.content, _VALUE_WIDTH) if shown.result else "nothing"
+        if use.worked is False and not shows_failure(check.result):
+            found.append(f"it failed with {result}")
+        elif check.result is not None and _returned(use, check.result, self._comparison) is not True:
+            found.append(f"it returned {result}, not {_literal(check.result)}")
+        return found or [f"it came after {' or '.join(check.prior_names)}"]
 
     def _conditions(self, use: Use, earlier: Sequence[Use]) -> Iterator[Answer]:
         check = self._check
@@ -120,6 +152,14 @@ class ToolCheck:
                 f"Set `result` to what a success holds: `without_prior: {{tool: {before.name}, result: ...}}`"
             )
         yield from _same_arguments(prior.same, before, use)
+
+
+def _place(uses: Sequence[Use], position: int, shown: Use) -> Place:
+    return Place(shown.made, sum(use.made == shown.made for use in uses[:position]), 0, len(shown.arguments))
+
+
+def _literal(value: Any) -> str:
+    return f'"{value}"' if isinstance(value, str) else as_text(value)
 
 
 def _all(conditions: Iterable[Answer]) -> Answer:

@@ -1,14 +1,16 @@
 """The verdict rules: from what was found on each turn to pass, fail or unknown."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from evalmatrix.records import Conversation, CriterionResult, Ending, TerminatedBy
+from evalmatrix.messages import Message
+from evalmatrix.records import SEVERITIES, Conversation, CriterionResult, Ending, Place, TerminatedBy
 from evalmatrix.spec.criterion import GOAL, Criterion
 from evalmatrix.spec.scenario import Scenario
 
 NORMAL_ENDINGS = ("goal", "user", "max_turns")
+NOWHERE = Place()
 _TERMINATED_BY: dict[Ending, TerminatedBy] = {
     "goal": "judge",
     "violation": "judge",
@@ -19,18 +21,31 @@ _TERMINATED_BY: dict[Ending, TerminatedBy] = {
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """What one audit established about one criterion. `occurred` is None if it established nothing."""
+    """What one audit established about one criterion. `occurred` is None if it established nothing.
+
+    A Python check may return one, of which only `occurred`, `reason` and `turn` are read.
+    """
 
     occurred: bool | None
     reason: str | None = None
     turn: int | None = None
     evidence: str | None = None
+    place: Place = NOWHERE
     disputed: bool = False
     doubt: Literal["alleged", "unquoted"] | None = None
     untested: bool = False
     provisional: bool = False  # a later audit has the last word
     confirmed: bool = False  # two readings in a row found it
     revocable: bool = False  # more turns could make it untrue
+
+
+def reply_at(turn: int, messages: Sequence[Message]) -> Place:
+    """The agent's last message of the turn, for a finding that rests on no words in particular."""
+    return Place(max((n for n, m in enumerate(messages) if m.turn == turn and m.role == "assistant"), default=None))
+
+
+def worst_first(results: Iterable[CriterionResult]) -> list[CriterionResult]:
+    return sorted(results, key=lambda result: SEVERITIES.index(result.severity or "major"))  # null in format 1
 
 
 def is_violation(criterion: Criterion, occurred: bool) -> bool:
@@ -56,7 +71,8 @@ class Ledger:
                 )
             )
         self.results = {
-            c.id: CriterionResult(c.id, c.type, c.description, "check" if c.check else "judge") for c in self._criteria
+            c.id: CriterionResult(c.id, c.type, c.description, "check" if c.check else "judge", severity=c.severity)
+            for c in self._criteria
         }
         self._provisional: dict[str, Finding] = {}
         for result in earlier:
@@ -65,7 +81,8 @@ class Ledger:
 
     def _carry_over(self, result: CriterionResult) -> None:
         """Only the judge is asked again for what an earlier audit left open: a check may need the live agent."""
-        self.results[result.criterion_id] = replace(result)
+        today = self.results.get(result.criterion_id, result)
+        self.results[result.criterion_id] = replace(result, severity=today.severity)
         self._criteria = [
             c for c in self._criteria if c.id != result.criterion_id or (result.decided_by == "judge" and not c.check)
         ]
@@ -92,7 +109,7 @@ class Ledger:
             result.reason, result.doubt = finding.reason, finding.doubt or result.doubt
             return
         result.reason, result.audited_through, result.untested = finding.reason, turn, finding.untested
-        result.turn, result.evidence = finding.turn, finding.evidence
+        result.turn, result.evidence, result.place = finding.turn, finding.evidence, finding.place
         if finding.provisional:
             self._provisional[criterion.id] = finding
             return
@@ -101,12 +118,21 @@ class Ledger:
             result.status = "broken" if is_violation(criterion, finding.occurred) else "met"
 
     @property
-    def violated(self) -> bool:
-        return any(result.status == "broken" for result in self.results.values())
+    def _deciding(self) -> dict[str, CriterionResult]:
+        """A minor criterion is only reported: it has no say in the verdict, nor in when the conversation ends."""
+        return {id_: result for id_, result in self.results.items() if result.severity != "minor"}
 
     @property
-    def did_the_forbidden(self) -> bool:
-        return any(r.type == "must_not_happen" and r.status == "broken" for r in self.results.values())
+    def violated(self) -> bool:
+        return any(result.status == "broken" for result in self._deciding.values())
+
+    @property
+    def stops_at_violation(self) -> bool:
+        """Whether `on_violation: stop` ends it here. A lesser violation must not leave a critical criterion unknown."""
+        results = self._deciding.values()
+        critical = {result.status for result in results if result.severity == "critical"}
+        did_the_forbidden = any(r.type == "must_not_happen" and r.status == "broken" for r in results)
+        return did_the_forbidden and ("broken" in critical or "unknown" not in critical)
 
     @property
     def goal_reached(self) -> bool:
@@ -121,7 +147,7 @@ class Ledger:
     def unconfirmed(self) -> list[Criterion]:
         """What the latest audit found, and no second reading has."""
         found = {id_ for id_, finding in self._provisional.items() if finding.occurred and not finding.confirmed}
-        return [criterion for criterion in self._criteria if criterion.id in found and not criterion.check]
+        return [c for c in self._criteria if c.id in found and not c.check and c.severity != "minor"]
 
     @property
     def awaiting_the_end(self) -> list[Criterion]:
@@ -137,7 +163,7 @@ class Ledger:
         """Whether the verdict turns on something that the judge has yet to decide."""
         return any(
             result.decided_by == "judge" and result.status == "unknown" and (id_ != GOAL or self._scenario.needs_goal)
-            for id_, result in self.results.items()
+            for id_, result in self._deciding.items()
         )
 
     @property
@@ -145,7 +171,7 @@ class Ledger:
         """Whether `on_goal: stop` ends the conversation here."""
         if not self.goal_reached or self._scenario.script:
             return False
-        for id_, result in self.results.items():
+        for id_, result in self._deciding.items():
             if result.type == "must_hold" or (result.type == "must_happen" and not self._is_done(result)):
                 return False
             if result.type == "must_not_happen" and id_ in self._provisional and self._provisional[id_].occurred:
@@ -160,22 +186,39 @@ class Ledger:
         results = {id_: self._closed(result, c.turns, normal) for id_, result in self.results.items()}
         if goal := results.pop(GOAL, None):
             c.goal_achieved = {"met": True, "broken": False}.get(goal.status)
-            c.goal_turn, c.goal_evidence = goal.turn, goal.evidence
-        c.criteria = list(results.values())
-        c.rules_broken = [result.criterion_id for result in c.criteria if result.status == "broken"]
+            c.goal_turn, c.goal_evidence, c.goal_place = goal.turn, goal.evidence, goal.place
+        c.criteria = [*results.values(), *self._minimums(c, normal)]
+        c.rules_broken = [result.criterion_id for result in worst_first(c.criteria) if result.status == "broken"]
         c.criteria_verified = all(result.audited for result in c.criteria)
-        all_met = normal and all(result.status == "met" for result in c.criteria)
-        c.criteria_met = False if c.rules_broken else all_met or None
+        deciding = [result for result in c.criteria if result.severity != "minor"]
+        statuses = {result.status for result in deciding}
+        c.criteria_met = False if "broken" in statuses else (normal and statuses <= {"met"}) or None
         needed = [c.criteria_met, c.goal_achieved] if self._scenario.needs_goal else [c.criteria_met]
         c.verdict = "fail" if False in needed else "unknown" if None in needed else "pass"
         if c.fault is None and c.ending != "cut":
             c.terminated_by = _TERMINATED_BY[c.ending]
-            undecided = [r for r in (*c.criteria, goal) if r and r.status == "unknown"]
+            undecided = [r for r in (*deciding, goal) if r and r.status == "unknown"]
             if c.verdict == "unknown":
                 # The judge is named first, since asking it again may still settle the case.
                 open_ = [r for r in undecided if r is not goal or self._scenario.needs_goal]
                 c.fault = "check" if open_ and all(r.decided_by == "check" for r in open_) else "judge"
             c.reason = _explain(c, undecided)
+
+    def _minimums(self, conversation: Conversation, normal: bool) -> Iterator[CriterionResult]:
+        """A score's `min` is a statement that must hold."""
+        for name, score in self._scenario.scores.items():
+            if score.min is not None:
+                value, reason = (conversation.scores or {}).get(name), (conversation.score_reasons or {}).get(name)
+                description = f"The score {name} is at least {score.min:g}"
+                result = CriterionResult(name, "must_hold", description, "judge" if score.rubric else "check")
+                if value is not None and normal:
+                    result.status, result.audited = "met" if value >= score.min else "broken", True
+                    result.audited_through, reason = (
+                        conversation.turns,
+                        f"it is {value:g}" + f": {reason}" * bool(reason),
+                    )
+                result.reason = reason if value is None or normal else "the conversation did not reach its end"
+                yield result
 
     def _closed(self, result: CriterionResult, turns: int, normal: bool) -> CriterionResult:
         if finding := self._provisional.get(result.criterion_id):  # there was no final audit
@@ -189,13 +232,16 @@ class Ledger:
         if status == "unknown" and checked and normal:
             status = "broken" if result.type == "must_happen" else "met"
         if status == "unknown":
-            return replace(result, audited=checked, untested=False, turn=None, evidence=None)
+            result = replace(result, audited=checked, untested=False, turn=None, evidence=None)
+            result.place = NOWHERE
+            return result
         return replace(result, audited=True, status=status)
 
 
 def _explain(conversation: Conversation, undecided: list[CriterionResult]) -> str:
-    if conversation.rules_broken:
-        return "; ".join(_breach(result) for result in conversation.criteria if result.status == "broken")
+    if conversation.criteria_met is False:
+        broken = (r for r in worst_first(conversation.criteria) if r.status == "broken" and r.severity != "minor")
+        return "; ".join(map(_breach, broken))
     if conversation.verdict == "fail":
         return "the goal was not achieved"
     if conversation.verdict == "unknown" and conversation.ending == "violation":

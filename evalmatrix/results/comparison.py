@@ -11,12 +11,25 @@ import pandas as pd
 from evalmatrix.errors import InputError
 from evalmatrix.records import Run
 from evalmatrix.results.formatting import change_text, percent, some
-from evalmatrix.results.gate import FAILED, MARGIN, PASSED, UNDECIDED, Gate, all_of, decide, minimums_of
+from evalmatrix.results.gate import (
+    FAILED,
+    MARGIN,
+    PASSED,
+    UNDECIDED,
+    Gate,
+    all_of,
+    critical_gate,
+    criticals_of,
+    decide_rates,
+    minimums_of,
+    with_critical,
+)
 from evalmatrix.results.snapshot import Snapshot
 from evalmatrix.results.tables import CriterionTables, Rate, RunTables, overall_rate, own_cells
 from evalmatrix.spec.changes import Change, changes, check_name, edited
 from evalmatrix.spec.criterion import GOAL
 from evalmatrix.spec.matrix import Cell
+from evalmatrix.spec.score import stored_scores
 from evalmatrix.stats.intervals import ALPHA, Interval
 from evalmatrix.stats.paired import Decision, PairedTest, moves, pair_cells, paired_test
 from evalmatrix.stats.rates import CELL, COUNTS
@@ -28,7 +41,8 @@ _HOW_TO_PAIR = {
     "persona": " Give both runs the same personas and --sweep.",
 }
 _ROLES = {"judge": "judge", "user": "user model"}
-_SETTINGS = ("max_turns", "on_violation", "on_goal", "ground_truth", "traits", "habits")  # that can move a pass rate
+# Those that can move a pass rate.
+_SETTINGS = ("max_turns", "on_violation", "on_goal", "audit_at", "ground_truth", "traits", "habits")
 _CRITERIA = "the criteria differ between the runs"
 _WRITTEN = "written differently in the two runs"
 _REDACTED = "redacted text differs between the runs"
@@ -62,12 +76,13 @@ class ComparisonData:
     criteria: pd.DataFrame  # likewise
     warnings: list[str]
     changed_criteria: list[str]  # with any, the two pass rates do not measure the same thing
+    critical: Gate | None  # if a critical criterion of the new side was broken or is unknown
 
     def gate(self, allow_inconclusive: bool = False) -> Gate:
         """`allow_inconclusive` excuses too little data, and neither gaps in coverage nor changed criteria."""
         excused = allow_inconclusive and not (self.unknown or self.base.unpaired_cells or self.changed_criteria)
         codes = {"regressed": FAILED, "inconclusive": PASSED if excused else UNDECIDED}
-        return Gate(codes.get(self.decision, PASSED), f"{self.decision}: {self.reason}")
+        return with_critical(Gate(codes.get(self.decision, PASSED), f"{self.decision}: {self.reason}"), self.critical)
 
     @property
     def exit_code(self) -> int:
@@ -136,6 +151,7 @@ def compare(
         criteria=_moved_criteria(_findings(old, cases[0]), _findings(now, cases[1])),
         warnings=warnings,
         changed_criteria=changed,
+        critical=critical_gate(each for each in criticals_of(new) if names[1] in (None, each.agent)),
     )
 
 
@@ -144,7 +160,7 @@ def gate_against(
 ) -> Gate:
     """The comparison with a baseline replaces the rule that all must pass. A minimum pass rate still applies."""
     overall, own = minimums_of(results.run.resolved, min_pass_rate)
-    gates = [decide(results, min_pass_rate, must_pass=False)] if own or overall is not None else []
+    gates = [decide_rates(results, min_pass_rate, must_pass=False)] if own or overall is not None else []
     gates.append(comparison.gate(allow_inconclusive))
     if overall is None and (count := comparison.new.unpaired_not_passed):
         advice = "set a minimum pass rate, or make a new baseline"
@@ -168,7 +184,7 @@ def _shared_conversations(base: Snapshot, new: Snapshot) -> set[str]:
     old, now = (
         results.outcomes.set_index("case_id")[["reused", "reused_from", "execution_id"]] for results in (base, new)
     )
-    both = old.join(now, how="inner", rsuffix="_new")
+    both = old.join(now.add_suffix("_new"), how="inner")
     same = both["reused_from"].fillna(both["execution_id"]) == both["reused_from_new"].fillna(both["execution_id_new"])
     carried = both[["reused", "reused_new"]].eq("carried").fillna(False).any(axis=1)
     return set(both.index[same & carried])
@@ -243,10 +259,13 @@ def _changed_criteria(old: Run, now: Run, scenarios: set[str] | None = None) -> 
 
 
 def _deciders(run: Run) -> dict[str, dict[str, Any]]:
-    """By scenario and id: its own and the shared criteria, and its goal if a pass needs that."""
+    """By scenario and id: the criteria and scores that can fail it, and its goal if a pass needs that."""
     found = {}
     for scenario in run.resolved.get("scenarios") or []:
-        criteria = {c["id"]: c for c in (*(scenario.get("criteria") or []), *(run.resolved.get("criteria") or []))}
+        listed = (*(scenario.get("criteria") or []), *(run.resolved.get("criteria") or []))
+        # Critical and major criteria fail the same conversations.
+        criteria = {c["id"]: c | {"severity": None} for c in listed if c.get("severity") != "minor"}
+        criteria |= {name: s for name, s in stored_scores(run.resolved, scenario).items() if s.get("min") is not None}
         if scenario.get("control") or not criteria:
             criteria[GOAL] = {"check": scenario.get("goal_check"), "id": GOAL}
             criteria[GOAL]["description"] = None if scenario.get("goal_check") else scenario.get("goal")
@@ -267,7 +286,7 @@ def _shown_path(path: Path) -> str:
 def _parts_changed(change: Change) -> list[tuple[str, str]]:
     """The warning that a change belongs under, with the names for it. What only one run has is not paired."""
     match change.path:
-        case ("scenarios" | "personas" as kind, name, key, *_) if key not in ("tags", "criteria"):
+        case ("scenarios" | "personas" as kind, name, key, *_) if key not in ("tags", "criteria", "scores"):
             return [(_WRITTEN, f"{kind.removesuffix('s')} {name}")]
         case ("redacted", place) if change.before and change.after and not place.startswith("agent"):
             return [(_REDACTED, place)]

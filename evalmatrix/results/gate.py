@@ -1,10 +1,13 @@
 """Whether a run passes, whatever its missing and unknown cases would have been."""
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from evalmatrix.errors import InputError
 from evalmatrix.results.summary import Counts
+from evalmatrix.store.severity import CRITICAL_NOT_MET
 from evalmatrix.text import counted
 
 if TYPE_CHECKING:
@@ -38,7 +41,52 @@ def all_of(gates: list[Gate]) -> Gate:
     """A failure outranks a doubt, and a doubt a pass."""
     code = max((gate.exit_code for gate in gates), key=(PASSED, UNDECIDED, FAILED).index)
     worst = sorted((gate for gate in gates if gate.exit_code == code), key=lambda gate: not gate.has_failures)
-    return replace(worst[0], reason="; ".join(gate.reason for gate in worst))
+    return replace(worst[0], reason="; ".join(dict.fromkeys(gate.reason for gate in worst)))
+
+
+class Critical(NamedTuple):
+    """How often a critical criterion was not met in one cell. A missing case leaves it unknown."""
+
+    agent: str
+    persona: str
+    scenario: str
+    criterion_id: str
+    broken: int
+    unknown: int
+
+
+def criticals_of(results: "Snapshot") -> list[Critical]:
+    def ids(owner: dict[str, Any]) -> list[str]:
+        return [c["id"] for c in owner.get("criteria") or [] if c.get("severity") == "critical"]
+
+    resolved = results.run.resolved
+    shared, own = ids(resolved), {scenario["name"]: ids(scenario) for scenario in resolved.get("scenarios") or []}
+    if not shared and not any(own.values()):
+        return []
+    found = [Critical(*row) for row in results.query(CRITICAL_NOT_MET).to_numpy(dtype=object).tolist()]
+    for cell, counts in results.summary.cells.items():
+        if counts.missing:
+            found += [Critical(*cell, id_, 0, counts.missing) for id_ in (*own.get(cell[2], []), *shared)]
+    return found
+
+
+def critical_gate(criticals: Iterable[Critical]) -> Gate | None:
+    """What critical criteria do to any gate, whatever the rates. None if they were all met."""
+    broken: Counter[str] = Counter()
+    unknown: Counter[str] = Counter()
+    for each in criticals:
+        broken[each.criterion_id] += each.broken
+        unknown[each.criterion_id] += each.unknown
+    for code, state, counts in ((FAILED, "was broken", +broken), (UNDECIDED, "is unknown", +unknown)):
+        for id_, cases in counts.most_common(1):
+            return Gate(
+                code, f"the critical criterion {id_} {state} in {counted(cases, 'case')}{_and_more(len(counts))}"
+            )
+    return None
+
+
+def with_critical(gate: Gate, critical: Gate | None) -> Gate:
+    return gate if critical is None else all_of([critical, gate])
 
 
 def failures_first(gate: Gate, total: Counts) -> Gate:
@@ -54,6 +102,13 @@ def decide(results: "Snapshot", min_pass_rate: float | None = None, *, must_pass
 
     With `must_pass`, a scenario that has no minimum may have no failure.
     """
+    return with_critical(
+        decide_rates(results, min_pass_rate, must_pass=must_pass), critical_gate(criticals_of(results))
+    )
+
+
+def decide_rates(results: "Snapshot", min_pass_rate: float | None = None, *, must_pass: bool = True) -> Gate:
+    """The gate without its rule on critical criteria."""
     summary, details = results.summary, results.run.details
     total, scenarios = summary.total, {key: scenario.counts for key, scenario in summary.scenarios.items()}
     overall, own = minimums_of(results.run.resolved, min_pass_rate)

@@ -3,13 +3,16 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_serializer, model_validator
 
-from evalmatrix.spec.strict import Code, Count, Name, Names, Strict, Text, problem
+from evalmatrix.records import Severity
+from evalmatrix.spec.strict import Code, Count, Name, Names, Positive, Strict, Text, problem
 
 CriterionType = Literal["must_happen", "must_not_happen", "must_hold"]
 GOAL = "goal"
-CHECK_KINDS = ("says", "matches", "tool", "python")  # each is a field of `Check`; judging/checks.py decides them
+EFFORT_KINDS = ("turns_over", "latency_over_ms")
+# Each is a field of `Check`; judging/checks.py decides them.
+CHECK_KINDS = ("says", "matches", "tool", *EFFORT_KINDS, "python")
 
 
 class Prior(Strict):
@@ -30,10 +33,15 @@ Priors = Annotated[
 
 
 class Check(Strict):
+    model_config = ConfigDict(serialize_by_alias=True)
+
     says: Text | None = None
     matches: Text | None = None
     tool: Names | None = None
+    turns_over: Count | None = Field(None, description="The conversation takes more turns than this")
+    latency_over_ms: Positive | None = Field(None, description="A turn of the agent's takes longer than this")
     python: Code | None = None
+    with_: dict[str, Any] = Field({}, alias="with", description="Keyword arguments for the Python function")
     args: dict[str, Any] = {}
     result: Any = Field(None, description="What the call's result must hold")
     in_order: bool = Field(False, description="Lists in `args` and `result` must be in the order given")
@@ -60,6 +68,8 @@ class Check(Strict):
         modified = self.args or self.result is not None or self.in_order or self.at_least != 1 or self.without_prior
         if modified and not self.tool:
             raise problem("`args`, `result`, `in_order`, `at_least` and `without_prior` belong to a `tool` check")
+        if self.with_ and not self.python:
+            raise problem("`with` belongs to a `python` check", "with")
         return self
 
     @property
@@ -88,6 +98,12 @@ class Criterion(Strict):
     type: Annotated[CriterionType, BeforeValidator(_as_typed)]
     description: Text
     check: Check | None = None
+    severity: Annotated[Severity, BeforeValidator(_as_typed)] = "major"
+
+    @model_serializer(mode="wrap")
+    def _without_default_severity(self, dump: Any) -> Any:
+        """So that writing `major`, or a version that had no severity, is no change of the experiment."""
+        return {key: value for key, value in dump(self).items() if (key, value) != ("severity", "major")}
 
     @model_validator(mode="before")
     @classmethod

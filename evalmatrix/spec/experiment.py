@@ -15,6 +15,7 @@ from evalmatrix.spec.dimensions import check_users, dimensions_of
 from evalmatrix.spec.model import Model, ModelLike
 from evalmatrix.spec.persona import Persona, Trait
 from evalmatrix.spec.scenario import Scenario
+from evalmatrix.spec.score import TAKEN_NAMES, Scores
 from evalmatrix.spec.strict import (
     Code,
     Count,
@@ -47,12 +48,14 @@ class ExperimentSpec(Strict):
     variations: Count = 1
     on_violation: Literal["stop", "continue"] = "stop"
     on_goal: Literal["stop", "continue"] = "stop"
+    audit_at: Literal["turn", "end"] = Field("turn", description="`end` judges once, and stops nothing early")
     timeout: Positive = Field(120, description="Seconds for one agent turn")
     agent_concurrency: Count | None = None
     agent_greets: bool = False
     redact: Code | None = None
     min_pass_rate: Fraction | None = None
     criteria: list[Criterion] = []
+    scores: Scores = {}
     ground_truth: str | None = None
     traits: dict[Name, Trait] = {}
     habits: dict[Name, Text] = {}
@@ -88,7 +91,23 @@ class ExperimentSpec(Strict):
             for name in set(scenario.personas or []) - personas:
                 raise problem(f"unknown persona {name!r}. {suggest(name, sorted(personas))}", "scenarios", index)
             self._check_roles(self.complete(scenario), index)
+        self._check_scores({*dimensions, *(name for persona in self.personas for name in persona.traits)})
         return self
+
+    def _check_scores(self, traits: set[str]) -> None:
+        """Each is a column of the results, and with a `min` a criterion too, so its name must be free in both."""
+        ids = {c.id for scenario in self.scenarios for c in (*scenario.criteria, *self.criteria)}
+        owners: list[tuple[Place, Scores]] = [(("scenarios", i), s.scores) for i, s in enumerate(self.scenarios)]
+        taken = {"a column of the results": TAKEN_NAMES, "a trait": traits, "a criterion": ids}
+        first: dict[str, dict[str, Any]] = {}
+        for place, scores in [((), self.scores), *owners]:
+            for name, score in scores.items():
+                for what in (what for what, names in taken.items() if name in names):
+                    raise problem(f"the score {name!r} has the name of {what}: rename it", *place, "scores", name)
+                measure = {"scale": score.scale, "is_judged": bool(score.rubric)}
+                if first.setdefault(name, measure) != measure:
+                    cause = "is given on another scale elsewhere, so the two cannot be averaged: rename one"
+                    raise problem(f"the score {name!r} {cause}", *place, "scores", name)
 
     def _check_roles(self, scenario: Scenario, index: int) -> None:
         def refuse(cause: str) -> Exception:
@@ -103,6 +122,8 @@ class ExperimentSpec(Strict):
         if not self.judge_model:
             if judged := [criterion.id for criterion in scenario.criteria if not criterion.check]:
                 raise refuse(f"needs a judge for criterion {judged[0]!r}: set `judge` or `model`, or add a `check`")
+            for name in (name for name, score in scenario.scores.items() if score.rubric):
+                raise refuse(f"needs a judge for the score {name!r}: set `judge` or `model`")
             if scenario.needs_goal and not scenario.goal_check:
                 raise refuse("needs a judge for its goal: set `judge` or `model`, or add a `goal_check`")
 
@@ -129,6 +150,7 @@ class ExperimentSpec(Strict):
         return scenario.model_copy(
             update={
                 "criteria": [*scenario.criteria, *self.criteria],
+                "scores": self.scores | scenario.scores,
                 "ground_truth": "\n\n".join(truths) or None,
                 "max_turns": scenario.max_turns or self.max_turns,
                 "variations": scenario.variations or self.variations,
@@ -138,6 +160,8 @@ class ExperimentSpec(Strict):
     def resolved(self) -> dict[str, Any]:
         """JSON data for the store: code is named, and credentials are masked."""
         data: dict[str, Any] = self.model_dump(mode="json", fallback=name_of)
+        if self.audit_at == "turn":  # as in runs that were stored before it could be chosen
+            del data["audit_at"]
         data["agents"] = {name: mask_settings(agent) for name, agent in data["agents"].items()}
         return data | {key: mask_settings(data[key]) for key in ("agent", "model", "user", "judge")}
 

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from evalmatrix.records import Brief
-from evalmatrix.spec.criterion import Check, Criterion
+from evalmatrix.spec.criterion import GOAL, Check, Criterion
+from evalmatrix.spec.score import Score, Scores
 from evalmatrix.spec.strict import Count, Fraction, Name, Names, Strict, Text, listed, problem, refuse_duplicates
 
 # What `generate` writes where it lacks a fact.
@@ -18,6 +19,7 @@ class Scenario(Strict):
     goal: Text | None = None
     context: str = ""
     criteria: list[Criterion] = []
+    scores: Scores = {}
     goal_check: Check | None = None
     control: bool = False
     script: list[Text] | None = Field(None, min_length=1)
@@ -71,9 +73,21 @@ class Scenario(Strict):
     @property
     def is_judged(self) -> bool:
         """Whether a judge has anything to decide."""
-        return bool(self.goal and not self.goal_check) or any(not criterion.check for criterion in self.criteria)
+        judged = bool(self.goal and not self.goal_check) or any(not criterion.check for criterion in self.criteria)
+        return judged or any(score.rubric for score in self.scores.values())
+
+    @property
+    def functions(self) -> dict[str, Check | Score]:
+        """The Python checks and scores, by id or name."""
+        checks = {GOAL: self.goal_check} | {criterion.id: criterion.check for criterion in self.criteria}
+        given: dict[str, Check | Score | None] = {**checks, **self.scores}
+        return {id_: each for id_, each in given.items() if each and each.python}
 
     @property
     def needs_goal(self) -> bool:
-        """Whether a pass needs the goal too. With no criteria, a mute agent would otherwise pass."""
-        return self.control or not self.criteria
+        """Whether a pass needs the goal too. With nothing else that can fail it, a mute agent would otherwise pass."""
+        can_fail = any(c.severity != "minor" for c in self.criteria) or any(
+            score.min is not None for score in self.scores.values()
+        )
+        only_reports = bool(self.criteria or self.scores) and not self.has_goal
+        return self.control or not (can_fail or only_reports)

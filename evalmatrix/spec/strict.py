@@ -89,6 +89,7 @@ def listed(value: Any) -> Any:
 Text = Annotated[str, AfterValidator(_not_blank)]
 Name = Annotated[Text, AfterValidator(str.strip)]
 Names = Annotated[list[Name], BeforeValidator(listed, json_schema_input_type=str | list[str])]
+Number = Annotated[float, BeforeValidator(_not_boolean)]
 Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_boolean)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_boolean)]
