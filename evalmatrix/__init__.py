@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from evalmatrix.errors import InputError as InputError
     from evalmatrix.files.experiment import Experiment as Experiment
     from evalmatrix.files.experiment import load_experiment as load_experiment
+    from evalmatrix.judging.verdict import Finding as Finding
     from evalmatrix.render.files import write_reports as write_reports
     from evalmatrix.render.results import Results as Results
     from evalmatrix.spec.criterion import Criterion as Criterion
@@ -32,6 +33,7 @@ _HOMES = {
     "Criterion": "spec.criterion",
     "EvalmatrixError": "errors",
     "Experiment": "files.experiment",
+    "Finding": "judging.verdict",
     "InputError": "errors",
     "Persona": "spec.persona",
     "Results": "render.results",
