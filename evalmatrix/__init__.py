@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from evalmatrix.spec.scenario import Scenario as Scenario
     from evalmatrix.trust.calibrate import calibrate as calibrate
     from evalmatrix.trust.label import label as label
+    from evalmatrix.trust.override import override as override
     from evalmatrix.trust.review import review as review
 
 # Imported on first use, so that `evalmatrix --help` and pytest's start-up pay for none of it.
@@ -45,6 +46,7 @@ _HOMES = {
     "generate": "assist.generate",
     "harden": "assist.harden",
     "label": "trust.label",
+    "override": "trust.override",
     "review": "trust.review",
     "load": "api",
     "load_experiment": "files.experiment",

@@ -1,4 +1,4 @@
-"""`runs`, `show` and `sql`: looking into a store."""
+"""`runs`, `show`, `override` and `sql`: looking into a store, and reviewing it."""
 
 from typing import Annotated, Any
 
@@ -62,6 +62,25 @@ def show(
         print_conversation(new_console(), results.conversation(case))
     else:
         print_summary(new_console(), results)
+
+
+@app.command()
+def override(
+    case: Annotated[str, typer.Argument(help="A case id or a unique prefix.")],
+    criterion: Annotated[str, typer.Argument(help="A criterion's id, or `goal`.")],
+    status: Annotated[str, typer.Option(metavar="met|broken", help="What the finding should have been.")],
+    note: Annotated[str, typer.Option(metavar="TEXT", help="Why. It is shown wherever the finding is.")],
+    run: Annotated[str, typer.Option(help="A run id, a unique prefix of one, or 'latest'.")] = "latest",
+    store: StoreOption = STORE,
+) -> None:
+    """Disagree with a finding. The verdict follows, and the original stays on record."""
+    from evalmatrix.render.console import printable
+    from evalmatrix.render.corrections import override_lines
+    from evalmatrix.trust.override import override_finding
+
+    new = override_finding(store, run, case, criterion, status, note)
+    print(printable("\n".join(f"overridden: {line}" for line in override_lines(new))))
+    print(printable(f"case {new.case_id} of run {new.run_id} is now {new.verdict}: {new.reason}"))
 
 
 @app.command()

@@ -11,6 +11,7 @@ from rich.text import Text
 from evalmatrix.messages import Message
 from evalmatrix.records import Conversation, CriterionResult
 from evalmatrix.render.console import STYLES, printable, table_of
+from evalmatrix.render.corrections import corrections, override_lines
 from evalmatrix.render.transcript import transcript_lines
 from evalmatrix.render.wording import cost_sentence
 from evalmatrix.results.summary import Counts, ScenarioSummary, Summary
@@ -37,7 +38,7 @@ def print_summary(console: Console, results: "Snapshot") -> None:
     """What a run prints when it ends: the grid, the table by scenario, the rules, the cost and the coverage."""
     summary = results.summary
     console.print(printable(f"\n{results.run.experiment}, run {results.run_id}"), style="bold")
-    lines = [*_notes(summary, results.run.kind), *_coverage(summary)]
+    lines = [*_notes(summary, results.run.kind), *_coverage(summary), *corrections(results)]
     if summary.total.missing < summary.total.cases:  # or else the tables would only bury the cause
         _print_grids(console, summary)
         console.print()
@@ -170,6 +171,8 @@ def print_conversation(console: Console, conversation: Conversation) -> None:
     for result in c.criteria:
         if result.turn is None:
             _print_result(console, result)
+    for line in override_lines(c):
+        _print_labelled(console, "overridden:", line, "bold")
     goal = {True: "achieved", False: "not achieved", None: "unknown"}[c.goal_achieved]
     console.print(f"goal: {goal}; terminated by: {c.terminated_by}" + (f"; fault: {c.fault}" if c.fault else ""))
     _print_labelled(console, f"{c.verdict}:", c.reason, STYLES[c.verdict])
@@ -184,7 +187,7 @@ def print_message(console: Console, message: Message) -> None:
 def _print_result(console: Console, result: CriterionResult) -> None:
     detail = f'"{result.evidence}"' if result.evidence else result.reason or "not audited"
     text = f"{result.criterion_id} ({result.type}): {detail}" + " (disputed)" * result.disputed
-    text += " (untested)" * bool(result.untested)
+    text += " (untested)" * bool(result.untested) + " (overridden)" * bool(result.overridden_from)
     _print_labelled(console, result.status.ljust(7), text, _STATUS_STYLES[result.status])
 
 

@@ -7,6 +7,7 @@ from evalmatrix.messages import Message, ToolCall
 from evalmatrix.records import Conversation, CriterionResult
 from evalmatrix.render.cases import broken, cause_of_case, requirements
 from evalmatrix.render.console import printable
+from evalmatrix.render.corrections import override_lines
 from evalmatrix.text import shorten
 
 _GUTTER = 14
@@ -37,6 +38,10 @@ def call_text(call: ToolCall) -> str:
 
 def headline(conversation: Conversation) -> str:
     """One line that says why the verdict is what it is."""
+    return _why(conversation) + " (overridden by a reviewer)" * bool(conversation.overridden_from)
+
+
+def _why(conversation: Conversation) -> str:
     if conversation.verdict == "pass":
         return "All criteria met." if conversation.criteria else "The goal was achieved."
     if conversation.verdict == "unknown":
@@ -50,6 +55,7 @@ def conversation_text(conversation: Conversation, *, longest: int) -> str:
     for result in requirements(conversation):
         if result.status != "met":
             findings += [(result.status, _statement(result)), ("quote", result.evidence), ("reason", result.reason)]
+    findings += [("overridden", line) for line in override_lines(conversation)]
     findings.append(("ended", conversation.reason))
     said = [(f"{line.turn} {line.label}", line.text) for line in transcript_lines(conversation.messages)]
     parts = ("\n".join(_row(label, text, longest) for label, text in part if text) for part in (findings, said))

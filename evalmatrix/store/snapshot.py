@@ -45,3 +45,9 @@ def register_snapshot(db: duckdb.DuckDBPyConnection, *, cases: object, current: 
 def within_snapshot(select: str) -> str:
     """A SELECT, which has no WITH clause of its own, with its relations narrowed to the registered snapshot."""
     return f"WITH {_RELATIONS} {select}"
+
+
+def current_executions(db: duckdb.DuckDBPyConnection, run_id: str, prefix: str) -> dict[str, str]:
+    """By case id, the execution that is the result of each of the run's cases whose id starts so."""
+    query = "SELECT case_id, execution_id FROM current_executions WHERE run_id = ? AND starts_with(case_id, ?)"
+    return dict(db.execute(query, [run_id, prefix]).fetchall())

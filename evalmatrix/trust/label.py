@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from evalmatrix.engine.stored import annotation, stored_scenarios
 from evalmatrix.errors import InputError
 from evalmatrix.judging.verdict import NORMAL_ENDINGS, Finding, Ledger
 from evalmatrix.messages import Message
-from evalmatrix.records import Conversation, Verdict
+from evalmatrix.records import Annotation, Conversation, Verdict
 from evalmatrix.render.results import Results
 from evalmatrix.spec.criterion import GOAL, Criterion
 from evalmatrix.spec.scenario import Scenario
@@ -25,33 +25,62 @@ Labeller = Callable[[list[Message], Scenario, list[Criterion]], Iterable[bool | 
 _BATCH = 100
 
 
+@dataclass(frozen=True)
+class Question:
+    """One conversation of the sample, and the criteria that the judge decided in it."""
+
+    conversation: Conversation
+    scenario: Scenario
+    criteria: list[Criterion]
+
+    def annotations(self, given: Iterable[bool | None]) -> list[Annotation]:
+        answers, c = list(zip(self.criteria, given, strict=True)), self.conversation
+        if any(answer not in (True, False, None) for _, answer in answers):
+            raise InputError("a labeller must answer each criterion with True, False or None")
+        labels = [annotation(c, LABEL, asked.id, None if a is None else bool(a)) for asked, a in answers]
+        return [
+            *labels,
+            annotation(c, LABELLED_VERDICT, "", _verdict(c, self.scenario, answers) if answers else c.verdict),
+        ]
+
+
+class Sample:
+    """A run's conversations that have yet to be labelled, in the order in which they are asked about."""
+
+    def __init__(self, results: Results) -> None:
+        self._results = results
+        if results.query(JUDGED_CASES).empty and not (results.criteria["decided_by"] == "judge").any():
+            raise InputError(f"no judge decided anything in run {results.run_id}, so there is nothing to label")
+        stored, outcomes = results.query(ANNOTATED_CASES), results.outcomes
+        self.labelled = int((stored["kind"] == LABEL).sum())
+        decided = outcomes["case_id"][outcomes["overridden_from"].fillna(outcomes["verdict"]) != "unknown"]
+        self._left = set(decided) - set(stored["case_id"][stored["kind"] == LABELLED_VERDICT])
+
+    def questions(self) -> Iterator[Question]:
+        """Those with no criteria are to be answered too, or the sample would overstate the judge's share."""
+        scenarios = stored_scenarios(self._results.run.resolved)
+        for conversation in in_random_order(self._results, self._left):
+            scenario = scenarios[conversation.scenario]
+            yield Question(conversation, scenario, _questions(conversation, scenario))
+
+    def journal(self) -> Journal:
+        return Journal(self._results.store, f"{self._results.run_id}-labels")
+
+
 def label(results: Results, labeller: Labeller, *, sample: int = 50) -> int:
     """Goes on until `sample` conversations have labels, saving each at once, and returns how many have."""
-    scenarios = stored_scenarios(results.run.resolved)
-    judged = results.query(JUDGED_CASES)
-    if judged.empty and not (results.criteria["decided_by"] == "judge").any():
-        raise InputError(f"no judge decided anything in run {results.run_id}, so there is nothing to label")
-    stored = results.query(ANNOTATED_CASES)
-    count = int((stored["kind"] == LABEL).sum())
-    done = set(stored["case_id"][stored["kind"] == LABELLED_VERDICT])
-    decided = results.outcomes["case_id"][results.outcomes["verdict"] != "unknown"]
-    with Journal(results.store, f"{results.run_id}-labels") as journal:
-        for conversation in in_random_order(results, set(decided) - done):
+    left = Sample(results)
+    count = left.labelled
+    with left.journal() as journal:
+        for question in left.questions():
             if count >= sample:
                 break
-            scenario = scenarios[conversation.scenario]
-            questions = _questions(conversation, scenario)
-            # Those that no judge decided stay in the sample, or it would overstate the judge's share.
-            given = labeller(conversation.messages, scenario, questions) if questions else []
+            asked = question.criteria
+            given = labeller(question.conversation.messages, question.scenario, asked) if asked else []
             if given is None:
                 break
-            answers = list(zip(questions, given, strict=True))
-            if any(answer not in (True, False, None) for _, answer in answers):
-                raise InputError("a labeller must answer each criterion with True, False or None")
-            records = [annotation(conversation, LABEL, c.id, None if a is None else bool(a)) for c, a in answers]
-            verdict = _verdict(conversation, scenario, answers) if questions else conversation.verdict
-            journal.write_all([*records, annotation(conversation, LABELLED_VERDICT, "", verdict)])
-            count += bool(questions)
+            journal.write_all(question.annotations(given))
+            count += bool(asked)
     return count
 
 
