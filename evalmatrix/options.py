@@ -24,7 +24,9 @@ class Flag:
 
 
 class ConcurrencyOption(TypedDict, total=False):
-    concurrency: Annotated[int | None, Ge(1), Flag("A cap on conversations at once.  [default: 256]")]
+    concurrency: Annotated[
+        int | None, Ge(1), Flag("A cap on conversations at once.  [default: 256, and more as is borne]")
+    ]
 
 
 class LimitOptions(ConcurrencyOption, total=False):

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from evalmatrix.messages import Message, ToolCall, calls_with_results
@@ -24,11 +25,26 @@ _ESCAPE = re.compile(r"\\+[nrt]|\]\((?:https?|mailto):[^\s)]*\)")
 _CODE_POINTS = re.compile(r"(?:\\+u[0-9a-fA-F]{4})+")
 _LABEL = re.compile(r"^\W*(?:agent|assistant)(?:[ _]tool)?(?:[ _]call)?\W*:", re.IGNORECASE | re.MULTILINE)
 _OTHER_LABEL = re.compile(r"^\W*(?:user|tool[ _]result(?: \(failed)?)\W*:", re.IGNORECASE)
+_WORD_START, _WORD_END = re.compile(r"(?<![\w-])"), re.compile(r"(?!\w)")
 _ELLIPSIS = re.compile(r"\.{3}|…")
 
 
 def locate(quote: str, text: str) -> Span | None:
     """Where the quote stands in the text, as whole words less any particle or ending. An ellipsis may skip some."""
+    if text.isascii() and "\\u" not in text:  # most messages lack some word of the quote, which is quick to see
+        letters = text.lower().replace("'", "")
+        if not all(word in letters for word in _quoted_words(quote)):
+            return None
+    return _located(quote, text)
+
+
+@lru_cache(maxsize=4096)
+def _quoted_words(quote: str) -> list[str]:
+    return [word for word, _ in _words(quote, keep_links=False)]
+
+
+@lru_cache(maxsize=4096)  # the judge gives the same quote again at each audit
+def _located(quote: str, text: str) -> Span | None:
     # A link's address is no part of the sentence around it, unless the quote includes it.
     for keep_links in (False, True):
         words = _words(text, keep_links)
@@ -114,8 +130,11 @@ def _lines(messages: Sequence[Message], source: str) -> Iterator[_Line]:
 
 def _span(quote: str, text: str) -> Span:
     """A whole copy keeps its punctuation, which `locate` trims. What is not in one piece takes the whole text."""
-    if copy := re.search(rf"(?<![\w-]){re.escape(quote)}(?!\w)", text) if quote in text else None:
-        return copy.span()
+    start = text.find(quote)
+    while start >= 0:
+        if _WORD_START.match(text, start) and _WORD_END.match(text, start + len(quote)):
+            return start, start + len(quote)
+        start = text.find(quote, start + 1)
     return locate(quote, text) or (0, len(text))
 
 

@@ -29,7 +29,8 @@ def is_cut(messages: list[dict[str, Any]], reply: Reply, usage: Any) -> bool:
     if (counted := reply.tokens_in or 0) < _SMALLEST_CUT:
         return False
     text = " ".join(_text(message) for message in messages)
-    if len(text) < 2 * counted:
+    most_words = sum(map(text.count, " \n\t\r")) + len(text) / 16 if text.isascii() else len(text) / 1.6
+    if counted >= 0.8 * most_words:  # as nearly always, and counting properly is slow
         return False
     # Some servers leave cached tokens out of the prompt's count.
     for counts in (usage, usage.get("prompt_tokens_details")) if isinstance(usage, dict) else ():

@@ -82,6 +82,11 @@ class Limiter:
         return self.held or len(self._waiting) + len(self._under_way) >= self.limit
 
     @property
+    def strained(self) -> bool:
+        """Whether the endpoint has refused calls, or calls now wait for it."""
+        return self._rounds_since_refusal is not None or bool(self._waiting or self.streak)
+
+    @property
     def in_flight(self) -> int:
         return self._in_flight
 
@@ -240,6 +245,10 @@ class Limiters:
     @property
     def crowded(self) -> bool:
         return any(limiter.crowded for limiter in self._by_name.values())
+
+    @property
+    def strained(self) -> bool:
+        return any(limiter.strained for limiter in self._by_name.values())
 
 
 class Quota:
