@@ -70,10 +70,12 @@ def test_a_cell_opens_its_conversations_with_the_evidence_on_its_turn(visit, mix
     page.get_by_label("hurried × late: 2 failed").click()
     expect(page.locator("#list .row")).to_have_count(2)
     # An emoji comes before the quote: it is one character in Python and two in JavaScript.
-    assert page.locator("#turn-2 mark.broken").text_content() == QUOTE
-    expect(page.locator("#turn-1 .tool")).to_contain_text([f'find_order {{"order": "{SAID}"}}', f'"item": "{SAID}"'])
-    page.locator("#turn-1 .audit summary").click()
-    expect(page.locator("#turn-1 .audit li")).to_have_text(f"amount did not occur. Only {SAID} so far")
+    assert page.locator("[data-turn='2'] mark.broken").text_content() == QUOTE
+    expect(page.locator("[data-turn='1'] .tool")).to_contain_text(
+        [f'find_order {{"order": "{SAID}"}}', f'"item": "{SAID}"']
+    )
+    page.locator("[data-turn='1'] .audit summary").click()
+    expect(page.locator("[data-turn='1'] .audit li")).to_have_text(f"amount did not occur. Only {SAID} so far")
     page.go_back()
     expect(page.locator("h1")).to_be_visible()
 
@@ -128,7 +130,7 @@ def test_pass_fail_and_unknown_differ_in_sign_and_fill_in_both_themes(visit, mix
 def test_markup_stays_text(visit):
     page = visit(page_of(markup_run()))
     page.locator("#matrix a.cell").click()
-    expect(page.locator("#turn-1 .user")).to_contain_text("</script><script>document.title='ran'</script><img")
+    expect(page.locator("[data-turn='1'] .user")).to_contain_text("</script><script>document.title='ran'</script><img")
     assert page.locator("img, body script:not(#index, .chunk)").count() == 1  # the page's own script
     assert page.title().startswith("Undecided: <img")
 
@@ -184,4 +186,4 @@ def test_the_refund_example_shows_the_offending_call(visit, cli):
     page = visit(Path("out/report.html"))
     page.locator("#failures blockquote").first.click()
     expect(page.locator(".tool mark.broken")).to_contain_text("issue_refund {")
-    expect(page.locator("#turn-1 .audit")).to_contain_text("Exact checks")
+    expect(page.locator("[data-turn='1'] .audit")).to_contain_text("Exact checks")

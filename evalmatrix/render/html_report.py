@@ -1,147 +1,196 @@
-"""report.html: one file with its styles, scripts and data inside."""
+"""The page of a run, and report.html: that page as one file, with its conversations inside."""
 
 import base64
 import gzip
 import hashlib
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any, BinaryIO
 
 import jinja2
-import orjson
 
 from evalmatrix import json_text
-from evalmatrix.judging.quotes import locate, turn_of
-from evalmatrix.messages import Message
 from evalmatrix.records import Conversation
-from evalmatrix.render.cases import requirements, state_of
+from evalmatrix.render.cases import broken, every_case, state_of
 from evalmatrix.render.curves import curves_of
+from evalmatrix.render.page_data import cases_data, conversation_data, run_data
 from evalmatrix.render.report import Report
-from evalmatrix.render.transcript import call_text
 from evalmatrix.render.wording import SIGNS
 from evalmatrix.results.formatting import json_data, percent, points
-from evalmatrix.spec.criterion import GOAL
 from evalmatrix.text import counted, shorten
 
+PAGE_MB = 50  # of conversations in report.html, as written there
+TRANSCRIPT_SCRIPTS = ("dom.js", "conversation.js")  # enough for `conversationView` and `sideBySide`
+
 _PAGE = Path(__file__).with_name("page")
-_SCRIPTS = ("report.js", "matrix.js", "conversation.js")
-_CHUNK = 100  # conversations that the page unpacks at a time
+_RUN_SCRIPTS = (*TRANSCRIPT_SCRIPTS, "matrix.js", "list.js", "report.js")
+_CHUNK_BYTES = 400_000  # that the page unpacks at a time
 _PLAIN_BYTES = 2_000_000  # chunks past this are compressed, so a small report can be searched with grep
+_MOST_MOVES = 100  # rows in each table of the comparison
+_EXAMPLES = 3  # of each kind of trouble in each scenario, which are kept before the rest
+
+Rank = tuple[int, ...]  # conversations of a lower rank are kept first
+
+
+def page_file(name: str) -> str:
+    """One of the page's scripts, or `report.css`."""
+    return (_PAGE / name).read_text("utf-8")
+
+
+def served_page(report: Report, scripts: Sequence[str]) -> str:
+    """The page with no case in it, which may fetch from its own origin. The last script calls `start(source)`."""
+    return "".join(_page(report, scripts, served=True))
+
+
+def _page(
+    report: Report,
+    scripts: Sequence[str],
+    *,
+    served: bool = False,
+    chunks: Iterable[tuple[str, str, str]] = (),
+    left_out: str = "",
+) -> Iterator[str]:
+    script = "\n".join([*map(page_file, _RUN_SCRIPTS), *scripts])
+    return _template().generate(
+        report=report,
+        curves=curves_of(report.results, report.analysis.effects),
+        index=_embeddable(json_text.dumps(run_data(report))),
+        served=served,
+        chunks=chunks,
+        left_out=left_out,
+        style=page_file("report.css"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+@cache
+def _template() -> jinja2.Template:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_PAGE), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+    )
+    templates.filters.update(number="{:,}".format, counted=counted, shorten=shorten)
+    templates.filters.update(percent=percent, json_data=json_data, points=points)
+    templates.globals.update(signs=SIGNS, most_moves=_MOST_MOVES)
+    return templates.get_template("report.html")
+
+
+@dataclass
+class _Chunk:
+    """Conversations of one rank. They wait on disk, since the page has them last."""
+
+    rank: Rank
+    keys: list[tuple[str, str]]  # run and case
+    kind: str
+    offset: int
+    size: int
 
 
 class HtmlReport:
-    def __init__(self, file: BinaryIO, report: Report) -> None:
-        self._file, self._report = file, report
-        self._cases: list[list[Any]] = []
-        self._texts: dict[str, int] = {}  # names and briefs, each stored once
-        self._pending: list[dict[str, Any]] = []
-        self._chunks = TemporaryFile("w+", encoding="utf-8", newline="\n")  # noqa: SIM115 (`finish` closes it)
+    def __init__(self, file: BinaryIO, report: Report, page_mb: float = PAGE_MB) -> None:
+        self._file, self._report, self._page_mb = file, report, page_mb
+        self._room = page_mb * 1e6
+        self._linked = {failure.example.case_id for failure in report.summary.failures} | self._moved("new_case")
+        self._seen: Counter[tuple[Any, ...]] = Counter()
+        self._pending: defaultdict[Rank, dict[tuple[str, str], bytes]] = defaultdict(dict)
+        self._pending_bytes: Counter[Rank] = Counter()
+        self._packed_bytes: Counter[Rank] = Counter()
+        self._chunks: list[_Chunk] = []
+        self._spool = TemporaryFile()  # noqa: SIM115 (`finish` closes it)
         self._bytes = 0
 
     def add(self, conversation: Conversation, groups: list[int]) -> None:
-        names = map(self._number, (conversation.agent, conversation.scenario, conversation.persona))
-        counts = (conversation.variation, conversation.attempt, conversation.turns)
-        self._cases.append([conversation.case_id, state_of(conversation), *names, *counts, groups])
-        brief = self._report.brief(conversation.scenario, conversation.variation)
-        self._pending.append(_record(conversation) | {"brief": self._number(brief)})
-        if len(self._pending) == _CHUNK:
-            self._pack()
+        state = state_of(conversation)
+        if state == "missing":
+            return
+        self._seen[kind := (conversation.agent, conversation.scenario, state, *groups)] += 1
+        rank = (
+            state != "fail",
+            conversation.case_id not in self._linked,
+            state == "pass",
+            all(result.severity != "critical" for result in broken(conversation)),
+            self._seen[kind] > _EXAMPLES,
+        )
+        if sum(size for other, size in self._packed_bytes.items() if other <= rank) <= self._room:
+            brief = self._report.brief(conversation.scenario, conversation.variation)
+            self._keep(conversation, rank, brief if self._report.transcripts else None)
 
     def finish(self) -> None:
-        self._pack()
         report = self._report
-        groups = {report.group_number(failure): failure.criterion_id for failure in report.summary.failures}
-        groups |= {report.group_number(group): group.cause for group in report.summary.no_verdict}
-        index = {"run": report.run.run_id, "transcripts": report.transcripts, "chunk": _CHUNK, "groups": groups}
-        index |= {"texts": list(self._texts), "cases": self._cases}
-        script = "\n".join([*((_PAGE / name).read_text("utf-8") for name in _SCRIPTS), "start();"])
-        templates = jinja2.Environment(
-            loader=jinja2.FileSystemLoader(_PAGE), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
-        )
-        templates.filters.update(number="{:,}".format, counted=counted, shorten=shorten)
-        templates.filters.update(percent=percent, json_data=json_data, points=points)
-        page = templates.get_template("report.html").generate(
-            report=report,
-            curves=curves_of(report.results, report.analysis.effects),
-            signs=SIGNS,
-            groups=groups,
-            index=_embeddable(json_text.dumps(index, option=orjson.OPT_NON_STR_KEYS)),
-            chunks=self._packed(),
-            style=(_PAGE / "report.css").read_text("utf-8"),
-            script=script,
-            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        )
-        self._file.writelines(piece.encode() for piece in page)
+        if report.baseline and (cases := self._moved("base_case")):
+            for conversation in every_case(report.baseline, transcripts=report.transcripts, only=cases):
+                self._keep(conversation, (True,))
+        for rank in list(self._pending):
+            self._pack(rank)
+        kept, size = [], 0
+        for chunk in sorted(self._chunks, key=lambda chunk: chunk.rank):
+            if (size := size + chunk.size) <= self._room:
+                kept.append(chunk)
+        with self._spool:
+            scripts = [page_file("embedded.js")]
+            page = _page(report, scripts, chunks=self._elements(kept), left_out=self._left_out(kept))
+            self._file.writelines(piece.encode() for piece in page)
 
-    def _number(self, text: str) -> int:
-        return self._texts.setdefault(text, len(self._texts))
+    def _moved(self, column: str) -> set[str]:
+        """The cases that the comparison links to."""
+        comparison = self._report.comparison
+        tables = (comparison.criteria, comparison.cells) if comparison else ()
+        return {case_id for table in tables for case_id in table[column].head(_MOST_MOVES).dropna()}
 
-    def _pack(self) -> None:
-        data, self._pending = json_text.dumps(self._pending), []
+    def _keep(self, conversation: Conversation, rank: Rank, brief: str | None = None) -> None:
+        data = json_text.dumps(conversation_data(conversation, brief))
+        self._pending[rank][conversation.run_id, conversation.case_id] = data
+        self._pending_bytes[rank] += len(data)
+        if self._pending_bytes[rank] >= _CHUNK_BYTES:
+            self._pack(rank)
+
+    def _pack(self, rank: Rank) -> None:
+        records = self._pending.pop(rank)
+        del self._pending_bytes[rank]
+        kind, text = self._encoded(b"[%b]" % b",".join(records.values()))
+        offset = self._spool.tell()
+        size = self._spool.write(text.encode())
+        self._chunks.append(_Chunk(rank, list(records), kind, offset, size))
+        self._packed_bytes[rank] += size
+
+    def _encoded(self, data: bytes) -> tuple[str, str]:
+        """The type and the text of an element that holds this JSON."""
         self._bytes += len(data)
         if self._bytes <= _PLAIN_BYTES:
-            print("application/json", _embeddable(data), file=self._chunks)
-        else:
-            print("application/gzip", base64.b64encode(gzip.compress(data, 3, mtime=0)).decode(), file=self._chunks)
+            return "application/json", _embeddable(data)
+        return "application/gzip", base64.b64encode(gzip.compress(data, 3, mtime=0)).decode()
 
-    def _packed(self) -> Iterator[list[str]]:
-        """The type and the text of each chunk. They wait on disk, since the page has them last."""
-        with self._chunks as lines:
-            lines.seek(0)
-            yield from (line.removesuffix("\n").split(" ", 1) for line in lines)
+    def _elements(self, chunks: list[_Chunk]) -> Iterator[tuple[str, str, str]]:
+        """The id, type and text of each element that `embedded.js` reads."""
+        yield "cases", *self._encoded(json_text.dumps(cases_data(self._report)))
+        places: defaultdict[str, dict[str, int]] = defaultdict(dict)
+        for number, chunk in enumerate(chunks):
+            for run_id, case_id in chunk.keys:
+                places[run_id][case_id] = number
+        yield "places", *self._encoded(json_text.dumps(places))
+        for number, chunk in enumerate(chunks):
+            self._spool.seek(chunk.offset)
+            yield f"chunk-{number}", chunk.kind, self._spool.read(chunk.size).decode()
+
+    def _left_out(self, chunks: list[_Chunk]) -> str:
+        report = self._report
+        kept = [case_id for chunk in chunks for run_id, case_id in chunk.keys if run_id == report.run.run_id]
+        outcomes = report.results.outcomes
+        counts = outcomes.loc[~outcomes["case_id"].isin(kept), "verdict"].value_counts()
+        if not counts.any():
+            return ""
+        words = {"fail": "failed", "unknown": "unknown", "pass": "passed"}
+        parts = ", ".join(f"{counts.get(state, 0):,} {word}" for state, word in words.items())
+        return (
+            f"This file holds up to {self._page_mb:g} MB of conversations, failures first. "
+            f"It leaves out the text of {counts.sum():,}: {parts}. They are still counted and listed."
+        )
 
 
 def _embeddable(data: bytes) -> str:
     """JSON that cannot end the script element that holds it."""
     return data.replace(b"<", rb"\u003c").decode()
-
-
-def _record(conversation: Conversation) -> dict[str, Any]:
-    messages: list[dict[str, Any]] = [
-        {
-            "role": message.role,
-            "turn": message.turn,
-            "text": message.content,
-            "name": message.name,
-            "is_error": message.is_error,
-            "latency_ms": message.latency_ms,
-            "calls": [{"text": call_text(call)} for call in message.tool_calls],
-        }
-        for message in conversation.messages
-    ]
-    quotes = [(result.evidence, result.turn, result.status, result.criterion_id) for result in conversation.criteria]
-    for quote, turn, *label in [*quotes, (conversation.goal_evidence, conversation.goal_turn, "met", GOAL)]:
-        if not quote:
-            continue
-        for message, shown in zip(conversation.messages, messages, strict=True):
-            if (
-                message.role == "assistant"
-                and turn in (None, message.turn)
-                and _highlight(quote, message, shown, label)
-            ):
-                break
-    return {
-        "messages": messages,
-        "criteria": requirements(conversation),
-        **{name: getattr(conversation, name) for name in ("audits", "reason", "traits", "goal_achieved", "cost")},
-    }
-
-
-def _highlight(quote: str, message: Message, shown: dict[str, Any], label: list[Any]) -> bool:
-    """Notes where the quote is in the message's words, or else which of its calls it names."""
-    words = message.content
-    start = words.find(quote)  # an exact match keeps its punctuation, which `locate` trims
-    if span := (start, start + len(quote)) if words.count(quote) == 1 else words and locate(quote, words):
-        shown.setdefault("marks", []).append([*(_length(words[:offset]) for offset in span), *label])
-        return True
-    for call, part in zip(message.tool_calls, shown["calls"], strict=True):
-        if turn_of(quote, [Message("assistant", tool_calls=[call])]) is not None:
-            part.setdefault("marks", []).append([0, _length(part["text"]), *label])
-            return True
-    return False
-
-
-def _length(text: str) -> int:
-    """As JavaScript counts it."""
-    return len(text.encode("utf-16-le")) // 2

@@ -1,12 +1,15 @@
 """What the four report files say about the run as a whole."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from evalmatrix.errors import InputError
 from evalmatrix.records import Conversation, Run
 from evalmatrix.render.cases import LEFT_OUT, broken, cause_of_case, state_of, why_stopped
 from evalmatrix.render.wording import GATE_STATES, GATE_WORDS
+from evalmatrix.results.comparison import ComparisonData, compare
 from evalmatrix.results.gate import Gate
 from evalmatrix.results.snapshot import Snapshot
 from evalmatrix.results.summary import BrokenCriterion, NoVerdict, State, Summary
@@ -14,6 +17,8 @@ from evalmatrix.results.summary import BrokenCriterion, NoVerdict, State, Summar
 if TYPE_CHECKING:
     from evalmatrix.render.analysis import Analysis
     from evalmatrix.render.comparison import Comparison
+
+_MOST_COMPARED = 3
 
 
 @dataclass
@@ -25,6 +30,7 @@ class Report:
     analysis: "Analysis"
     comparison: "Comparison | None"
     transcripts: bool
+    baseline: Snapshot | None = None
 
     def __post_init__(self) -> None:
         self.run: Run = self.results.run
@@ -51,6 +57,17 @@ class Report:
     def _numbers(self) -> dict[object, int]:
         keys = [*(failure.key for failure in self.summary.failures), *(g.cause for g in self.summary.no_verdict)]
         return {key: number for number, key in enumerate(keys)}
+
+    @cached_property
+    def between_agents(self) -> list[ComparisonData]:
+        """The next few agents, each against the experiment's first."""
+        written = [name for name in self.run.resolved.get("agents") or [] if name in self.summary.agents]
+        names = list(dict.fromkeys([*written, *self.summary.agents]))
+        comparisons = []
+        for name in names[1 : 1 + _MOST_COMPARED]:
+            with suppress(InputError):  # the two have no cell in common
+                comparisons.append(compare(self.results, self.results, (names[0], name)))
+        return comparisons
 
     def model(self, role: str) -> str | None:
         """The name of the model that was the `judge` or the `user`."""

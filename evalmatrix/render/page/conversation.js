@@ -1,17 +1,54 @@
 // One conversation: its verdict and criteria, then each turn with its tool calls, evidence and audits.
 
 const SPEAKERS = { user: "User", assistant: "Agent", system: "System" };
-const PURPOSES = { check: "Exact checks", audit: "Audit", retry: "Audit, asked again", confirm: "Confirming vote" };
+const PURPOSES = { check: "Exact checks", score: "Scores", audit: "Audit", retry: "Audit, asked again", confirm: "Confirming vote" };
 const DOUBTS = { alleged: "one vote alleged a violation", unquoted: "a violation was alleged with no usable quote" };
+const RULES = { must_happen: "Must happen: ", must_not_happen: "Must not happen: ", must_hold: "Must hold: " };
+const NOTES = { carried: "Carried over", rejudged: "Judged again", untested: "Untested" };
 const FOLD_FROM = 600; // characters of a tool result or a system prompt
+const INDENT_FROM = 80; // characters of JSON
+
+// Functions that are called with each conversation's element and its record, before it is shown.
+const onConversation = [];
+
+// Matches the query in any case and spacing, so that text is found as it is displayed.
+function patternOf(query, flags = "") {
+  const escaped = (text) => text.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
+  const pieces = query.split(/\s*([{}[\],:])\s*/).filter(Boolean);
+  return new RegExp(pieces.map((piece) => escaped(piece).replace(/\s+/g, "\\s+")).join("\\s*"), `i${flags}`);
+}
+
+// Indents the JSON that starts at `from`, and moves the marks with it. Only spacing changes: no number is rounded.
+function indented({ text, marks = [] }, from = 0) {
+  const json = text.slice(from);
+  if (json.length < INDENT_FROM || !/^\s*[[{]/.test(json)) return { text, marks };
+  try {
+    JSON.parse(json);
+  } catch {
+    return { text, marks };
+  }
+  const moved = marks.map((mark) => [...mark]);
+  let [shown, depth, previous] = [text.slice(0, from), 0, ""];
+  for (const { 0: token, index: at } of json.matchAll(/"[^"\\]*(?:\\.[^"\\]*)*"|[{}[\],:]|[^\s"{}[\],:]+/g)) {
+    const [opened, closes] = [previous === "{" || previous === "[", token === "}" || token === "]"];
+    depth += opened - closes;
+    if (previous === ":") shown += " ";
+    else if (previous === "," || opened !== closes) shown += `\n${"  ".repeat(Math.min(depth, 20))}`;
+    marks.forEach((mark, i) => {
+      for (const side of [0, 1]) {
+        const into = mark[side] - from - at; // a start belongs to the token that it opens, an end to the one it closes
+        if (into >= side) moved[i][side] = shown.length + Math.min(into, token.length);
+      }
+    });
+    shown += previous = token;
+  }
+  return { text: shown, marks: moved };
+}
 
 // Marks are [start, end, status, id] in UTF-16 units. Where they overlap, a violation wins.
 function marked({ text, marks = [] }, query) {
-  const hits = [];
-  if (query) {
-    const pattern = new RegExp(query.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"), "gi");
-    for (const match of text.matchAll(pattern)) hits.push([match.index, match.index + match[0].length, "hit", "search"]);
-  }
+  const matches = query ? [...text.matchAll(patternOf(query, "g"))] : [];
+  const hits = matches.map((match) => [match.index, match.index + match[0].length, "hit", "search"]);
   const all = [...hits.slice(0, 200), ...marks.filter((mark) => mark[2] === "broken"), ...marks];
   const cuts = [...new Set([0, text.length, ...all.flatMap(([start, end]) => [start, end])])].sort((a, b) => a - b);
   return cuts.slice(1).map((end, i) => {
@@ -22,7 +59,7 @@ function marked({ text, marks = [] }, query) {
 }
 
 function messageView(message, query) {
-  const text = marked(message, query);
+  const text = marked(message.role === "tool" ? indented(message) : message, message.role !== "system" && query);
   const line = (kind, who, ...body) => el(`div.message.${kind}`, null, el("span.who", null, who), el("div.body", null, body));
   if (message.role === "tool" || message.role === "system") {
     const who = SPEAKERS[message.role] ?? (message.is_error ? "Error" : "Result");
@@ -33,7 +70,7 @@ function messageView(message, query) {
   }
   return [
     (message.text || !message.calls.length) && line(message.role, SPEAKERS[message.role], message.text ? text : el("i.muted", null, "empty")),
-    message.calls.map((call) => line("tool", "Call", marked(call, query))),
+    message.calls.map((call) => line("tool", "Call", marked(indented(call, call.name.length + 1), query))),
   ];
 }
 
@@ -54,31 +91,40 @@ function auditView(audit) {
     audit.reply && [el("ul", null, findingsOf(audit.reply)), el("pre", null, audit.reply)]);
 }
 
+function statusView(result) {
+  if (result.status === "met" && result.untested) return el("span.badge.met.untested", null, `${GLYPHS.met} untested`);
+  return badge(result.status, result.status === "met" && result.type === "must_not_happen" ? "kept" : result.status);
+}
+
+const ruleView = (result) => [el("span.rule", null, RULES[result.type]), el("b", null, result.description)];
+const severityView = ({ severity }) => severity && severity !== "major" && [" ", el(`span.tag.${severity}`, null, severity)];
+const noteView = (note) => el(`span.tag.${note}`, null, NOTES[note]);
+
 function turnView(turn, record, query) {
   const messages = record.messages.filter((message) => message.turn === turn);
   const settled = record.criteria.filter((result) => result.turn === turn && result.status !== "unknown");
   const latency = messages.findLast((message) => message.latency_ms !== null)?.latency_ms;
   const violated = settled.some((result) => result.status === "broken");
-  return el(violated ? "section.turn.violated" : "section.turn", { id: `turn-${turn}` },
+  return el(violated ? "section.turn.violated" : "section.turn", { "data-turn": turn },
     el("h3", null, turn ? `Turn ${turn}` : "Before the first turn", latency !== undefined && el("span", null, `${number(Math.round(latency))} ms`)),
     messages.map((message) => messageView(message, query)),
-    settled.map((result) => el("div.settled", null, badge(result.status, result.criterion_id), result.description)),
+    settled.map((result) => el("div.settled", null, statusView(result), ruleView(result), severityView(result))),
     record.audits.filter((audit) => audit.turn === turn).map(auditView));
 }
 
 function criterionView(result) {
   const notes = [
-    result.type.replaceAll("_", " "),
     result.type !== "goal" && `by ${result.decided_by}`,
     result.disputed && "the judge's votes differed",
-    result.untested && "untested: the occasion never arose",
+    result.untested && "the occasion never arose",
     DOUBTS[result.doubt],
     result.status === "unknown" && result.type !== "goal" && `checked through turn ${result.audited_through}`,
   ];
-  const jump = () => $(`turn-${result.turn}`)?.scrollIntoView({ block: "center" });
-  return el("li", null, badge(result.status, result.status),
+  const jump = ({ target }) =>
+    target.closest(".conversation").querySelector(`[data-turn="${result.turn}"]`)?.scrollIntoView({ block: "center" });
+  return el("li", { "data-criterion": result.criterion_id }, statusView(result),
     el("div", null,
-      el("div", null, el("b", null, result.description), " ", el("code", null, result.criterion_id)),
+      el("div", null, ruleView(result), " ", el("code", null, result.criterion_id), severityView(result)),
       el("small", null, notes.filter(Boolean).join(" · "), result.turn !== null && [" · ", el("button.link", { click: jump }, `turn ${result.turn}`)]),
       result.status !== "met" && [
         result.evidence && el(`blockquote.${result.status}`, null, result.evidence),
@@ -86,29 +132,48 @@ function criterionView(result) {
       ]));
 }
 
-function conversationView(item, record, query) {
-  const rank = (result) => ["broken", "unknown", "met"].indexOf(result.status);
+const titleView = (item) => el("h2.title", null, badge(item.state, STATES[item.state]), el("span", null, `${item.scenario} × ${item.persona}`));
+
+function figureView(name, value) {
+  const shown = typeof value === "number" ? String(+value.toFixed(3)) : value === true ? "on" : (value ?? "unknown");
+  return el("span.chip", null, `${name} `, el("b", null, shown));
+}
+
+function conversationView(record, query = "") {
   const turns = [...new Set([...record.messages, ...record.audits].map((part) => part.turn))].sort((a, b) => a - b);
   const facts = [
-    namesOf.agent.length > 1 && `agent ${item.agent}`,
-    item.variation > 0 && `variation ${item.variation}`,
-    `attempt ${item.attempt}`,
-    counted(item.turns, "turn"),
+    record.agent && `agent ${record.agent}`,
+    record.variation > 0 && `variation ${record.variation}`,
+    `attempt ${record.attempt}`,
+    counted(record.turns, "turn"),
     record.goal_achieved !== null && (record.goal_achieved ? "goal achieved" : "goal not achieved"),
     record.cost > 0 && `$${record.cost.toPrecision(2)}`,
   ];
-  const brief = index.transcripts && index.texts[record.brief];
-  return [
+  const score = ([name, value]) => el("p.score", null, figureView(`score ${name}`, value), el("small", null, record.score_reasons?.[name]));
+  const node = el("div.conversation", null,
+    titleView(record),
     el("header", null,
-      el("h2", null, badge(item.state, STATES[item.state]), `${item.scenario} × ${item.persona}`),
-      el("p.muted", null, facts.filter(Boolean).join(" · "), " · ",
-        el("a", { href: link({ case: item.id }), title: "Link to this conversation" }, el("code", null, item.id))),
+      el("p.muted", null, facts.filter(Boolean).join(" · "), " · ", el("code", null, record.id)),
+      record.reused && el("p.muted", null, noteView(record.reused), " It was played in an earlier run."),
       el("p.reason", null, record.reason),
-      el("p.traits", null, Object.entries(record.traits).map(([name, level]) => el("span.chip", null, `${name} `, el("b", null, typeof level === "number" ? String(+level.toFixed(3)) : level === true ? "on" : level))))),
-    brief && el("details.brief", null, el("summary", null, "The user's brief"), el("p.reason", null, brief)),
-    record.criteria.length > 0 && el("ul.criteria", null, [...record.criteria].sort((a, b) => rank(a) - rank(b)).map(criterionView)),
-    !index.transcripts && el("p.empty", null, "This report was written without transcripts."),
-    turns.map((turn) => turnView(turn, record, query)),
-    item.state !== "missing" && el("p.muted.command", null, "In a terminal: ", el("code", null, `evalmatrix show ${item.id} --run ${index.run}`)),
-  ];
+      el("p.traits", null, Object.entries(record.traits).map(([name, level]) => figureView(name, level))),
+      Object.entries(record.scores ?? {}).map(score)),
+    record.brief && el("details.brief", null, el("summary", null, "The user's brief"), el("p.reason", null, record.brief)),
+    record.criteria.length > 0 && el("ul.criteria", null, record.criteria.map(criterionView)),
+    turns.map((turn) => turnView(turn, record, query)));
+  for (const hook of onConversation) hook(node, record);
+  return node;
+}
+
+// Each side is a heading and what goes under it.
+const sideBySide = (...sides) => el("div.sides", null, sides.map(([heading, view]) => el("section", null, el("h3", null, heading), view)));
+
+// Scrolls to what was searched for, or else to the evidence of the worst violation, unless that is in sight.
+function revealEvidence(node) {
+  const worst = node.querySelector(".criteria li:has(> .broken)")?.dataset.criterion;
+  const marks = [...node.querySelectorAll("mark.broken")];
+  const target = node.querySelector("mark.hit") ?? marks.find((mark) => mark.title === worst) ?? marks[0];
+  if (!target) return;
+  const { bottom, height } = target.getBoundingClientRect();
+  if (bottom > innerHeight) target.scrollIntoView({ block: height > innerHeight / 2 ? "start" : "center" });
 }

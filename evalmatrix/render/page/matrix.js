@@ -1,63 +1,77 @@
 // The persona x scenario heatmap, one for each agent. A large one shows its worst rows and columns first.
 
 const matrix = { rows: 24, columns: 16 };
-const newTally = () => ({ pass: 0, fail: 0, unknown: 0, missing: 0, cases: 0 });
 
-function tallyBy(items, keyOf) {
+// A run with very many cells does not list them, so each of its cases stands in for one.
+async function allCells() {
+  if (!index.cells) return (await allCases()).map(({ agent, persona, scenario, state }) => ({ agent, persona, scenario, [state]: 1 }));
+  return index.cells.map(([agent, persona, scenario, pass, fail, unknown, missing]) => ({ agent, persona, scenario, pass, fail, unknown, missing }));
+}
+
+function tallyBy(cells, keyOf) {
   const tallies = new Map();
-  for (const item of items) {
-    const key = keyOf(item);
-    if (!tallies.has(key)) tallies.set(key, newTally());
-    tallies.get(key)[item.state]++;
-    tallies.get(key).cases++;
+  for (const cell of cells) {
+    const key = keyOf(cell);
+    if (!tallies.has(key)) tallies.set(key, { pass: 0, fail: 0, unknown: 0, missing: 0, cases: 0 });
+    const tally = tallies.get(key);
+    for (const state in STATES) {
+      tally[state] += cell[state] ?? 0;
+      tally.cases += cell[state] ?? 0;
+    }
   }
   return tallies;
 }
 
-function worstNames(axis, limit) {
-  const tallies = tallyBy(cases, (item) => item[axis]);
-  const share = (name, state) => tallies.get(name)[state] / tallies.get(name).cases;
-  const ranked = [...namesOf[axis]].sort((a, b) => share(b, "fail") - share(a, "fail") || share(a, "pass") - share(b, "pass"));
+function worstNames(cells, axis, names, limit) {
   // Personas keep their order where all fit, so that a sweep reads from low to high.
-  return axis === "persona" && ranked.length <= limit ? namesOf[axis] : ranked.slice(0, limit);
+  if (axis === "persona" && names.length <= limit) return names;
+  const tallies = tallyBy(cells, (cell) => cell[axis]);
+  const share = (name, state) => tallies.get(name)[state] / tallies.get(name).cases;
+  return [...names].sort((a, b) => share(b, "fail") - share(a, "fail") || share(a, "pass") - share(b, "pass")).slice(0, limit);
 }
 
-function matrixCell(tally, view, extra = "") {
+// A total always counts passes, so that any two can be compared.
+function matrixCell(tally, view, isTotal = false) {
   if (!tally) return el("td.none", { title: "Not in the matrix" }, "·");
   const decided = tally.pass + tally.fail;
   const open = tally.cases - decided;
   const state = tally.fail ? "fail" : open ? "unknown" : "pass";
   const counts = Object.entries(STATES).filter(([key]) => tally[key]).map(([key, word]) => `${number(tally[key])} ${word.toLowerCase()}`);
   const label = `${[view.persona, view.scenario].filter(Boolean).join(" × ") || "All"}: ${counts.join(", ")}`;
-  const counting = tally.fail ? "fail" : "pass";
+  const counting = tally.fail && !isTotal ? "fail" : "pass";
   const heat = tally.fail ? `.heat${Math.ceil((4 * tally.fail) / decided)}` : "";
-  return el(`td${extra}`, null,
-    el(`a.cell.${state}${heat}`, { href: link(view), title: label, "aria-label": label },
-      decided > 0 && `${GLYPHS[counting]} ${number(tally[counting])}/${number(decided)}`,
+  return el(isTotal ? "td.total" : "td", null,
+    el(isTotal ? "a.cell" : `a.cell.${state}${heat}`, { href: link(view), title: label, "aria-label": label, tabindex: -1 },
+      decided > 0 && `${isTotal ? "" : `${GLYPHS[counting]} `}${number(tally[counting])}/${number(decided)}`,
       open > 0 && el("span.open", null, `? ${number(open)}`)));
 }
 
-function matrixTable(agent, personas, scenarios) {
-  const own = cases.filter((item) => item.agent === agent);
-  const cells = tallyBy(own, (item) => `${item.persona}\0${item.scenario}`);
-  const rows = tallyBy(own, (item) => item.persona);
-  const columns = tallyBy(own, (item) => item.scenario);
-  const scope = namesOf.agent.length > 1 ? { agent } : {};
+function matrixTable(own, scope, personas, scenarios) {
+  const cells = tallyBy(own, (cell) => `${cell.persona}\0${cell.scenario}`);
+  const rows = tallyBy(own, (cell) => cell.persona);
+  const columns = tallyBy(own, (cell) => cell.scenario);
   const header = (axis, name) =>
-    el("th", { scope: axis === "persona" ? "row" : "col" }, el("a", { href: link({ ...scope, [axis]: name }), title: name }, name));
-  const across = namesOf.scenario.length > 1;
-  return el("table.matrix", { keydown: moveInMatrix },
-    scope.agent && el("caption", null, agent),
-    el("thead", null, el("tr", null, el("td"), scenarios.map((name) => header("scenario", name)), across && el("th.total", null, "All"))),
+    el("th", { scope: axis === "persona" ? "row" : "col" }, el("a", { href: link({ ...scope, [axis]: name }), title: name, tabindex: -1 }, name));
+  const across = columns.size > 1;
+  const table = el("table.matrix", { keydown: moveInMatrix, focusin: keepTabStop },
+    el("thead", null, el("tr", null, el("td"), across && el("th.total", null, "Passed"), scenarios.map((name) => header("scenario", name)))),
     el("tbody", null,
+      rows.size > 1 &&
+        el("tr", null, el("th.total", null, "Passed"),
+          across && matrixCell(tallyBy(own, () => 0).get(0), { ...scope, view: "list" }, true),
+          scenarios.map((scenario) => matrixCell(columns.get(scenario), { ...scope, scenario }, true))),
       personas.map((persona) =>
         el("tr", null, header("persona", persona),
-          scenarios.map((scenario) => matrixCell(cells.get(`${persona}\0${scenario}`), { ...scope, persona, scenario })),
-          across && matrixCell(rows.get(persona), { ...scope, persona }, ".total"))),
-      namesOf.persona.length > 1 &&
-        el("tr", null, el("th.total", null, "All"),
-          scenarios.map((scenario) => matrixCell(columns.get(scenario), { ...scope, scenario }, ".total")),
-          across && matrixCell(tallyBy(own, () => agent).get(agent), { ...scope, view: "list" }, ".total"))));
+          across && matrixCell(rows.get(persona), { ...scope, persona }, true),
+          scenarios.map((scenario) => matrixCell(cells.get(`${persona}\0${scenario}`), { ...scope, persona, scenario }))))));
+  table.querySelector("td:not(.total) > a")?.setAttribute("tabindex", 0);
+  return [scope.agent && el("h3", null, scope.agent), el("div.scroll", null, table)];
+}
+
+// A table is one stop for Tab, and the arrows move in it.
+function keepTabStop({ currentTarget, target }) {
+  currentTarget.querySelector("[tabindex='0']")?.setAttribute("tabindex", -1);
+  target.tabIndex = 0;
 }
 
 function moveInMatrix(event) {
@@ -70,14 +84,16 @@ function moveInMatrix(event) {
   cell?.querySelector("a").focus();
 }
 
-function drawMatrix() {
-  const personas = worstNames("persona", matrix.rows);
-  const scenarios = worstNames("scenario", matrix.columns);
+async function drawMatrix() {
+  const cells = await allCells();
+  const names = Object.fromEntries(AXES.map((axis) => [axis, distinct(cells.map((cell) => cell[axis]))]));
+  const personas = worstNames(cells, "persona", names.persona, matrix.rows);
+  const scenarios = worstNames(cells, "scenario", names.scenario, matrix.columns);
+  const table = (agent) =>
+    matrixTable(cells.filter((cell) => cell.agent === agent), names.agent.length > 1 ? { agent } : {}, personas, scenarios);
   const more = (axis, shown, side) =>
-    shown.length < namesOf[axis].length &&
+    shown.length < names[axis].length &&
     el("button.more", { click: () => { matrix[side] *= 3; drawMatrix(); } },
-      `The worst ${number(shown.length)} of ${counted(namesOf[axis].length, axis)}: show more`);
-  fill($("matrix"),
-    el("div.scroll", null, namesOf.agent.map((agent) => matrixTable(agent, personas, scenarios))),
-    more("persona", personas, "rows"), more("scenario", scenarios, "columns"));
+      `The worst ${number(shown.length)} of ${counted(names[axis].length, axis)}: show more`);
+  fill($("matrix"), names.agent.map(table), more("persona", personas, "rows"), more("scenario", scenarios, "columns"));
 }

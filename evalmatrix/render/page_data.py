@@ -1,0 +1,129 @@
+"""What the page's script reads: the run, a row for each case, and one conversation with its evidence marked."""
+
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from evalmatrix.judging.quotes import locate, turn_of
+from evalmatrix.messages import Message
+from evalmatrix.records import SEVERITIES, Conversation, CriterionResult, Place
+from evalmatrix.render.cases import requirements, state_of
+from evalmatrix.render.report import Report
+from evalmatrix.render.transcript import call_text
+from evalmatrix.results.summary import cause_of
+from evalmatrix.spec.criterion import GOAL
+from evalmatrix.spec.experiment import SOLE_AGENT
+
+_MOST_CELLS = 5_000  # with more, the heatmap is drawn once the cases have loaded
+_STATUSES = ("broken", "unknown", "met")
+_AS_STORED = (
+    *("scenario", "persona", "variation", "attempt", "turns", "traits", "reason", "audits"),
+    *("goal_achieved", "cost", "reused", "scores", "score_reasons"),
+)
+
+
+def run_data(report: Report) -> dict[str, Any]:
+    """All that the page needs before it has any case."""
+    summary, comparison = report.summary, report.comparison
+    cells = [[*key, c.passed, c.failed, c.unknown, c.missing] for key, c in summary.cells.items()]
+    stores = {comparison.base.run_id: comparison.base.store} if comparison else {}
+    return {
+        "run": report.run.run_id,
+        "baseline": comparison and comparison.base.run_id,
+        "options": {run: f"--store {shlex.quote(store)}" for run, store in stores.items()},
+        "transcripts": report.transcripts,
+        "groups": [*(f.criterion_id for f in summary.failures), *(group.cause for group in summary.no_verdict)],
+        "cells": cells if len(cells) <= _MOST_CELLS else None,
+    }
+
+
+def cases_data(report: Report) -> dict[str, Any]:
+    """A short row for each case, in which a name is its number in `names`. No conversation is read."""
+    broke = {
+        (cell.scenario, failure.criterion_id): report.group_number(failure)
+        for failure in report.summary.failures
+        for cell in failure.cells
+    }
+    causes = {group.cause: report.group_number(group) for group in report.summary.no_verdict}
+    outcomes = report.results.outcomes
+    columns = ("verdict", "rules_broken", "goal_achieved", "fault", "terminated_by", "reused")
+    values = (outcomes[name].to_numpy(object, na_value=None) for name in columns)
+    results = dict(zip(outcomes["case_id"].tolist(), zip(*values, strict=True), strict=True))
+    missing = ("missing", (), None, None, None, None)
+
+    names: dict[str, int] = {}
+    rows = []
+    planned = ("case_id", "agent", "scenario", "persona", "variation", "attempt")
+    for case_id, *cell, variation, attempt in zip(*(report.results.coverage[c].tolist() for c in planned), strict=True):
+        state, rules, goal, fault, ended, reused = results.get(case_id, missing)
+        ids = [*rules, GOAL] if goal is False and state != "pass" else rules
+        groups = sorted(broke[cell[1], id_] for id_ in ids if (cell[1], id_) in broke)
+        if state in ("unknown", "missing"):
+            groups.append(causes[cause_of(state, fault, timed_out=ended == "timeout")])
+        numbers = [names.setdefault(name, len(names)) for name in cell]
+        rows.append([case_id, state, *numbers, variation, attempt, groups, [reused] if reused else []])
+    return {"names": list(names), "rows": rows}
+
+
+def conversation_data(conversation: Conversation, brief: str | None = None) -> dict[str, Any]:
+    """What `conversationView` shows. Write it with `json_text.dumps`."""
+    messages: list[dict[str, Any]] = [
+        {
+            "role": message.role,
+            "turn": message.turn,
+            "text": message.content,
+            "name": message.name,
+            "is_error": message.is_error,
+            "latency_ms": message.latency_ms,
+            "calls": [{"name": call.name, "text": call_text(call)} for call in message.tool_calls],
+        }
+        for message in conversation.messages
+    ]
+    criteria = sorted(requirements(conversation), key=_worst_first)
+    quotes = [(r.place, r.evidence, r.turn, r.status, r.criterion_id) for r in conversation.criteria]
+    quotes.append((conversation.goal_place, conversation.goal_evidence, conversation.goal_turn, "met", GOAL))
+    for place, quote, turn, *label in quotes if messages else []:
+        if place.message is None and quote:
+            place = next(_places_of(quote, turn, conversation.messages), place)
+        if place.message is not None:
+            _mark(messages[place.message], place, label)
+    return {
+        "id": conversation.case_id,
+        "run": conversation.run_id,
+        "agent": None if conversation.agent == SOLE_AGENT else conversation.agent,
+        "state": state_of(conversation),
+        "brief": brief,
+        "messages": messages,
+        "criteria": criteria,
+        **{name: getattr(conversation, name) for name in _AS_STORED},
+    }
+
+
+def _worst_first(result: CriterionResult) -> tuple[int, int]:
+    return _STATUSES.index(result.status), SEVERITIES.index(result.severity or "major")
+
+
+def _mark(message: dict[str, Any], place: Place, label: list[Any]) -> None:
+    part = message if place.call is None else message["calls"][place.call]
+    text, before = part["text"], 0 if place.call is None else len(part["name"]) + 1
+    span = (0, len(text)) if place.start is None or place.end is None else (before + place.start, before + place.end)
+    # JavaScript counts in UTF-16 units.
+    part.setdefault("marks", []).append([*(len(text[:offset].encode("utf-16-le")) // 2 for offset in span), *label])
+
+
+def _places_of(quote: str, turn: int | None, messages: list[Message]) -> Iterator[Place]:
+    """Where a quote may stand, likeliest first. Runs of store format 1 did not record it."""
+    own = [(n, m) for n, m in enumerate(messages) if m.role == "assistant" and turn in (None, m.turn)]
+    calls = [(Place(n, k), call) for n, message in own for k, call in enumerate(message.tool_calls)]
+    opening = " ".join(quote.removesuffix("…").removesuffix("...").split())  # a check's evidence may be cut short
+    for place, call in calls:
+        if len(opening) > len(call.name) and " ".join(call_text(call).split()).startswith(opening):
+            yield place
+    for n, message in own:
+        words = message.content
+        start = words.find(quote)  # an exact match keeps its punctuation, which `locate` trims
+        if span := (start, start + len(quote)) if words.count(quote) == 1 else words and locate(quote, words):
+            yield Place(n, None, *span)
+    for place, call in calls:
+        if turn_of(quote, [Message("assistant", tool_calls=[call])]) is not None:
+            yield place
