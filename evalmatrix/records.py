@@ -147,6 +147,8 @@ class Conversation(PlannedCase):
     cultural_context: str | None = None
     language: str | None = None
     reward: float | None = None  # as recorded in an imported trial
+    fields: dict[str, Any] | None = None  # a log's other values, such as its channel
+    ground_truth: str | None = None  # what a log gave the judge for this conversation alone
     reused: Literal["carried", "rejudged"] | None = None  # if it was played in an earlier run
     reused_from: str | None = None  # the execution in which it was
     discarded: str | None = None  # why this execution is not a result
@@ -222,6 +224,7 @@ class RunDetails:
     # Of an audit:
     source: str | None = None  # a path or a run id
     digest: str | None = None  # of the conversations at that path
+    tasks: dict[str, str] = field(default_factory=dict)  # and of what was asked in each task that a number names
     # Of a replay:
     replay: ReplayOrigin | None = None
 

@@ -57,9 +57,13 @@ def conversation_text(conversation: Conversation, *, longest: int) -> str:
             findings += [(result.status, _statement(result)), ("quote", result.evidence), ("reason", result.reason)]
     findings += [("overridden", line) for line in override_lines(conversation)]
     findings.append(("ended", conversation.reason))
-    said = [(f"{line.turn} {line.label}", line.text) for line in transcript_lines(conversation.messages)]
-    parts = ("\n".join(_row(label, text, longest) for label, text in part if text) for part in (findings, said))
-    return "\n\n".join(part for part in parts if part)
+    found = "\n".join(_row(label, text, longest) for label, text in findings if text)
+    return "\n\n".join(filter(None, (found, transcript_text(conversation.messages, longest=longest))))
+
+
+def transcript_text(messages: Iterable[Message], *, longest: int) -> str:
+    lines = transcript_lines(messages)
+    return "\n".join(_row(f"{line.turn} {line.label}", line.text, longest) for line in lines if line.text)
 
 
 def _statement(result: CriterionResult) -> str:

@@ -12,7 +12,7 @@ from evalmatrix.store.snapshot import MATRIX_ORDER
 FORMATS = {"csv": "FORMAT csv, HEADER, FORCE_QUOTE *", "parquet": "FORMAT parquet", "jsonl": "FORMAT json"}
 # Each relation's columns that can hold or quote what was said. A run's settings hold its scripts.
 TEXT_COLUMNS = {
-    "conversations": ["reason", "goal_evidence", "goal_override_note"],
+    "conversations": ["reason", "goal_evidence", "goal_override_note", "fields", "ground_truth"],
     "criteria": ["evidence", "reason", "override_note"],
     "messages": ["content", "tool_calls", "tool_call_id"],
     "audits": ["reply", "error"],

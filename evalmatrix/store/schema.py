@@ -69,6 +69,8 @@ MIGRATIONS = [
     ALTER TABLE executions ADD COLUMN overridden_from VARCHAR;
     ALTER TABLE executions ADD COLUMN goal_overridden_from VARCHAR;
     ALTER TABLE executions ADD COLUMN goal_override_note VARCHAR;
+    ALTER TABLE executions ADD COLUMN fields JSON;
+    ALTER TABLE executions ADD COLUMN ground_truth VARCHAR;
     -- Last: DuckDB cannot commit an update to a table that was altered after it.
     UPDATE executions SET overloaded = starts_with(reason, 'the agent was overloaded');
     UPDATE run_log SET details = json_merge_patch(details, '{"stopped_by": "budget"}')
