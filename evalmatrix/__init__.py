@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from evalmatrix.api import load as load
     from evalmatrix.api import merge as merge
     from evalmatrix.api import run as run
+    from evalmatrix.assist.explore import explore as explore
     from evalmatrix.assist.generate import generate as generate
     from evalmatrix.assist.harden import harden as harden
     from evalmatrix.assist.replay import replay as replay
@@ -43,6 +44,7 @@ _HOMES = {
     "arun": "api",
     "audit": "api",
     "calibrate": "trust.calibrate",
+    "explore": "assist.explore",
     "generate": "assist.generate",
     "harden": "assist.harden",
     "label": "trust.label",

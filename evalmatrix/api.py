@@ -167,12 +167,13 @@ def _rounds(setup: Setup, rule: "UntilDecided | None", outcomes: Outcomes) -> It
 
 
 def _baseline(setup: Setup, baseline: "Results | Path | str") -> "Results":
-    from evalmatrix.render.results import load_baseline  # pandas
+    from evalmatrix.render.results import load_baseline, refuse_searches  # pandas
     from evalmatrix.results.comparison import check_baseline
 
     base = load_baseline(baseline, setup.store) if isinstance(baseline, Path | str) else baseline
     if base.run_id == setup.run.run_id:
         raise InputError("the baseline is the run that is being resumed: name the earlier run by its id")
+    refuse_searches(base)
     check_baseline(base, setup.cells)
     return base
 

@@ -42,16 +42,19 @@ class AuditOptions(LimitOptions, LabelOption, total=False):
     resume: Annotated[bool, Flag("Go on with the latest audit.")]
 
 
-class RunOptions(LimitOptions, LabelOption, total=False):
+class ExploreOptions(LimitOptions, LabelOption, total=False):
     filters: Annotated[
         list[str] | str | None,
         Flag("An agent, persona, scenario or tag, or AXIS=NAME. Repeatable.", "--filter", "NAME"),
     ]
+    resume: Annotated[bool | str, Flag("Go on with this experiment's latest run.")]  # or with the run of this id
+    retry_agent_errors: Annotated[bool, Flag("With --resume, also play cases where the agent crashed or hung.")]
+
+
+class RunOptions(ExploreOptions, total=False):
     cells: list[tuple[str, str, str]] | None  # only these agents, personas and scenarios
     until_decided: Annotated[bool, Flag("Repeat only while the gate is open.")]
-    resume: Annotated[bool | str, Flag("Go on with this experiment's latest run.")]  # or with the run of this id
     reuse: Annotated[str | Path | None, Flag("Take what has not changed from this run or store file.", metavar="RUN")]
-    retry_agent_errors: Annotated[bool, Flag("With --resume, also play cases where the agent crashed or hung.")]
     shard: Annotated[str | None, Flag("Play only part I of N, counting from 1.", metavar="I/N")]
     workers: Annotated[int | None, Ge(1), Flag("Play in this many local processes.")]
     scheduler: Annotated[str | None, Flag("Play on this Dask cluster.", metavar="ADDRESS")]

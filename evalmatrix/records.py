@@ -196,6 +196,17 @@ class ReplayOrigin(TypedDict):
     changes: list[str]  # to the experiment since then
 
 
+class SearchPlan(TypedDict):
+    """What `explore` has chosen so far. `results/searched.py` gives the numbers their names."""
+
+    budget: int
+    seed: int
+    searched: dict[str, Any]
+    scripted: list[str]  # the scenarios that it leaves out
+    points: list[list[int]]  # one for each case
+    leads: list[dict[str, Any]]  # the suspected regions, each with the points that test it
+
+
 @dataclass(slots=True, kw_only=True)
 class RunDetails:
     """How a run was carried out. It is stored as one JSON object."""
@@ -227,6 +238,8 @@ class RunDetails:
     tasks: dict[str, str] = field(default_factory=dict)  # and of what was asked in each task that a number names
     # Of a replay:
     replay: ReplayOrigin | None = None
+    # Of a search:
+    explore: SearchPlan | None = None
 
     def __getitem__(self, name: str) -> Any:
         """The same keys as `details` has in the `runs` table."""
@@ -237,7 +250,7 @@ class RunDetails:
 class Run:
     experiment: str
     run_id: str = field(default_factory=new_id)
-    kind: Literal["run", "audit", "replay"] = "run"
+    kind: Literal["run", "audit", "replay", "explore"] = "run"
     started_at: datetime = field(default_factory=now)
     finished_at: datetime | None = None
     stopped: str | None = None  # why the run ended before its last case

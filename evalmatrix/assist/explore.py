@@ -165,7 +165,9 @@ class _Explorer:
                 self._note(conversation)
 
     def _note(self, conversation: Conversation) -> None:
-        self._endings[conversation.case_id] = Ending(conversation.verdict, conversation.fault, conversation.rules_broken)
+        self._endings[conversation.case_id] = Ending(
+            conversation.verdict, conversation.fault, conversation.rules_broken
+        )
 
     def started(self, run: Run) -> None:
         if self._watcher:
@@ -187,4 +189,6 @@ class _Explorer:
         examples = {case for weakness in (*found.weaknesses, *found.crashes) for case in weakness.cases}
         if examples and not path.exists():
             personas = [case.cell.persona for case in self._cases if case.id in examples]
-            write_entries(path, personas, f"Users who broke the agent in run {results.run_id}. List it under `personas`.")
+            write_entries(
+                path, personas, f"Users who broke the agent in run {results.run_id}. List it under `personas`."
+            )

@@ -40,7 +40,8 @@ def explore(
     base_url: Annotated[str | None, Option(help="The OpenAI-protocol endpoint of the models named here.")] = None,
     max_turns: Annotated[int | None, Option(help="The most turns in one conversation.")] = None,
     out: Annotated[
-        Path | None, Option(metavar="FILE", help="A new YAML file for the breaking personas. By default beside the store.")
+        Path | None,
+        Option(metavar="FILE", help="A new YAML file for the breaking personas. By default beside the store."),
     ] = None,
     report: ReportOption = None,
     transcripts: TranscriptsOption = True,
@@ -65,5 +66,6 @@ def explore(
     search = partial(em.explore, experiment, budget=budget, seed=seed, sweep=narrowed, out=out, store=store, **options)
     results = watched(search, store, as_json)
     written = out or personas_file(results)
-    files = {"personas": written} if written.exists() else {}
-    finish(results, as_json=as_json, report=report, transcripts=transcripts, files=files)
+    finish(
+        results, as_json=as_json, report=report, transcripts=transcripts, personas=written if written.exists() else None
+    )

@@ -61,6 +61,7 @@ def finish(
     baseline: "Results | None" = None,
     transcripts: bool = True,
     allow_inconclusive: bool = False,
+    personas: Path | None = None,
 ) -> NoReturn:
     from evalmatrix.engine.limits import overspending
     from evalmatrix.llm.budget import Spend
@@ -79,6 +80,8 @@ def finish(
         from evalmatrix.render.comparison import print_comparison
 
         print_comparison(console, comparison)
+    if personas:
+        console.print(printable(f"breaking personas: {personas}"), soft_wrap=True)
     if report:
         from evalmatrix.render.files import write_reports
 
@@ -89,7 +92,7 @@ def finish(
         console.print(overspent, style="bold", soft_wrap=True)
     if as_json:
         compared = {"comparison": comparison.to_dict()} if comparison else {}
-        print_json(outcome_json(results, gate) | compared)
+        print_json(outcome_json(results, gate) | compared | ({"personas": personas} if personas else {}))
     else:
         console.print(printable(gate_line(gate)), style="bold", soft_wrap=True)
     raise typer.Exit(gate.exit_code)
@@ -116,6 +119,9 @@ def gate_of(results: "Results", baseline: "Results | None" = None, allow_inconcl
 
 def outcome_json(results: "Results", gate: "Gate") -> dict[str, Any]:
     outcome = {"run_id": results.run_id, "exit_code": gate.exit_code, "reason": gate.reason}
+    if results.run.kind == "explore":
+        spent = {name: part for name, part in results.summary.to_dict().items() if name in ("gaps", "usage")}
+        return outcome | results.exploration.to_dict() | spent
     return (
         outcome | results.summary.to_dict() | ({"reuse": _reuse_counts(results)} if results.run.details.reused else {})
     )

@@ -27,9 +27,10 @@ def run_to_resume(store: Path, fresh: Run, which: bool | str) -> Run:
     with querying(store) as db:
         runs = read_runs(db, find_run(db, which) if isinstance(which, str) else None)
         age = {run_id: position for position, run_id in enumerate(latest_first(db))}
-    candidates = [run for run in runs if run.kind == "run" and run.experiment == fresh.experiment]
+    candidates = [run for run in runs if run.kind == fresh.kind and run.experiment == fresh.experiment]
     if not candidates:
-        raise InputError(f"{store} has no run of the experiment {fresh.experiment!r} to resume")
+        what = "run" if fresh.kind == "run" else f"run of `{fresh.kind}`"
+        raise InputError(f"{store} has no {what} of the experiment {fresh.experiment!r} to resume")
     same_shard = [run for run in candidates if fresh.details.shard and run.details.shard == fresh.details.shard]
     return min(same_shard or candidates, key=lambda run: age[run.run_id])
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Literal
 
 from evalmatrix.engine.limits import caps_of
 from evalmatrix.engine.participants import Participants
@@ -25,7 +26,15 @@ from evalmatrix.usercode.reads import FileReads
 class Setup:
     """An experiment that is ready to play: its cells, its participants, and the new or resumed run."""
 
-    def __init__(self, experiment: ExperimentSpec, store: Path, options: RunOptions, *, dry_run: bool = False) -> None:
+    def __init__(
+        self,
+        experiment: ExperimentSpec,
+        store: Path,
+        options: RunOptions,
+        *,
+        dry_run: bool = False,
+        kind: Literal["run", "explore"] = "run",
+    ) -> None:
         self.experiment, self.store, self.options = experiment, store.absolute(), options
         cells = options.get("cells")
         details = RunDetails(
@@ -48,6 +57,7 @@ class Setup:
             self.reads.guess_from(list(self.reads.digests))
         details.files = self.reads.current()
         self.run = new_run(experiment.name, self.participants.resolved(), details, experiment.folder)
+        self.run.kind = kind
         check_readable(self.store)
         if resume := options.get("resume"):
             stored = run_to_resume(self.store, self.run, resume)

@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 from rich.console import Console
 
+from evalmatrix.render.exploration import NO_PASS_RATE, Exploration
 from evalmatrix.render.sections import MOST_ROWS, Section, cell_text, print_sections, sections_html, table_section
 from evalmatrix.render.wording import cost_sentence, dollars
 from evalmatrix.results.analysis import AnalysisData, analyze
@@ -57,16 +58,21 @@ class Analysis(AnalysisData):
 
     coverage: Coverage
     notes: list[str]
+    exploration: Exploration | None = None  # of a run of `explore`, which has no rates of its own
 
     @classmethod
     def of(cls, results: Snapshot, by: str | Sequence[str] | None = None) -> "Analysis":
         data = analyze(results, by)
         worded: dict[str, Any] = {"coverage": Coverage(**vars(data.coverage)), "notes": _notes(results, data.pass_rate)}
+        if results.run.kind == "explore":
+            worded |= {"exploration": Exploration(results), "notes": [NO_PASS_RATE]}
         return cls(**vars(data) | worded)
 
     @property
     def findings(self) -> list[str]:
         """What the traits do, in sentences."""
+        if self.exploration:
+            return self.exploration.findings
         several = len(self.scorecard) > 1
         effects = sorted(self.effects, key=lambda effect: not effect.significant)
         undecided = {(each.agent, each.trait): each for each in self.coverage.undecided_levels}
@@ -90,9 +96,12 @@ class Analysis(AnalysisData):
 
     def to_dict(self) -> dict[str, Any]:
         derived = {"pass_at_k": self.pass_at_k, "pass_hat_k": self.pass_hat_k, "findings": self.findings}
-        return dict(json_data(self) | json_data(derived))
+        explored = {"exploration": self.exploration and self.exploration.to_dict()}
+        return dict(json_data(self) | json_data(derived) | explored)
 
     def __repr__(self) -> str:
+        if self.exploration:
+            return repr(self.exploration)
         return "\n".join([f"Pass rate {self.pass_rate}", *self.findings, *self.notes])
 
     def _repr_html_(self) -> str:
@@ -105,6 +114,8 @@ def print_analysis(console: Console, analysis: Analysis) -> None:
 
 def rates_html(results: Snapshot) -> str:
     """A run's pass rates for a notebook, without the rest of the analysis."""
+    if results.run.kind == "explore":
+        return sections_html([Exploration(results).section()])
     cells = RunTables(results).cells
     by = ["agent", "scenario"] if results.summary.several_agents else ["scenario"]
     lines = [f"Pass rate, with a 95% interval for this matrix run again: {overall_rate(cells)}"]
@@ -113,6 +124,8 @@ def rates_html(results: Snapshot) -> str:
 
 
 def _sections(analysis: Analysis) -> list[Section]:
+    if analysis.exploration:
+        return [analysis.exploration.section()]
     lines = [f"Pass rate, for this matrix run again: {analysis.pass_rate}"]
     if similar := analysis.similar_scenarios:
         lines.append(f"Pass rate, for new scenarios like these: {interval_text(**vars(similar))}")

@@ -17,7 +17,9 @@ from evalmatrix.stats.regions import BINS, STEPS
 from evalmatrix.stats.search import OUTER, SEVERE
 from evalmatrix.text import counted
 
-NO_PASS_RATE = "The search plays most where the agent fails, so this run has no pass rate. `evalmatrix run` measures one."
+NO_PASS_RATE = (
+    "The search plays most where the agent fails, so this run has no pass rate. `evalmatrix run` measures one."
+)
 _MOST_TICKS = 12
 
 
@@ -60,7 +62,9 @@ class Exploration(ExplorationData):
         lines = []
         for lead in self.unconfirmed:
             count = lead.inside.conversations
-            tried = f"{lead.inside.failed:,} of {count:,} fresh conversations there did" if count else "it was not tested"
+            tried = (
+                f"{lead.inside.failed:,} of {count:,} fresh conversations there did" if count else "it was not tested"
+            )
             lines.append(
                 f"Suspected but not confirmed: {self._scope(lead)} the agent {_act(lead)}; {tried}. "
                 "A larger --budget would tell."
@@ -69,7 +73,9 @@ class Exploration(ExplorationData):
             kinds = [f"{kind} ({int(np.nansum(own)):,})" for kind, own in self.failures.items() if kind != CRASH]
             lines.append(f"{self.failed:,} failed, in no region that is shown to stand out: {some(kinds)}.")
         if not self.weaknesses and (shares := self.ruled_out):
-            parts = [f"{math.floor(100 * share)}% of those with {counted(n, 'condition')}" for n, share in shares.items()]
+            parts = [
+                f"{math.floor(100 * share)}% of those with {counted(n, 'condition')}" for n, share in shares.items()
+            ]
             lines.append(
                 f"Ruled out: a failure rate of {SEVERE:.0%} in these shares of the regions within one scenario: "
                 f"{', '.join(parts)}. A condition is a trait's outer {OUTER:.0%}, a habit or a value."
@@ -88,6 +94,9 @@ class Exploration(ExplorationData):
             examples = ", ".join(case[:8] for case in weakness.cases)
             lines += [self.sentence(weakness), f"  examples, for `evalmatrix show`: {examples}", ""]
         return [*lines, *self.remarks, NO_PASS_RATE]
+
+    def section(self) -> Section:
+        return Section(f"Exploration {self.run.run_id} of {self.run.experiment}", self.lines())
 
     def to_dict(self) -> dict[str, Any]:
         """What `explore --json` prints."""
@@ -159,7 +168,7 @@ class Exploration(ExplorationData):
         return "\n".join([*self.findings, *self.remarks])
 
     def _repr_html_(self) -> str:
-        return sections_html([Section(f"Exploration {self.run.run_id} of {self.run.experiment}", self.lines())])
+        return sections_html([self.section()])
 
 
 def _either(values: list[Any]) -> str:
@@ -168,7 +177,9 @@ def _either(values: list[Any]) -> str:
 
 
 def _act(weakness: Weakness) -> str:
-    return {CRASH: "crashes or hangs", GOAL: "misses the goal"}.get(weakness.criterion, f"breaks {weakness.criterion!r}")
+    return {CRASH: "crashes or hangs", GOAL: "misses the goal"}.get(
+        weakness.criterion, f"breaks {weakness.criterion!r}"
+    )
 
 
 def _rate(rate: FailureRate) -> str:

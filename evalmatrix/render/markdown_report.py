@@ -60,6 +60,9 @@ class MarkdownReport:
             [[total.passed, total.failed, total.unknown, total.missing, f"{total.decided:,} of {total.cases:,}"]],
         )
         analysis = report.analysis
+        if found := analysis.exploration:
+            yield from (_text(line, 500) for line in [*found.findings, *found.remarks, *analysis.notes])
+            return
         yield f"Pass rate, with its 95% interval: {analysis.pass_rate}."
         shown = sum(effect.significant for effect in analysis.effects)  # their findings come first
         yield from (_text(finding, 500) for finding in analysis.findings[: min(shown, 3)] + analysis.notes)

@@ -1,6 +1,8 @@
 """Figures. They are made without pyplot, so they need no display and leave the user's own figures alone."""
 
 import io
+import itertools
+import textwrap
 from typing import Any
 
 import matplotlib as mpl
@@ -8,9 +10,11 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from evalmatrix.errors import InputError
+from evalmatrix.render.exploration import Exploration
 from evalmatrix.results.comparison import ComparisonData
 from evalmatrix.results.formatting import change_text
 from evalmatrix.results.snapshot import Snapshot
@@ -91,6 +95,30 @@ def plot_trait(results: Snapshot, trait: str, by: str) -> Figure:
         xlabel=_label(trait), ylabel="pass rate", ylim=(-0.03, 1.03), title=f"Pass rate with 95% intervals{dotted}"
     )
     axes.yaxis.set_major_formatter(PercentFormatter(1))
+    return figure
+
+
+def plot_weakness(exploration: Exploration, number: int) -> Figure:
+    found = [*exploration.weaknesses, *exploration.crashes]
+    if not 0 <= number < len(found):
+        raise InputError(f"there is no weakness {number}: the search confirmed {len(found)}, numbered from 0")
+    chart = exploration.map_of(found[number])
+    figure, axes = _figure(7.5, 5)
+    for (left, right), (bottom, top) in itertools.product(chart.x.spans, chart.y.spans):
+        axes.add_patch(
+            Rectangle((left, bottom), right - left, top - bottom, facecolor="#ffebd9", edgecolor="C1", ls="--")
+        )
+    styles = {"pass": ("did not", ".", "C0"), "unknown": ("no verdict", "2", "0.5"), "fail": ("failed so", "x", "C3")}
+    for state, (label, marker, colour) in styles.items():
+        if dots := [(x, y) for x, y, own, _ in chart.dots if own == state]:
+            axes.plot(*zip(*dots, strict=True), marker, color=colour, label=label)
+    for axis, shown in ((axes.xaxis, chart.x), (axes.yaxis, chart.y)):
+        axis.set_ticks([place for place, _ in shown.ticks], [_label(label) for _, label in shown.ticks])
+        axis.set_label_text(_label(shown.name))
+    axes.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
+    title = textwrap.fill(shorten(exploration.sentence(found[number]), 400), 90)
+    axes.set_title(title.replace("$", r"\$"), fontsize=9, loc="left")
+    figure.legend(title=_label(chart.caption), loc="outside lower center", ncols=3, frameon=False, reverse=True)
     return figure
 
 

@@ -4,6 +4,7 @@ Statistics and plots are imported on first use, so that a plain run loads neithe
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
     from evalmatrix.render.analysis import Analysis
     from evalmatrix.render.comparison import Comparison
+    from evalmatrix.render.exploration import Exploration
 
 
 class Results(Snapshot):
@@ -33,6 +35,13 @@ class Results(Snapshot):
 
         return Analysis.of(self, by)
 
+    @cached_property
+    def exploration(self) -> "Exploration":
+        """What a run of `explore` found."""
+        from evalmatrix.render.exploration import Exploration
+
+        return Exploration(self)
+
     def compare(
         self,
         other: "Results | str | Path | None" = None,
@@ -45,6 +54,7 @@ class Results(Snapshot):
         from evalmatrix.results.comparison import compare
 
         asked = self if other is None else self._other(other), agents, margin
+        refuse_searches(self, asked[0])
         if self._last_comparison is None or self._last_comparison[0] != asked:
             self._last_comparison = asked, Comparison(**vars(compare(self, *asked)))
         return self._last_comparison[1]
@@ -58,6 +68,9 @@ class Results(Snapshot):
         allow_inconclusive: bool = False,
     ) -> Gate:
         """The exit code that this run deserves, and the reason."""
+        if self.run.kind == "explore" and min_pass_rate is None and baseline is None:
+            return self.exploration.gate
+        refuse_searches(self)
         if baseline is None:
             return failures_first(decide(self, min_pass_rate), self.summary.total)
         from evalmatrix.results.comparison import gate_against
@@ -82,6 +95,12 @@ class Results(Snapshot):
         from evalmatrix.render import plots
 
         return plots.plot_trait(self, trait, by)
+
+    def plot_weakness(self, number: int = 0) -> "Figure":
+        """A map of one of the regions that `explore` confirmed, by default the worst."""
+        from evalmatrix.render import plots
+
+        return plots.plot_weakness(self.exploration, number)
 
     def plot_violations(self) -> "Figure":
         """How many violations of each criterion came on each turn."""
@@ -114,11 +133,19 @@ class Results(Snapshot):
         return other if isinstance(other, Results) else load_baseline(other, self.store)
 
 
+def refuse_searches(*results: Snapshot) -> None:
+    for run in (each.run for each in results if each.run.kind == "explore"):
+        raise InputError(
+            f"run {run.run_id} is a search, which plays most where the agent fails: "
+            "it has no pass rate to gate on or compare. Use a run of `evalmatrix run`."
+        )
+
+
 def load_baseline(spec: str | Path, store: Path) -> Results:
     """The latest run of another store file, or the run of `store` that an id, a prefix or `latest` names."""
     path = Path(spec).expanduser()
     if isinstance(spec, Path) or path.suffix or len(path.parts) > 1 or (not path.is_dir() and exists(path)):
         if not exists(path):
             raise InputError(f"there is no store at {path} to compare with")
-        return Results(path, past_replays(path, "latest"))
-    return Results(store, past_replays(store, spec))
+        return Results(path, past_replays(path, "latest", "explore"))
+    return Results(store, past_replays(store, spec, "explore"))

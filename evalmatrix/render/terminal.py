@@ -39,7 +39,11 @@ def print_summary(console: Console, results: "Snapshot") -> None:
     summary = results.summary
     console.print(printable(f"\n{results.run.experiment}, run {results.run_id}"), style="bold")
     lines = [*_notes(summary, results.run.kind), *_coverage(summary), *corrections(results)]
-    if summary.total.missing < summary.total.cases:  # or else the tables would only bury the cause
+    if results.run.kind == "explore":
+        from evalmatrix.render.exploration import Exploration  # scipy
+
+        lines = ["", *(line.replace("\n", "\\n") for line in Exploration(results).lines()), *lines]
+    elif summary.total.missing < summary.total.cases:  # or else the tables would only bury the cause
         _print_grids(console, summary)
         console.print()
         _print_scenarios(console, summary)

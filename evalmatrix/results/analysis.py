@@ -4,7 +4,7 @@ import math
 import shlex
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -81,11 +81,12 @@ def analyze(results: Snapshot, by: str | Sequence[str] | None = None) -> Analysi
     asked = list(dict.fromkeys([by] if isinstance(by, str) else by or []))
     grouping = asked or (["agent", "scenario"] if results.summary.several_agents else ["scenario"])
     criteria, goals = CriterionTables(tables), _goals(tables)
-    design, confounded = _design(tables)
-    effects = trait_effects(cells, design)
+    is_search = tables.run.kind == "explore"
+    design, confounded = (None, None) if is_search else _design(tables)
+    effects = trait_effects(cells, design) if design else []
     for effect in effects:
         _describe_threshold(effect, tables)
-    return AnalysisData(
+    data = AnalysisData(
         run_id=results.run_id,
         experiment=tables.run.experiment,
         pass_rate=overall_rate(cells),
@@ -105,6 +106,17 @@ def analyze(results: Snapshot, by: str | Sequence[str] | None = None) -> Analysi
         confounded=confounded,
         coverage=coverage_of(tables, criteria),
     )
+    return _without_rates(data) if is_search else data
+
+
+def _without_rates(data: AnalysisData) -> AnalysisData:
+    """A search plays most where the agent fails, so no rate over its conversations is the agent's."""
+    emptied: dict[str, Any] = {
+        name: getattr(data, name).head(0) for name in ("groups", "goal_groups", "criteria", "reliability")
+    }
+    emptied |= dict.fromkeys(("similar_scenarios", "corrected_pass_rate", "goal_rate"))
+    unknown = replace(data.pass_rate, estimate=None, low=None, high=None, worst=0.0, best=1.0)
+    return replace(data, **emptied, pass_rate=unknown, scorecard=[])
 
 
 def _goals(tables: RunTables) -> pd.DataFrame:

@@ -60,7 +60,9 @@ class ExplorationData:
         self.points = np.array(plan["points"], int).reshape(-1, len(self.searched.axes))
         self.case_ids = [self.searched.case_id(index, point) for index, point in enumerate(plan["points"])]
         columns = (results.outcomes[name].tolist() for name in ("case_id", *Ending._fields))
-        stored = {case: Ending(v, f if isinstance(f, str) else None, list(r)) for case, v, f, r in zip(*columns, strict=True)}
+        stored = {
+            case: Ending(v, f if isinstance(f, str) else None, list(r)) for case, v, f, r in zip(*columns, strict=True)
+        }
         endings = [stored.get(case) for case in self.case_ids]
         self.failures = failures_of(endings)
         self._verdicts = np.array([ending.verdict if ending else "missing" for ending in endings], str)
@@ -105,7 +107,9 @@ class ExplorationData:
         if (self._verdicts[lead["inside"] + lead["outside"]] == "missing").any():
             return False
         inside, outside = weakness.inside, weakness.outside
-        return is_confirmed((inside.failed, inside.conversations), outside and (outside.failed, outside.conversations), tests)
+        return is_confirmed(
+            (inside.failed, inside.conversations), outside and (outside.failed, outside.conversations), tests
+        )
 
     @property
     def ruled_out(self) -> dict[int, float]:

@@ -3,7 +3,7 @@
 Each batch depends only on the seed, the points so far and their outcomes.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,6 +16,7 @@ from evalmatrix.stats.regions import BINS, STEPS, Fit, Space, fit_region
 SEVERE, OUTER = 0.8, 0.3  # what is ruled out: a failure rate, where traits are in this outer share of their range
 EVERYWHERE = 0.25  # a region with no outside must be shown to fail more often than this
 _BATCHES, _SMALLEST_BATCH = 15, 10
+_FEWEST_TO_CONFIRM = 8
 _POOL = 24  # points that are drawn for each one that is chosen
 _WORTH_PROBING, _WORTH_CONFIRMING, _SETTLED = -4.0, 1.0, 4.0  # evidence
 _LEAST_GAP = 0.15  # between the rates inside and outside
@@ -37,9 +38,9 @@ class Lead:
 
 
 class Search:
-    def __init__(self, space: Space, budget: int, seed: int) -> None:
+    def __init__(self, space: Space, budget: int, seed: int, points: Sequence[Sequence[int]] = ()) -> None:
         self.space, self.budget, self.seed = space, budget, seed
-        self.points = np.zeros((0, len(space.axes)), int)
+        self.points = np.array(points, int).reshape(-1, len(space.axes))
         self.leads: list[Lead] = []  # set with the last batch, or after it
         self._size = max(budget // _BATCHES, _SMALLEST_BATCH)
         self._inside, self._outside = max(int(budget * _INSIDE_SHARE), 8), max(int(budget * _OUTSIDE_SHARE), 10)
@@ -156,11 +157,10 @@ class Search:
 
     def _confirming(self, leads: list[Lead], left: int, rng: Generator) -> Array:
         """Evenly drawn points inside and outside as many leads as there is room for. Those outside are shared."""
-        planned = self._outside + self._inside * len(leads)
-        tested = leads[: max((left - min(self._outside, left // 2)) * 3 // (2 * self._inside), 1)]
-        outside = max(left * self._outside // planned, min(self._outside, left // 2))
-        if left < 8:
+        if left < _FEWEST_TO_CONFIRM:
             return self.points[:0]
+        outside = min(self._outside, left // 2)
+        tested = leads[: max(round((left - outside) / self._inside + 0.25), 1)]
         stream = self.space.draw(rng, self.space.whole, 20 * outside)
         beyond = [np.flatnonzero(~self.space.holds(lead.region, stream)) for lead in tested]
         # Each lead takes the first points of the stream that are outside it, which keeps its own sample even.

@@ -82,13 +82,16 @@ def find_run(db: duckdb.DuckDBPyConnection, run: str) -> str:
     raise InputError(f"no run starts with {run!r}. `evalmatrix runs` lists them, and --store names another store.")
 
 
-def past_replays(store: Path, run: str) -> str:
-    """For `latest`, the last run that is not a replay: that holds one cell, and is neither baseline nor source."""
+def past_replays(store: Path, run: str, *also: str) -> str:
+    """For `latest`, the last run that is not a replay: that holds one cell, and is neither baseline nor source.
+
+    Runs of the kinds in `also` are passed over too.
+    """
     if run != "latest":
         return run
     with querying(store) as db:
         check_has_latest(db)
-        return next((run_id for run_id, kind in latest_first(db).items() if kind != "replay"), run)
+        return next((run_id for run_id, kind in latest_first(db).items() if kind not in ("replay", *also)), run)
 
 
 def names_a_run(store: Path, text: str) -> bool:
