@@ -107,9 +107,8 @@ class ExplorationData:
         if (self._verdicts[lead["inside"] + lead["outside"]] == "missing").any():
             return False
         inside, outside = weakness.inside, weakness.outside
-        return is_confirmed(
-            (inside.failed, inside.conversations), outside and (outside.failed, outside.conversations), tests
-        )
+        elsewhere = (outside.failed, outside.conversations) if outside else None
+        return is_confirmed((inside.failed, inside.conversations), elsewhere, tests)
 
     @property
     def ruled_out(self) -> dict[int, float]:

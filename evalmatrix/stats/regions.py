@@ -66,7 +66,7 @@ class Space:
         """An evenly drawn point from each region, or `count` of them from one."""
         regions = regions if count is None else np.tile(regions, (count, 1))
         width = self.cells.shape[1]
-        fitting = regions[:, self.cells + self._starts[:width]].all(axis=2)
+        fitting = np.asarray(regions[:, self.cells + self._starts[:width]].all(axis=2))
         fitting[~fitting.any(axis=1)] = True
         columns = list(self.cells[choose(rng, fitting * self._cell_weights)].T)
         for axis, span in zip(self.axes[width:], self.spans[width:], strict=True):
