@@ -9,6 +9,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from evalmatrix.stats.effects import Design, Effect, trait_effects
 from evalmatrix.stats.paired import pair_cells, paired_test
 from evalmatrix.stats.rates import CELL, rate_of_similar_scenarios, rate_table
 from evalmatrix.stats.sequential import alpha_at, decide_minimums
+from evalmatrix.stats.together import interactions
 
 Random = np.random.Generator
 
@@ -66,10 +68,20 @@ class Simulated:
         return self.table.assign(passed=passed, failed=repeat - passed, cases=repeat)
 
     def effects(self, random: Random) -> list[Effect]:
+        return trait_effects(self.run(random), self.design)
+
+    def findings(self, random: Random) -> list[set[str]]:
+        """The traits that each finding of one run names: one for an effect, two for a pair."""
+        cells = self.run(random)
+        alone = [{effect.trait} for effect in trait_effects(cells, self.design) if effect.significant]
+        return alone + [set(pair.where) for pair in interactions(cells, self.design)]
+
+    @cached_property
+    def design(self) -> Design:
         personas, sweep = {cell.persona.name: cell for cell in self.cells}, self.experiment.sweep
         levels = pd.DataFrame([cell.persona.levels for cell in personas.values()], index=list(personas))
         bases = np.array([int(cell.base_persona) for cell in personas.values()])
-        return trait_effects(self.run(random), Design(levels[list(axes_of(sweep))], bases, "sample" in sweep))
+        return Design(levels[list(axes_of(sweep))], bases, "sample" in sweep)
 
 
 def uneven(rate: float, number: int) -> float:
@@ -119,7 +131,7 @@ def effects(random: Random, draws: int) -> Iterator[Figure]:
         "any of 3 traits in a grid, 324 conversations": Simulated(lambda cell: 0.7, 4, sweep=thirds, repeat=3),
     }
     for name, matrix in flat.items():
-        found = sum(any(effect.significant for effect in matrix.effects(random)) for _ in range(draws))
+        found = sum(bool(matrix.findings(random)) for _ in range(draws))
         yield Figure(f"False effect: {name}", found / draws, most=0.06)
 
     matrix = Simulated(step, 4, sweep=line, repeat=9)
@@ -142,6 +154,26 @@ def effects(random: Random, draws: int) -> Iterator[Figure]:
         name = f"{size} sampled personas, {4 * size * repeat} conversations"
         yield Figure(f"False effect: any of 3 idle traits beside the step, {name}", false / draws, most=0.06)
         yield Figure(f"Step found within 0.1: {name}", near / draws)
+
+
+def pairs(random: Random, draws: int) -> Iterator[Figure]:
+    def step(cell: Cell) -> float:
+        return 0.5 if cell.persona.patience < 0.35 else 0.9
+
+    def corner(cell: Cell) -> float:
+        is_in = cell.persona.patience < 0.3 and cell.persona.politeness > 0.7 and cell.scenario.name == "0"
+        return 0.2 if is_in else 0.98
+
+    grid = dict.fromkeys(("patience", "politeness"), "0:1:0.25")
+    for name, sweep, repeat in (("a grid", grid, 4), ("a sample of 100", {"sample": 100}, 1)):
+        matrix = Simulated(step, 4, sweep=sweep, repeat=repeat)
+        false = sum(any(traits != {"patience"} for traits in matrix.findings(random)) for _ in range(draws))
+        yield Figure(f"False effect or pair beside a step: {name}, 400 conversations", false / draws, most=0.06)
+    matrix = Simulated(corner, 4, sweep=grid, repeat=4)
+    found = sum({"patience", "politeness"} in matrix.findings(random) for _ in range(draws))
+    yield Figure(
+        "A corner of one scenario at 0.2 against 0.98 found as a pair: a grid, 400 conversations", found / draws
+    )
 
 
 def comparisons(random: Random, draws: int) -> Iterator[Figure]:
@@ -211,7 +243,7 @@ def sequential(random: Random, draws: int) -> Iterator[Figure]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (intervals, effects, comparisons, sequential)}
+    parts = {part.__name__: part for part in (intervals, effects, pairs, comparisons, sequential)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
     parser.add_argument("--draws", type=int, default=2000)

@@ -79,3 +79,47 @@ def test_written_personas_give_the_sweep_to_run_and_no_effect():
 def test_written_personas_are_a_sweep_only_if_nothing_else_differs(background, estimates):
     personas = [{"name": "p", "patience": 0.1}, {"name": "q", "patience": 0.9, "background": background}]
     assert [effect.estimate for effect in stored(impatient, personas=personas).analyze().effects] == estimates
+
+
+def crossed(case):
+    return (case.cell.persona.patience < 0.5) == (case.cell.persona.politeness < 0.5)
+
+
+@pytest.mark.parametrize(
+    ("sweep", "repeat"),
+    [({"patience": [0, 1], "politeness": [0, 1]}, 4), ({"sample": 60}, 1)],
+    ids=["grid", "sample"],
+)
+def test_two_traits_that_matter_only_together_are_found(sweep, repeat):
+    analysis = stored(crossed, sweep=sweep, repeat=repeat).analyze()
+    assert not any(effect.significant for effect in analysis.effects)
+    corners = {tuple((name, *side) for name, side in found.where.items()) for found in analysis.interactions}
+    assert corners == {
+        (("patience", "below"), ("politeness", "above")),
+        (("patience", "above"), ("politeness", "below")),
+    }
+    assert all((f.both, f.only_first, f.only_second, f.neither) == (0, 1, 1, 0) for f in analysis.interactions)
+    assert "together the agent passes 0%, against 100% with only the first" in analysis.findings[0]
+    assert any(line.startswith("No effect of patience alone is shown") for line in analysis.findings)
+
+
+def test_a_corner_in_one_scenario_is_one_finding_with_that_scenario():
+    def chance(case):
+        persona = case.cell.persona
+        return not (case.cell.scenario.name == "b" and persona.patience < 0.3 and persona.language == "German")
+
+    sweep = {"patience": "0:1:0.25", "language": ["English", "German", "Welsh"]}
+    (found,) = stored(chance, sweep=sweep, repeat=5).analyze().to_dict()["interactions"]
+    assert found["where"] == {"patience": {"below": 0.375}, "language": {"values": ["German"]}}
+    assert (found["scenarios"], found["both"], found["neither"]) == (["b"], 0, 1)
+
+
+def test_one_trait_or_two_that_add_up_do_not_matter_together():
+    def chance(case):
+        persona = case.cell.persona
+        return impatient(case) if case.cell.agent == "one" else 0.1 + 0.4 * (persona.patience + persona.politeness)
+
+    agents, sweep = {"one": "shop:Old", "sum": "shop:New"}, {"patience": [0, 1], "politeness": [0, 1]}
+    analysis = stored(chance, agents=agents, sweep=sweep, repeat=100).analyze()
+    assert sum(effect.significant for effect in analysis.effects) == 3
+    assert analysis.interactions == []

@@ -18,6 +18,7 @@ from evalmatrix.results.summary import Usage
 from evalmatrix.results.tables import Rate, RunTables, overall_rate
 from evalmatrix.stats.effects import Effect
 from evalmatrix.stats.rates import rate_table
+from evalmatrix.stats.together import Interaction
 from evalmatrix.text import counted, shorten
 
 _MOST_CAUSES = 8
@@ -76,11 +77,12 @@ class Analysis(AnalysisData):
         several = len(self.scorecard) > 1
         effects = sorted(self.effects, key=lambda effect: not effect.significant)
         undecided = {(each.agent, each.trait): each for each in self.coverage.undecided_levels}
-        lines = [
-            (f"Agent {effect.agent}: " if several else "")
-            + _finding(effect, undecided.get((effect.agent, effect.trait)))
-            for effect in effects
-        ]
+        paired = {(each.agent, trait) for each in self.interactions for trait in each.where}
+        said = [(each.agent, _interaction_sentence(each)) for each in self.interactions]
+        for effect in effects:
+            key = effect.agent, effect.trait
+            said.append((effect.agent, _finding(effect, undecided.get(key), key in paired)))
+        lines = [(f"Agent {agent}: " if several else "") + sentence for agent, sentence in said]
         if (effects or self.confounded) and self.coverage.all_scripted:
             return ["Every scenario has a script, and a script ignores traits, so this run says nothing about them."]
         if effects and self.coverage.scripted:
@@ -150,21 +152,35 @@ def _sections(analysis: Analysis) -> list[Section]:
     return [section for section in sections if section.lines or section.rows]
 
 
-def _finding(effect: Effect, undecided: UndecidedLevels | None) -> str:
+def _interaction_sentence(found: Interaction) -> str:
+    first, second = (
+        f"{trait} {' or '.join(map(str, bound))}" if side == "values" else f"{trait} {side} {bound:g}"
+        for trait, condition in found.where.items()
+        for side, bound in condition.items()
+    )
+    scope = f", in {some(found.scenarios)}," if found.scenarios else ""
+    return (
+        f"With {first} and {second} together{scope} the agent passes {percent(found.both)}, against "
+        f"{percent(found.only_first)} with only the first, {percent(found.only_second)} with only the second and "
+        f"{percent(found.neither)} with neither."
+    )
+
+
+def _finding(effect: Effect, undecided: UndecidedLevels | None, paired: bool) -> str:
     if undecided is None:
-        return _effect_sentence(effect)
+        return _effect_sentence(effect, paired)
     levels = some([f"{level:g}" if isinstance(level, float) else level for level in undecided.levels], 8)
     cause = f", mostly with fault {undecided.fault}" if undecided.fault else ""
     share = f"{undecided.unknown:,} of {counted(undecided.played, 'case')}"
     gap = f"At {effect.trait} {levels}, {share} have no verdict{cause}."
     return (
-        f"{_effect_sentence(effect)} {gap}"
+        f"{_effect_sentence(effect, paired)} {gap}"
         if effect.significant
         else f"{gap} Its effect cannot be told until they have."
     )
 
 
-def _effect_sentence(effect: Effect) -> str:
+def _effect_sentence(effect: Effect, paired: bool) -> str:
     trait, threshold = effect.trait, effect.threshold
     if effect.estimate is None or effect.low is None or effect.high is None:
         change = f"The ends of {trait} have too few verdicts to compare."
@@ -174,7 +190,7 @@ def _effect_sentence(effect: Effect) -> str:
     if effect.unknown and effect.worst is not None and effect.best is not None:
         change += f" {effect.unknown:,} unknown could make that {points(effect.worst)} to {points(effect.best)}."
     if not effect.significant:
-        return f"No effect of {trait} is shown. {change}"
+        return f"No effect of {trait}{' alone' * paired} is shown. {change}"
     where = f" It matters in: {some(effect.scenarios)}." if effect.scenarios else ""
     if not threshold:
         return change + where

@@ -26,7 +26,7 @@ _AS_STORED = (
     *("control", "tags", "cost", "audits"),
 )
 # The parts of the analysis that quote no conversation.
-_FIGURES = ("pass_rate", "goal_rate", "pass_at_k", "pass_hat_k", "effects", "findings", "notes")
+_FIGURES = ("pass_rate", "goal_rate", "pass_at_k", "pass_hat_k", "effects", "interactions", "findings", "notes")
 _CRITERION_AS_STORED = (
     *("type", "status", "turn", "evidence", "audited", "audited_through"),
     *("decided_by", "disputed", "untested"),

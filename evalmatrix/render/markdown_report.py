@@ -64,7 +64,7 @@ class MarkdownReport:
             yield from (_text(line, 500) for line in [*found.findings, *found.remarks, *analysis.notes])
             return
         yield f"Pass rate, with its 95% interval: {analysis.pass_rate}."
-        shown = sum(effect.significant for effect in analysis.effects)  # their findings come first
+        shown = len(analysis.interactions) + sum(each.significant for each in analysis.effects)  # these come first
         yield from (_text(finding, 500) for finding in analysis.findings[: min(shown, 3)] + analysis.notes)
 
     def _failures(self) -> Iterator[str]:

@@ -28,6 +28,7 @@ from evalmatrix.stats.agreement import corrected_rate
 from evalmatrix.stats.effects import Design, Effect, trait_effects
 from evalmatrix.stats.intervals import Interval
 from evalmatrix.stats.rates import CELL, COUNTS, pooled, rate_of_similar_scenarios, rate_table, reliability
+from evalmatrix.stats.together import Interaction, interactions
 from evalmatrix.store.analysis import JUDGED_AGAINST_LABELLED, LATENCY_BY_AGENT
 from evalmatrix.usercode.host import host_restored
 
@@ -60,6 +61,7 @@ class AnalysisData:
     scorecard: list[dict[str, Any]]
     cost: dict[str, Any]
     effects: list[Effect]
+    interactions: list[Interaction]
     confounded: Confounding | None
     coverage: CoverageData
 
@@ -103,6 +105,7 @@ def analyze(results: Snapshot, by: str | Sequence[str] | None = None) -> Analysi
         scorecard=_scorecard(tables, criteria, goals),
         cost=_cost(results.summary),
         effects=effects,
+        interactions=interactions(cells, design) if design else [],
         confounded=confounded,
         coverage=coverage_of(tables, criteria),
     )

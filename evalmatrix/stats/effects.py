@@ -13,6 +13,7 @@ from evalmatrix.stats.rates import COUNTS, pooled
 
 # A 5% chance of any false finding, shared between all traits' intervals and all their tests of splits.
 _INTERVALS_ALPHA, _SPLITS_ALPHA = 0.03, 0.02
+PAIRS_ALPHA = 0.01  # which the splits give up to `together.py`, if two or more traits were swept
 _MOST_BANDS = 11
 _BREAK_DEVIANCE = 7.35  # the 95% point of a change point's likelihood ratio (Hansen 2000)
 
@@ -84,7 +85,8 @@ def trait_effects(cells: pd.DataFrame, design: Design) -> list[Effect]:
             if levels.nunique() > 1:
                 has_it = levels.notna().to_numpy()
                 tests.append(_TraitTest(own if has_it.all() else own[has_it], persona[has_it], design, trait))
-    return [test.effect(share=1 / len(tests)) for test in tests]
+    splits_alpha = _SPLITS_ALPHA - PAIRS_ALPHA * ((design.levels.nunique() > 1).sum() > 1)
+    return [test.effect(1 / len(tests), splits_alpha) for test in tests]
 
 
 class _TraitTest:
@@ -102,13 +104,13 @@ class _TraitTest:
         self.verdicts = self.passed + self.failed
         self.levelled = self._levelled(0 * self.scenario)
 
-    def effect(self, share: float) -> Effect:
+    def effect(self, share: float, splits_alpha: float) -> Effect:
         effect = Effect(self.name, self.agent)
         if not self.verdicts.any():
             effect.unknown = int(self.cases.sum())
             return effect
         self._compare_ends(effect, _INTERVALS_ALPHA * share)
-        shown = self._test_splits() <= _SPLITS_ALPHA * share
+        shown = self._test_splits() <= splits_alpha * share
         effect.scenarios = self.scenarios[shown[:-1]].tolist()
         effect.significant |= bool(shown.any())
         if effect.significant and self.ordered:
