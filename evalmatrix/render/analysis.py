@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 from rich.console import Console
 
+from evalmatrix.render.corrections import correction_sentence
 from evalmatrix.render.exploration import NO_PASS_RATE, Exploration
 from evalmatrix.render.sections import MOST_ROWS, Section, cell_text, print_sections, sections_html, table_section
 from evalmatrix.render.wording import cost_sentence, dollars
@@ -132,7 +133,7 @@ def _sections(analysis: Analysis) -> list[Section]:
     if similar := analysis.similar_scenarios:
         lines.append(f"Pass rate, for new scenarios like these: {interval_text(**vars(similar))}")
     if analysis.corrected_pass_rate:
-        lines.append(_correction(analysis.corrected_pass_rate))
+        lines.append(correction_sentence(analysis.corrected_pass_rate))
     if analysis.goal_rate:
         lines.append(f"Goal achieved: {analysis.goal_rate}")
     lines += ["Intervals are 95%. A rate is of the cases that have a verdict.", *analysis.notes]
@@ -211,18 +212,6 @@ def _notes(results: Snapshot, rate: Rate) -> list[str]:
     if results.run.details.until_decided:
         notes.append("This run stopped when its gate was decided. The gate allows for that; these intervals do not.")
     return notes
-
-
-def _correction(found: dict[str, Any]) -> str:
-    text = (
-        f"Pass rate, corrected for the judge's errors: {interval_text(found['estimate'], found['low'], found['high'])}."
-        f" Of {found['labelled']:,} labelled, {found['false_passes']:,} passed wrongly and"
-        f" {found['false_failures']:,} failed wrongly."
-    )
-    if found["open"]:
-        span = f"{percent(found['worst'])} to {percent(found['best'])}"
-        text += f" The labels leave {found['open']:,} without a verdict, and such cases could make it {span}."
-    return text
 
 
 def _rates(title: str, rates: pd.DataFrame, passed: str = "passed", failed: str = "failed") -> Section:

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from evalmatrix.errors import InputError
+from evalmatrix.results.correction import corrected_pass_rate
 from evalmatrix.results.coverage import CoverageData, coverage_of
 from evalmatrix.results.formatting import json_data
 from evalmatrix.results.snapshot import Snapshot
@@ -24,15 +24,12 @@ from evalmatrix.results.tables import (
     overall_rate,
     with_counts,
 )
-from evalmatrix.stats.agreement import corrected_rate
 from evalmatrix.stats.effects import Design, Effect, trait_effects
 from evalmatrix.stats.intervals import Interval
-from evalmatrix.stats.rates import CELL, COUNTS, pooled, rate_of_similar_scenarios, rate_table, reliability
+from evalmatrix.stats.rates import CELL, COUNTS, rate_of_similar_scenarios, rate_table, reliability
 from evalmatrix.stats.together import Interaction, interactions
-from evalmatrix.store.analysis import JUDGED_AGAINST_LABELLED, LATENCY_BY_AGENT
+from evalmatrix.store.analysis import LATENCY_BY_AGENT
 from evalmatrix.usercode.host import host_restored
-
-_VERDICTS = ("pass", "fail", "unknown")
 
 
 @dataclass(frozen=True)
@@ -93,7 +90,7 @@ def analyze(results: Snapshot, by: str | Sequence[str] | None = None) -> Analysi
         experiment=tables.run.experiment,
         pass_rate=overall_rate(cells),
         similar_scenarios=rate_of_similar_scenarios(cells),
-        corrected_pass_rate=_corrected_pass_rate(tables),
+        corrected_pass_rate=corrected_pass_rate(results),
         goal_rate=overall_rate(goals.groupby("cell")[COUNTS].sum()) if len(goals) else None,
         by=grouping,
         groups=grouped_rates(tables, cases, grouping),
@@ -176,23 +173,6 @@ def _describe_threshold(effect: Effect, tables: RunTables) -> None:
         broken = Counter(name for names in cases["rules_broken"][side].tolist() for name in names)
         excess.update({name: sign * count / side.sum() for name, count in broken.items()})
     threshold.criterion = next((name for name, share in excess.most_common(1) if share > 0), None)
-
-
-def _corrected_pass_rate(tables: RunTables) -> dict[str, Any] | None:
-    """The pass rate that a person would have found, estimated from a labelled sample. None without labels.
-
-    A labelled case is `open` if its labels give no verdict, as when a mistaken violation cut it short.
-    """
-    table = np.zeros((2, 3))
-    for judged, labelled, cases in tables.results.query(JUDGED_AGAINST_LABELLED).to_numpy():
-        table[_VERDICTS.index(judged), _VERDICTS.index(labelled)] = cases
-    if not table[:, :2].any():
-        return None
-    cells = tables.cells
-    passed, failed = cells["passed"].to_numpy(), cells["failed"].to_numpy()
-    (rate,), (trials,) = pooled(passed, passed + failed, np.zeros(len(cells), dtype=int), 1)
-    counts = {"labelled": int(table.sum()), "false_passes": int(table[0, 1]), "false_failures": int(table[1, 0])}
-    return corrected_rate(rate, trials, table) | counts | {"open": int(table[:, 2].sum())}
 
 
 def _scorecard(tables: RunTables, criteria: CriterionTables, goals: pd.DataFrame) -> list[dict[str, Any]]:

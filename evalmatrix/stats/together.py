@@ -115,10 +115,11 @@ def _pair(agent: str, units: _Units, first: _Sides, second: _Sides, alpha: float
     found = []
     for i, j in ((int(a), int(b)), (int(a) ^ 1, int(b) ^ 1)):
         if shown[group, i, j]:
-            groups = np.flatnonzero(shown[:-1, i, j]) if group < len(units.scenarios) else np.array([group])
+            overall = group == len(units.scenarios) or shown[:, i, j].all()
+            groups = np.array([len(units.scenarios)]) if overall else np.flatnonzero(shown[:-1, i, j])
             figures = [round(float(each[groups, i, j].mean()), 6) for each in (rates, only_first, only_second, neither)]
             where = {first.name: first.condition(i), second.name: second.condition(j)}
-            scenarios = [units.scenarios[each] for each in groups if each < len(units.scenarios)]
+            scenarios = [] if overall else units.scenarios[groups].tolist()
             found.append(Interaction(agent, where, scenarios, *figures))
     return found
 

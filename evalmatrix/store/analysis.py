@@ -15,9 +15,3 @@ FINDINGS_BY_CRITERION = """
 LATENCY_BY_AGENT = """
     SELECT agent, median(latency_ms) AS p50, quantile_cont(latency_ms, 0.95) AS p95, max(latency_ms) AS max
     FROM messages JOIN conversations USING (case_id) WHERE latency_ms IS NOT NULL AND role != 'user' GROUP BY agent"""
-
-JUDGED_AGAINST_LABELLED = f"""
-    SELECT verdict AS judged, labelled, count(*) AS cases FROM conversations JOIN (
-        SELECT execution_id, arg_max(value ->> '$', recorded_at) AS labelled
-        FROM annotations WHERE kind = '{LABELLED_VERDICT}' GROUP BY ALL) USING (execution_id)
-    WHERE verdict <> 'unknown' GROUP BY ALL"""
