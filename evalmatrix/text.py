@@ -1,5 +1,6 @@
 """Small helpers for text: making it storable, to and from JSON, shortening and counting."""
 
+import hashlib
 import json
 import os
 import re
@@ -10,6 +11,8 @@ import orjson
 
 from evalmatrix import json_text
 from evalmatrix.secrets import clean, scrub
+
+_LONGEST_LEVELS = 36  # characters of a swept persona's name that are shown as they are
 
 
 def storable(text: str) -> str:
@@ -58,3 +61,16 @@ def without_own_folders(text: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def natural(name: str) -> list[tuple[str, float]]:
+    """A sort key that puts task-2 before task-10."""
+    return [(words, float(number or -1)) for words, number in re.findall(r"(\D*)(\d+(?:\.\d+)?)?", name)]
+
+
+def short_name(persona: str) -> str:
+    """A sampled persona as it is shown: `calm#3f2a` in place of a list of levels. It is the same in every run."""
+    base, _, levels = persona.partition("[")
+    if len(levels) <= _LONGEST_LEVELS or not levels.endswith("]") or "=" not in levels:
+        return persona
+    return f"{base}#{hashlib.sha256(storable(levels).encode()).hexdigest()[:4]}"

@@ -113,6 +113,6 @@ def text_in(entry: dict[str, Any], key: str, *, required: bool = True) -> str:
 
 
 def author_of(experiment: ExperimentSpec) -> Model | None:
-    """The experiment's model for writing scenarios and advice. A function under `user` is not a model."""
-    user = experiment.user if experiment.user and experiment.user.function is None else None
-    return experiment.judge_model or user
+    """The experiment's model for writing scenarios and advice. A function or a person under `user` is no model."""
+    user = experiment.user
+    return experiment.judge_model or (user if user and user.function is None and not user.is_human else None)

@@ -7,6 +7,7 @@ from pydantic_core import to_jsonable_python
 
 from evalmatrix.agents.load import load_adapter, visible_tools
 from evalmatrix.agents.turns import Agent
+from evalmatrix.engine.human import HumanUser
 from evalmatrix.errors import InputError
 from evalmatrix.judging.auditor import Auditors
 from evalmatrix.llm.client import Client, Models
@@ -34,7 +35,9 @@ class Participants:
             self._tools = visible_tools(experiment.tools, self.agents.values(), scenarios)
             for adapter in self.agents.values():
                 adapter.connect(self.models, scenarios, experiment.timeout)
-            self._user = self._load_user() if any(not scenario.script for scenario in scenarios) else None
+            needs_user = any(not scenario.script for scenario in scenarios)
+            self.has_human = needs_user and experiment.user is not None and experiment.user.is_human
+            self._user = self._load_user() if needs_user and not self.has_human else None
             self.auditors = Auditors(self.models, experiment.judge_model, scenarios, experiment.redact, self._tools)
         except InputError as error:
             raise InputError(f"{experiment.source}: {error}" if experiment.source else str(error)) from error
@@ -68,6 +71,8 @@ class Participants:
         return self._user if isinstance(self._user, Client) else None
 
     def user(self, persona: Persona, scenario: Scenario, calls: list[Call]) -> User:
+        if self.has_human and not scenario.script:
+            return HumanUser(persona, scenario)
         if scenario.script or self._user is None:
             return ScriptedUser(scenario.script or [])
         if isinstance(self._user, Client):

@@ -48,6 +48,10 @@ class Setup:
         self.scenarios = {cell.scenario.name: cell.scenario for cell in self.cells}
         self.reads = FileReads(experiment.folder, ignored=self.store)
         self.participants = Participants(experiment, list(self.scenarios.values()), need_keys=not dry_run)
+        if self.participants.has_human:
+            if options.get("workers") or options.get("scheduler"):
+                raise InputError("a human user plays one conversation at a time, so there is no use for workers")
+            self.options = options | {"concurrency": 1}
         details.code = {name: code_digest(agent.code()) for name, agent in self.participants.agents.items()}
         details.agents = {name: _agent_digest(experiment, name) for name in experiment.named_agents}
         details.overrides = mask_settings(self.participants.overrides())

@@ -32,3 +32,9 @@ def table_of(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     for row in rows:
         table.add_row(*(cell if isinstance(cell, Text) else Text(printable(str(cell))) for cell in row))
     return table
+
+
+def print_labelled(console: Console, label: str, text: str, style: str) -> None:
+    # Indented, so that no line of the text can pass for a label.
+    body = printable(text).replace("\n", "\n" + " " * (len(label) + 1))
+    console.print(Text.assemble((printable(label), style), " ", body), soft_wrap=True)

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from evalmatrix.spec.strict import Code, Count, Name, Positive, Strict, is_import_name, name_of, problem
 
 HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+HUMAN = "human"  # as the `user`, a person at the keyboard
 LOCAL = "local/"  # before a GGUF file that runs in this process
 
 
@@ -37,6 +38,10 @@ class Model(Strict):
     requests_per_minute: Positive | None = None
     tokens_per_minute: Positive | None = None
     function: Code | None = Field(None, description="A function from messages to text, in place of a provider")
+
+    @property
+    def is_human(self) -> bool:
+        return self.name == HUMAN and self.base_url is None and self.function is None
 
     @model_validator(mode="after")
     def _check_route(self) -> Self:
