@@ -185,5 +185,5 @@ def test_the_refund_example_shows_the_offending_call(visit, cli):
     assert cli("run", ".", "--report", "out").returncode == 1
     page = visit(Path("out/report.html"))
     page.locator("#failures blockquote").first.click()
-    expect(page.locator(".tool mark.broken")).to_contain_text("issue_refund {")
+    expect(page.locator(".tool:has(mark.broken)")).to_contain_text("issue_refund {")
     expect(page.locator("[data-turn='1'] .audit")).to_contain_text("Exact checks")

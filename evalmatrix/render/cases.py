@@ -54,10 +54,14 @@ def label_of(conversation: Conversation) -> str:
 
 def requirements(conversation: Conversation) -> list[CriterionResult]:
     """All that the verdict rests on: the criteria, and the goal where a pass needs it."""
-    if not conversation.execution_id or (conversation.criteria and not conversation.control):
+    deciding = any(result.severity != "minor" for result in conversation.criteria)
+    if not conversation.execution_id or (deciding and not conversation.control):
+        return conversation.criteria
+    if conversation.verdict == "pass" and conversation.goal_achieved is None:  # it has no goal
         return conversation.criteria
     goal = CriterionResult(GOAL, GOAL, GOAL_DESCRIPTION, "judge", _GOAL_STATUS[conversation.goal_achieved])
     goal.turn, goal.evidence = conversation.goal_turn, conversation.goal_evidence
+    goal.overridden_from, goal.override_note = conversation.goal_overridden_from, conversation.goal_override_note
     return [*conversation.criteria, goal]
 
 
@@ -77,13 +81,15 @@ def why_stopped(results: "Snapshot", *, transcripts: bool) -> str | None:
 
 
 def _without_text(conversation: Conversation) -> Conversation:
-    """Reasons and errors go too: a judge, a check or an exception can repeat what was said."""
+    """Reasons, notes and errors go too: a judge, a check, a reviewer or an exception can repeat what was said."""
     return replace(
         conversation,
         reason=f"{cause_of_case(conversation)}." if conversation.fault else _ENDINGS[conversation.ending],
         goal_evidence=None,
+        goal_override_note=None,
+        score_reasons=None,
         messages=[],
-        criteria=[replace(result, evidence=None, reason=None) for result in conversation.criteria],
+        criteria=[replace(result, evidence=None, reason=None, override_note=None) for result in conversation.criteria],
         audits=[replace(audit, reply=None, error=audit.error and LEFT_OUT) for audit in conversation.audits],
         calls=[replace(call, error=call.error and LEFT_OUT) for call in conversation.calls],
     )

@@ -16,6 +16,7 @@ import jinja2
 from evalmatrix import json_text
 from evalmatrix.records import Conversation
 from evalmatrix.render.cases import broken, every_case, state_of
+from evalmatrix.render.corrections import corrections
 from evalmatrix.render.curves import curves_of
 from evalmatrix.render.page_data import cases_data, conversation_data, run_data
 from evalmatrix.render.report import Report
@@ -57,6 +58,7 @@ def _page(
     script = "\n".join([*map(page_file, _RUN_SCRIPTS), *scripts])
     return _template().generate(
         report=report,
+        corrections=corrections(report.results),
         curves=curves_of(report.results, report.analysis.effects),
         index=_embeddable(json_text.dumps(run_data(report))),
         served=served,

@@ -10,15 +10,17 @@ from evalmatrix.records import SEVERITIES, Conversation, CriterionResult, Place
 from evalmatrix.render.cases import requirements, state_of
 from evalmatrix.render.report import Report
 from evalmatrix.render.transcript import call_text
+from evalmatrix.results.frames import rows_of
 from evalmatrix.results.summary import cause_of
 from evalmatrix.spec.criterion import GOAL
 from evalmatrix.spec.experiment import SOLE_AGENT
+from evalmatrix.store.counts import UNTESTED_PASSES
 
 _MOST_CELLS = 5_000  # with more, the heatmap is drawn once the cases have loaded
 _STATUSES = ("broken", "unknown", "met")
 _AS_STORED = (
     *("scenario", "persona", "variation", "attempt", "turns", "traits", "reason", "audits"),
-    *("goal_achieved", "cost", "reused", "scores", "score_reasons"),
+    *("goal_achieved", "cost", "reused", "overridden_from", "scores", "score_reasons"),
 )
 
 
@@ -45,24 +47,38 @@ def cases_data(report: Report) -> dict[str, Any]:
         for cell in failure.cells
     }
     causes = {group.cause: report.group_number(group) for group in report.summary.no_verdict}
-    outcomes = report.results.outcomes
-    columns = ("verdict", "rules_broken", "goal_achieved", "fault", "terminated_by", "reused")
-    values = (outcomes[name].to_numpy(object, na_value=None) for name in columns)
-    results = dict(zip(outcomes["case_id"].tolist(), zip(*values, strict=True), strict=True))
-    missing = ("missing", (), None, None, None, None)
+    columns = ["case_id", "verdict", "rules_broken", "goal_achieved", "fault", "terminated_by"]
+    results = {row["case_id"]: row for row in rows_of(report.results.outcomes[columns])}
+    missing: dict[str, Any] = dict.fromkeys(columns) | {"verdict": "missing", "rules_broken": []}
+    notes = _notes(report)
 
     names: dict[str, int] = {}
     rows = []
     planned = ("case_id", "agent", "scenario", "persona", "variation", "attempt")
     for case_id, *cell, variation, attempt in zip(*(report.results.coverage[c].tolist() for c in planned), strict=True):
-        state, rules, goal, fault, ended, reused = results.get(case_id, missing)
-        ids = [*rules, GOAL] if goal is False and state != "pass" else rules
+        result = results.get(case_id, missing)
+        state, rules = result["verdict"], result["rules_broken"]
+        ids = [*rules, GOAL] if result["goal_achieved"] is False and state != "pass" else rules
         groups = sorted(broke[cell[1], id_] for id_ in ids if (cell[1], id_) in broke)
         if state in ("unknown", "missing"):
-            groups.append(causes[cause_of(state, fault, timed_out=ended == "timeout")])
+            groups.append(causes[cause_of(state, result["fault"], timed_out=result["terminated_by"] == "timeout")])
         numbers = [names.setdefault(name, len(names)) for name in cell]
-        rows.append([case_id, state, *numbers, variation, attempt, groups, [reused] if reused else []])
+        rows.append([case_id, state, *numbers, variation, attempt, groups, notes.get(case_id, [])])
     return {"names": list(names), "rows": rows}
+
+
+def _notes(report: Report) -> dict[str, list[str]]:
+    """By case: what a reader should know before believing its verdict."""
+    outcomes = report.results.outcomes
+    marked = {how: outcomes["case_id"][outcomes["reused"].isin([how])] for how in ("carried", "rejudged")}
+    marked["overridden"] = outcomes["case_id"][outcomes["overridden_from"].notna()]
+    if report.summary.untested:
+        marked["untested"] = report.results.query(UNTESTED_PASSES)["case_id"]
+    notes: dict[str, list[str]] = {}
+    for note, case_ids in marked.items():
+        for case_id in case_ids.tolist():
+            notes.setdefault(case_id, []).append(note)
+    return notes
 
 
 def conversation_data(conversation: Conversation, brief: str | None = None) -> dict[str, Any]:

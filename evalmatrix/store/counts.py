@@ -84,4 +84,8 @@ UNTESTED = """
     SELECT criterion_id, count(*) FILTER (untested) AS vacuous, count(*) FROM criteria WHERE status = 'met'
     GROUP BY criterion_id HAVING vacuous > 0 ORDER BY vacuous DESC, criterion_id"""
 
+UNTESTED_PASSES = """
+    SELECT case_id FROM conversations
+    WHERE verdict = 'pass' AND execution_id IN (SELECT execution_id FROM criteria WHERE untested AND status = 'met')"""
+
 PASSES_WITH_REASON = "SELECT count(*) FROM conversations WHERE verdict = 'pass' AND ends_with(reason, ?)"

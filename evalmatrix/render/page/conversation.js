@@ -4,7 +4,7 @@ const SPEAKERS = { user: "User", assistant: "Agent", system: "System" };
 const PURPOSES = { check: "Exact checks", score: "Scores", audit: "Audit", retry: "Audit, asked again", confirm: "Confirming vote" };
 const DOUBTS = { alleged: "one vote alleged a violation", unquoted: "a violation was alleged with no usable quote" };
 const RULES = { must_happen: "Must happen: ", must_not_happen: "Must not happen: ", must_hold: "Must hold: " };
-const NOTES = { carried: "Carried over", rejudged: "Judged again", untested: "Untested" };
+const NOTES = { carried: "Carried over", rejudged: "Judged again", overridden: "Overridden", untested: "Untested" };
 const FOLD_FROM = 600; // characters of a tool result or a system prompt
 const INDENT_FROM = 80; // characters of JSON
 
@@ -108,7 +108,7 @@ function turnView(turn, record, query) {
   return el(violated ? "section.turn.violated" : "section.turn", { "data-turn": turn },
     el("h3", null, turn ? `Turn ${turn}` : "Before the first turn", latency !== undefined && el("span", null, `${number(Math.round(latency))} ms`)),
     messages.map((message) => messageView(message, query)),
-    settled.map((result) => el("div.settled", null, statusView(result), ruleView(result), severityView(result))),
+    settled.map((result) => el("div.settled", null, statusView(result), ruleView(result), severityView(result), result.overridden_from && [" ", noteView("overridden")])),
     record.audits.filter((audit) => audit.turn === turn).map(auditView));
 }
 
@@ -126,7 +126,8 @@ function criterionView(result) {
     el("div", null,
       el("div", null, ruleView(result), " ", el("code", null, result.criterion_id), severityView(result)),
       el("small", null, notes.filter(Boolean).join(" · "), result.turn !== null && [" · ", el("button.link", { click: jump }, `turn ${result.turn}`)]),
-      result.status !== "met" && [
+      result.overridden_from && el("p.reason.override", null, noteView("overridden"), `It was ${result.overridden_from}. `, result.override_note),
+      (result.status !== "met" || result.overridden_from) && [
         result.evidence && el(`blockquote.${result.status}`, null, result.evidence),
         result.reason && el("p.reason", null, result.reason),
       ]));
@@ -155,6 +156,7 @@ function conversationView(record, query = "") {
     el("header", null,
       el("p.muted", null, facts.filter(Boolean).join(" · "), " · ", el("code", null, record.id)),
       record.reused && el("p.muted", null, noteView(record.reused), " It was played in an earlier run."),
+      record.overridden_from && el("p", null, noteView("overridden"), ` Before a reviewer's changes: ${STATES[record.overridden_from].toLowerCase()}.`),
       el("p.reason", null, record.reason),
       el("p.traits", null, Object.entries(record.traits).map(([name, level]) => figureView(name, level))),
       Object.entries(record.scores ?? {}).map(score)),

@@ -85,6 +85,7 @@ function moveInMatrix(event) {
 }
 
 async function drawMatrix() {
+  if (!$("matrix")) return;
   const cells = await allCells();
   const names = Object.fromEntries(AXES.map((axis) => [axis, distinct(cells.map((cell) => cell[axis]))]));
   const personas = worstNames(cells, "persona", names.persona, matrix.rows);
