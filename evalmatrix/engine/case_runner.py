@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 
+from evalmatrix.agents.trace_context import traced_execution
 from evalmatrix.engine.conversation import Execution
 from evalmatrix.engine.participants import Participants
 from evalmatrix.engine.replays import Answered, Replays
@@ -17,6 +18,8 @@ _LEAST_PATIENCE, _POLLING = 5.0, 0.02  # seconds, in waiting for a turn that tim
 
 
 class CaseRunner:
+    traced = False  # whether HTTP agents are told which trace a turn belongs to
+
     def __init__(self, participants: Participants, run_id: str, record: Sink, shards: int = 1) -> None:
         self._participants, self._run_id, self._record = participants, run_id, record
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -65,6 +68,7 @@ class CaseRunner:
         """Whether the case starts afresh. If not, this execution is its result."""
         dialogue = Execution(case, self._participants, self._run_id)
         conversation = dialogue.conversation
+        traced_execution.set(conversation.execution_id if self.traced else None)
         try:
             await dialogue.play()
         except BaseException:

@@ -182,7 +182,7 @@ class ClusterRunner(CaseRunner):
         answers, models = Outbox(await Queue(name, client=self._client)), self._participants.models
         self._workers[name] = _Worker(address, answers, self._spawn(answers.keep_sending()))
         caps_cost = models.caps_cost if models.admission else None  # None if calls need no admission
-        answers.send(None if self._stopping else number, (self._packed, self._run_id, caps_cost))
+        answers.send(None if self._stopping else number, (self._packed, self._run_id, caps_cost, self.traced))
 
     def _claim(self, worker: _Worker, number: int, key: str) -> None:
         """Puts on record that the worker starts the batch, unless it was started before."""

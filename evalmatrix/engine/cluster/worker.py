@@ -152,12 +152,13 @@ class WorkerRun:
             answers.close()
 
     async def _play_batches(self) -> None:
-        packed, run_id, caps_cost = await self._ask("join", self._worker.address)
+        packed, run_id, caps_cost, traced = await self._ask("join", self._worker.address)
         with tempfile.TemporaryDirectory(prefix="evalmatrix-") as scratch, host_restored(), more_open_files():
             participants = await _unpack(packed, Path(scratch))
             if caps_cost is not None:
                 participants.models.use_admission(self, caps_cost=caps_cost)
             runner = _WorkerRunner(participants, run_id, self._tell)
+            runner.traced = traced
             limiters = participants.models.limiters
             playing: set[asyncio.Task[None]] = set()
             async with participants.models, asyncio.TaskGroup() as tasks:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from evalmatrix.errors import InputError
+from evalmatrix.files.traces.spans import list_in, mapping_in
 from evalmatrix.messages import Chat, Message, Speaker, ToolCall, calls_with_results
 from evalmatrix.messages.dialects import is_message
 from evalmatrix.messages.responses import Response, read_response, transcript_of
@@ -187,7 +188,12 @@ def _is_pair(item: Any) -> bool:
 
 def _with_usual_parts(message: Any) -> Any:
     """The GenAI conventions link a result to its call by `id`, and have their own types for files."""
-    if not isinstance(message, dict) or not isinstance(message.get("parts"), list):
+    if not isinstance(message, dict):
+        return message
+    listed = list_in(message.get("content")) if message.get("role") == "tool" else []
+    if listed and all("arguments" in mapping_in(mapping_in(item).get("function")) for item in listed):
+        return {"role": "assistant", "tool_calls": listed}  # the model's calls, under the role of their results
+    if not isinstance(message.get("parts"), list):
         return message
     parts = []
     for part in message["parts"]:

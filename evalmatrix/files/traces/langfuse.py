@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from evalmatrix.errors import InputError
+from evalmatrix.files.traces.otel import refuse_tool_events
 from evalmatrix.files.traces.spans import Kind, Span, list_in, mapping_in, number, pick, scalars, seconds, text_of
 from evalmatrix.messages.values import filled, plain_key, structure_in
 from evalmatrix.text import parsed
@@ -78,6 +79,7 @@ def _trace(trace: dict[str, Any], observations: list[Any]) -> Span:
 def _observation(keys: dict[str, Any], trace: str) -> Span:
     trace = str(keys.get("traceid", trace))
     attributes = mapping_in(mapping_in(keys.get("metadata")).get("attributes"))  # if OpenTelemetry brought it
+    refuse_tool_events(str(keys.get("name")), attributes)
     tool = pick(attributes, "gen_ai.tool.name", "tool.name", "ai.toolCall.name")
     kind = _KINDS.get(str(keys.get("type")), "other")
     if kind == "other":  # older versions of Langfuse have no type for a tool

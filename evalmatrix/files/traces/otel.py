@@ -23,6 +23,7 @@ _KINDS: dict[str, Kind] = {
     **dict.fromkeys(("guardrail", "evaluator", "embedding", "embeddings", "create_agent"), "aside"),
     **dict.fromkeys(("retriever", "retrieval", "reranker"), "aside"),
 }
+_LISTED_KINDS = ("LLM", "TOOL", "AGENT", "CHAIN", "GUARDRAIL", "EVALUATOR", "EMBEDDING", "RETRIEVER", "RERANKER")
 _TOOL_NAMES = ("gen_ai.tool.name", "tool.name", "ai.toolCall.name")
 _ARGUMENTS = (
     *("gen_ai.tool.call.arguments", "gen_ai.tool.arguments", "gen_ai.tool.args", "gen_ai.tool.input"),
@@ -122,6 +123,7 @@ def _add_content(span: Span, attributes: Attributes, listed_kind: Any) -> None:
     if span.kind == "other" and not stated:
         is_model = prompt or completion or "gen_ai.request.model" in attributes
         span.kind = "tool" if pick(attributes, *_TOOL_NAMES) else "model" if is_model else "other"
+    refuse_tool_events(span.name, attributes)
     given, made = pick(attributes, *_INPUTS), pick(attributes, *_OUTPUTS)
     if span.kind == "tool":
         span.name = str(pick(attributes, *_TOOL_NAMES, "traceloop.entity.name") or span.name)
@@ -138,7 +140,10 @@ def _add_content(span: Span, attributes: Attributes, listed_kind: Any) -> None:
         span.input, span.output = given or prompt, made or completion
 
 
-_LISTED_KINDS = ("LLM", "TOOL", "AGENT", "CHAIN", "GUARDRAIL", "EVALUATOR", "EMBEDDING", "RETRIEVER", "RERANKER")
+def refuse_tool_events(name: str, attributes: Attributes) -> None:
+    """Some frameworks write a span for each event, and so several for one call."""
+    if attributes.get("openinference.span.kind") == "AGENT" and (tool := attributes.get("tool.name")):
+        raise InputError(f"`{name}` is an agent's span that names the tool `{tool}`, so its calls cannot be counted")
 
 
 def _add_own(span: Span, attributes: Attributes) -> None:
