@@ -56,6 +56,7 @@ class RunOptions(ExploreOptions, total=False):
     until_decided: Annotated[bool, Flag("Repeat only while the gate is open.")]
     reuse: Annotated[str | Path | None, Flag("Take what has not changed from this run or store file.", metavar="RUN")]
     shard: Annotated[str | None, Flag("Play only part I of N, counting from 1.", metavar="I/N")]
+    otel: Annotated[bool, Flag("Send each case as a trace to OTEL_EXPORTER_OTLP_ENDPOINT.")]
     workers: Annotated[int | None, Ge(1), Flag("Play in this many local processes.")]
     scheduler: Annotated[str | None, Flag("Play on this Dask cluster.", metavar="ADDRESS")]
 
