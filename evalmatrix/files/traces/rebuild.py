@@ -358,15 +358,15 @@ def _with_output(turn: list[Entry], output: list[Entry]) -> list[Entry]:
 
 
 def _twin(entry: Entry, among: Sequence[Entry]) -> Entry | None:
-    """The same words or the same call, told again. Some frameworks drop a call's id, and some reuse it."""
+    """The same words or the same call, told again. Frameworks drop, change and reuse the ids of calls."""
     if isinstance(entry, Words):
         words = (other for other in among if isinstance(other, Words) and other.role == entry.role)
         return next((other for other in words if other.text.strip() == entry.text.strip()), None)
     calls = [other for other in among if isinstance(other, Call)]
     linked = [other for other in calls if entry.id and other.id == entry.id]
-    unlinked = [other for other in calls if other.name == entry.name and not (entry.id and other.id)]
+    named = [other for other in calls if other.name == entry.name]
     arguments = structure_in(entry.arguments) or {}
-    alike = (other for other in linked + unlinked if (structure_in(other.arguments) or {}) == arguments)
+    alike = (other for other in linked + named if (structure_in(other.arguments) or {}) == arguments)
     return next(alike, None) or next(iter(linked), None)
 
 
@@ -375,8 +375,9 @@ def _merge(turn: list[Entry], told: Sequence[Entry], *, adds: bool = True) -> No
     free, position = list(turn), len(turn)
     pairs = []
     for entry in told:
-        pairs.append((entry, twin := _twin(entry, free)))
-        if twin:
+        is_result = isinstance(entry, Call) and entry.name is None
+        pairs.append((entry, twin := _twin(entry, turn if is_result else free)))
+        if twin and not is_result:
             free.remove(twin)
     for entry, twin in reversed(pairs):
         if isinstance(entry, Call) and isinstance(twin, Call):
@@ -406,7 +407,7 @@ def _with_tools(turn: list[Entry], spans: list[Span], given: int = 0) -> list[En
         if same := next((call for call in free if call.name == ran.name and not (call.id and ran.id)), None):
             free.remove(same)
             _add_outcome(same, ran)
-        elif span.kind == "tool" and not (ran.id and _twin(ran, before)):
+        elif span.kind == "tool" and not (ran.id and any(isinstance(e, Call) and e.id == ran.id for e in before)):
             ends_in_words = bool(turn) and isinstance(turn[-1], Words)
             later = (i for i, e in enumerate(turn) if e.time and ran.time and e.time > ran.time and _opens(e))
             turn.insert(next(later, len(turn) - ends_in_words), ran)
