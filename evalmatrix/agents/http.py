@@ -15,6 +15,7 @@ from evalmatrix.agents.http_request import CHAT_ROUTE, FORM, Requests
 from evalmatrix.agents.http_unread import Heard, without_thoughts
 from evalmatrix.agents.reply import salvage
 from evalmatrix.agents.session import Session
+from evalmatrix.agents.trace_context import trace_headers
 from evalmatrix.errors import InputError
 from evalmatrix.llm.client import Models
 from evalmatrix.llm.errors import OVERLOADED_STATUSES, FatalError, ModelError, ServiceError, quota_is_spent, retry_after
@@ -211,6 +212,8 @@ class _HttpConnection(Connection):
     async def _exchange(self, request: HttpRequest, body: Body) -> aiohttp.ClientResponse:
         assert self._client is not None
         options = self._agent.requests.options(request, self._values())
+        turn = sum(message["role"] == "user" for message in self._messages)
+        options["headers"] |= trace_headers(turn if request is self._agent.requests.chat else None)
         origin, proxy = self._agent.requests.origin_of(request), options["proxy"]
         try:
             async with asyncio.timeout(self.caller.timeout), self._client.request(**options) as response:
