@@ -34,7 +34,8 @@ def test_the_starter_finds_its_agents_weakness(cli):
     assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "FAILED: 2 of 20 cases failed")
     assert ["hurried", "FAIL", "FAIL", "pass", "pass", "pass"] in [line.split() for line in done.stdout.splitlines()]
     assert "rules: broken: skips-verification (2)" in done.stdout
-    assert len(done.stderr.splitlines()) == 20
+    *failures, count = done.stderr.splitlines()
+    assert [" fail " in line for line in failures] == [True, True] and count == "[20/20] 18 pass, 2 fail, 0 unknown"
 
     fixed = cli("run", "my shop", "--agent", "shop:CarefulRefundAgent")
     assert (fixed.returncode, "rules: all held" in fixed.stdout) == (0, True)

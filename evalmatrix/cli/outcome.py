@@ -23,12 +23,12 @@ def prints_aside(as_json: bool) -> AbstractContextManager[object]:
     return redirect_stdout(sys.stderr if as_json else sys.stdout)
 
 
-def watched(call: "Callable[..., Results]", store: Path, as_json: bool) -> "Results":
+def watched(call: "Callable[..., Results]", store: Path, as_json: bool, *, watch: bool = False) -> "Results":
     """Calls `run`, `audit` or `replay`, showing progress. A run that stops early is summed up like any other."""
     from evalmatrix.llm.errors import FatalError
     from evalmatrix.render.progress import RunProgress
 
-    with prints_aside(as_json), RunProgress() as progress:
+    with prints_aside(as_json), RunProgress(watch=watch) as progress:
         try:
             return call(watcher=progress)
         except (KeyboardInterrupt, FatalError):

@@ -37,7 +37,7 @@ def run(
     path: Annotated[Path, typer.Argument(help="An experiment file, its folder, or another tool's scenario files.")],
     agent: Annotated[str | None, Option(help="The agent to test: module:attribute, or an OpenAI-protocol URL.")] = None,
     model: Annotated[str | None, Option(help="The model that plays the user and judges.")] = None,
-    user: Annotated[str | None, Option(help="The model or function that plays the user.")] = None,
+    user: Annotated[str | None, Option(help="The model or function that plays the user, or `human`.")] = None,
     judge: Annotated[str | None, Option(help="The model that judges.")] = None,
     base_url: Annotated[str | None, Option(help="The OpenAI-protocol endpoint of the models named here.")] = None,
     repeat: Annotated[int | None, Option(help="Attempts for each cell.")] = None,
@@ -54,6 +54,7 @@ def run(
         bool, Option("--allow-inconclusive", help="Pass if the comparison with the baseline is inconclusive.")
     ] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="List the matrix, and estimate calls, tokens and cost.")] = False,
+    watch: Annotated[bool, Option("--watch", help="Print each message, call and finding as it happens.")] = False,
     report: ReportOption = None,
     transcripts: TranscriptsOption = True,
     store: StoreOption = STORE,
@@ -65,6 +66,7 @@ def run(
 
     Exits 0 if everything passed, 1 if something failed, and 2 if coverage is incomplete or the input is wrong.
     """
+    from evalmatrix.spec.model import HUMAN
     from evalmatrix.spec.sweep import parse_sweep_options
 
     start_logging(log_level)
@@ -73,6 +75,7 @@ def run(
     overrides = {
         "agent": agent,
         **{role: model_option(name, base_url) for role, name in roles.items() if name},
+        **({"user": HUMAN} if user == HUMAN else {}),  # who has no `base_url`
         "repeat": repeat,
         "variations": variations,
         "max_turns": max_turns,
@@ -88,7 +91,7 @@ def run(
         with prints_aside(as_json):
             estimate = em.run(experiment, dry_run=True, store=store, baseline=base, **options)
         finish_dry_run(estimate, as_json=as_json)
-    results = watched(partial(em.run, experiment, store=store, baseline=base, **options), store, as_json)
+    results = watched(partial(em.run, experiment, store=store, baseline=base, **options), store, as_json, watch=watch)
     finish(
         results,
         as_json=as_json,

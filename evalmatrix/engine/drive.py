@@ -39,7 +39,10 @@ Outcomes = list[tuple[CellKey, str]]  # the cell and the verdict of each finishe
 
 
 class Watcher(Protocol):
-    """Follows a run as it goes."""
+    """Follows a run as it goes.
+
+    One that also has `advanced(conversation, findings)` is told of each message and audit in this process, masked.
+    """
 
     def started(self, run: Run) -> None:
         """The run's record, which gains `stopped` and `finished_at` as it ends."""
@@ -125,6 +128,7 @@ class _Driver:
     async def drive(self) -> None:
         source = self._source
         if self._watcher:
+            source.auditors.follower = getattr(self._watcher, "advanced", None)
             self._watcher.started(self._run)
         rounds = ((round_, self._plan(round_)) for round_ in source.rounds(self._outcomes))
         first = next(rounds)  # before workers start, so that a run whose workers never do has its cases missing

@@ -1,129 +1,111 @@
 """A run's summary and a single conversation, as the terminal shows them."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import TYPE_CHECKING
 
+from rich.cells import cell_len
 from rich.console import Console
-from rich.text import Text
 
 from evalmatrix.messages import Message
 from evalmatrix.records import Conversation, CriterionResult
-from evalmatrix.render.console import STYLES, printable, table_of
+from evalmatrix.render.console import STYLES, print_labelled, printable
 from evalmatrix.render.corrections import corrections, override_lines
+from evalmatrix.render.grid import grid_of, has_grid, is_swept, rules_text, scenario_table
 from evalmatrix.render.transcript import transcript_lines
 from evalmatrix.render.wording import cost_sentence
-from evalmatrix.results.summary import Counts, ScenarioSummary, Summary
-from evalmatrix.text import counted, shorten
+from evalmatrix.results.summary import Counts, Summary, case_name
+from evalmatrix.text import counted, natural, shorten
 
 if TYPE_CHECKING:
     from evalmatrix.results.snapshot import Snapshot
 
-_MOST_ROWS, _MOST_LISTED = 50, 10
-_STATUS_STYLES = {"met": STYLES["pass"], "broken": STYLES["fail"], "unknown": STYLES["unknown"]}
-
-# The table by scenario, after its first column.
-_SCENARIO_COLUMNS: dict[str, Callable[[ScenarioSummary], object]] = {
-    "variations": lambda row: row.variations,
-    "passed": lambda row: f"{row.counts.passed:,} of {row.counts.cases:,}",
-    "no verdict": lambda row: row.counts.undecided or "",
-    "turns": lambda row: "" if row.mean_turns is None else f"{row.mean_turns:.1f}",
-    "median turn": lambda row: "" if row.median_turn_ms is None else f"{row.median_turn_ms:,.0f} ms",
-    "failed criteria": lambda row: _listed(row.failed_criteria) or ("goal not achieved" if row.counts.failed else ""),
-}
+STATUS_STYLES = {"met": STYLES["pass"], "broken": STYLES["fail"], "unknown": STYLES["unknown"]}
+_SCREEN = 100, 40  # the columns and lines that a summary is fitted to in a log
+_FEWEST_ROWS, _MOST_ROWS, _MOST_LISTED, _MOST_AGENTS = 3, 12, 3, 4
+_TABLE_FRAME = 4  # lines: a blank one, two of heading, and one on what is left out
+_OTHER_LINES = 5  # two blank ones, the report's path, the gate's verdict and the shell's prompt
 
 
 def print_summary(console: Console, results: "Snapshot") -> None:
-    """What a run prints when it ends: the grid, the table by scenario, the rules, the cost and the coverage."""
-    summary = results.summary
-    console.print(printable(f"\n{results.run.experiment}, run {results.run_id}"), style="bold")
-    lines = [*_notes(summary, results.run.kind), *_coverage(summary), *corrections(results)]
-    if results.run.kind == "explore":
+    """What a run prints when it ends, fitted to one screen: the counts, the worst cells, the rules and the coverage."""
+    summary, run = results.summary, results.run
+    width, height = console.size if console.is_terminal else _SCREEN
+    title = run.experiment + (f" ({run.details.label})" if run.details.label else "") + f", run {results.run_id}"
+    console.print(printable(f"\n{title}"), style="bold")
+    lines = [*_notes(summary, run.kind), *_coverage(summary)]
+    if run.kind == "explore":
         from evalmatrix.render.exploration import Exploration  # scipy
 
-        lines = ["", *(line.replace("\n", "\\n") for line in Exploration(results).lines()), *lines]
+        found = (line.replace("\n", "\\n") for line in Exploration(results).lines())
+        lines = [*corrections(results), "", *found, *lines]
     elif summary.total.missing < summary.total.cases:  # or else the tables would only bury the cause
-        _print_grids(console, summary)
-        console.print()
-        _print_scenarios(console, summary)
-        console.print()
-        lines = [*_rules(summary), *lines]
+        head = [*_headline(summary), *corrections(results)]
+        lines = ["", *_rules(summary, width), *_failures(summary, width), *lines, _pointers(summary)]
+        _print_lines(console, head)
+        taken = sum(cell_len(line) // (width + 1) + 1 for line in (*head, *lines))
+        _print_tables(console, summary, width, height - taken - _OTHER_LINES)
+    _print_lines(console, lines)
+
+
+def _print_lines(console: Console, lines: Iterable[str]) -> None:
     for line in lines:
         console.print(printable(line), soft_wrap=True)
 
 
-def _print_grids(console: Console, summary: Summary) -> None:
-    # A sweep's rows are its points, each over all the written personas.
-    points = {
-        persona: persona[len(base) + 1 : -1] if persona.startswith(f"{base}[") else ""
-        for persona, base in summary.base_personas.items()
-    }
-    swept = all(points.values())
-    grids: dict[str, dict[tuple[str, str], Counts]] = {agent: defaultdict(Counts) for agent in summary.agents}
-    for (agent, persona, scenario), counts in summary.cells.items():
-        grids[agent][points[persona] if swept else persona, scenario] += counts
-    for agent, grid in grids.items():
-        console.print(printable(f"\nagent {agent}") if summary.several_agents else "")
-        _print_grid(console, grid, "sweep" if swept else "persona")
-    if swept:
-        console.print("`evalmatrix analyze` says what each swept trait does.")
+def _print_tables(console: Console, summary: Summary, width: int, height: int) -> None:
+    """On a low screen the table by scenario gives way, since the grid names the worst scenarios too."""
+    tables = [grid_of] * has_grid(summary) + [scenario_table]
+    tables = tables[: max(height // (_TABLE_FRAME + _FEWEST_ROWS), 1)]
+    for done, fit in enumerate(tables):
+        rows = min(max(height // (len(tables) - done) - _TABLE_FRAME, _FEWEST_ROWS), _MOST_ROWS)
+        table, left_out = fit(summary, width, rows)
+        console.print()
+        console.print(table)
+        if left_out:
+            console.print(f"The worst are shown. `evalmatrix report` has {' and '.join(left_out)}.", style="dim")
+        height -= table.row_count + _TABLE_FRAME - (not left_out)
 
 
-def _print_grid(console: Console, cells: dict[tuple[str, str], Counts], heading: str) -> None:
-    longest = max(len(scenario) for _, scenario in cells)
-    personas = _worst(cells, 0, _MOST_ROWS)
-    scenarios = _worst(cells, 1, max(console.width // (min(longest, 8) + 3) - 2, 3))
-    shown = {(p, s): _cell_text(cells[p, s]) for p in personas for s in scenarios if (p, s) in cells}
-    rows = ([persona, *(shown.get((persona, scenario), "") for scenario in scenarios)] for persona in personas)
-    console.print(table_of([heading, *scenarios], rows))
-    if len(shown) < len(cells):
-        console.print(f"The worst {len(shown):,} of {len(cells):,} cells. `evalmatrix report` has them all.")
+def _headline(summary: Summary) -> Iterator[str]:
+    def outcome(counts: Counts) -> str:
+        others = [(counts.failed, "failed"), (counts.undecided, "with no verdict")]
+        return f"{counts.passed:,} of {counts.cases:,} passed" + "".join(f", {n:,} {what}" for n, what in others if n)
+
+    if not summary.several_agents:
+        yield outcome(summary.total)
+        return
+    agents = sorted(summary.agents.items(), key=lambda item: (item[1].passed / item[1].cases, natural(item[0])))
+    yield from (f"agent {shorten(name, 40)}: {outcome(counts)}" for name, counts in agents[:_MOST_AGENTS])
+    if more := agents[_MOST_AGENTS:]:
+        yield f"and {counted(len(more), 'more agent')}"
 
 
-def _worst(cells: dict[tuple[str, str], Counts], axis: int, most: int) -> list[str]:
-    """The axis's names in their own order, without the best of them if there are too many."""
-    not_passed: Counter[str] = Counter()
-    for key, counts in cells.items():
-        not_passed[key[axis]] += counts.cases - counts.passed
-    kept = dict(not_passed.most_common(most))
-    return [name for name in not_passed if name in kept]
-
-
-def _cell_text(cell: Counts) -> Text:
-    state = "fail" if cell.failed else "unknown" if cell.unknown else "missing" if cell.missing else "pass"
-    if cell.cases == 1 or not cell.decided:
-        return Text("FAIL" if state == "fail" else state, STYLES[state])
-    return Text(f"{cell.passed}/{cell.decided}" + (f" +{cell.undecided}?" if cell.undecided else ""), STYLES[state])
-
-
-def _print_scenarios(console: Console, summary: Summary) -> None:
-    shown = list(summary.scenarios.items())
-    if len(shown) > _MOST_ROWS:
-        shown = sorted(shown, key=lambda item: item[1].counts.passed / item[1].counts.cases)[:_MOST_ROWS]
-    rows = (
-        [f"{name} ({agent})" if summary.several_agents else name, *(cell(row) for cell in _SCENARIO_COLUMNS.values())]
-        for (agent, name), row in shown
-    )
-    console.print(table_of(["scenario", *_SCENARIO_COLUMNS], rows))
-    if len(shown) < len(summary.scenarios):
-        console.print(f"The worst {len(shown)} of {len(summary.scenarios):,} scenarios.")
-
-
-def _listed(counts: Counter[str]) -> str:
-    names = [f"{shorten(name, 60)} ({count:,})" for name, count in counts.most_common(_MOST_LISTED)]
-    return ", ".join(names + ([f"and {len(counts) - _MOST_LISTED} more"] if len(counts) > _MOST_LISTED else []))
-
-
-def _rules(summary: Summary) -> Iterator[str]:
+def _rules(summary: Summary, width: int) -> Iterator[str]:
     if summary.rules_broken:
-        yield f"rules: broken: {_listed(summary.rules_broken)}"
+        start = "rules: broken: "
+        yield start + rules_text(summary, summary.rules_broken, width - len(start))
     else:
         yield "rules: all held" if summary.rules_held else "rules: none seen broken, but not all were verified"
     for id_, (untested, met) in list(summary.untested.items())[:_MOST_LISTED]:
-        yield f"  {shorten(id_, 60)}: {untested:,} of {met:,} passes untested (the occasion never arose)"
-    if summary.total.failed:
-        yield f"failures, for `evalmatrix show`: {_examples(summary.failed_examples, summary.total.failed)}"
+        yield f"  {shorten(id_, 40)}: {untested:,} of {met:,} passes untested (the occasion never arose)"
+    if len(summary.untested) > _MOST_LISTED:
+        yield f"  and {len(summary.untested) - _MOST_LISTED:,} more with untested passes"
+
+
+def _failures(summary: Summary, width: int) -> Iterator[str]:
+    if summary.failed_examples:
+        yield f"failures, {len(summary.failed_examples)} of {summary.total.failed:,}:"
+    for case in summary.failed_examples:
+        line = f"{case.case_id[:8]} {case_name(case.agent, case.persona, case.scenario)}: {case.reason}"
+        yield f"  {shorten(line, width - 2)}"
+
+
+def _pointers(summary: Summary) -> str:
+    commands = ["`evalmatrix show CASE`"]
+    commands += ["`triage` for the causes"] * bool(summary.total.failed)
+    commands += ["`analyze` for what each trait does"] * is_swept(summary)
+    return f"more: {', '.join(commands)}"
 
 
 def _examples(examples: list[str], cases: int) -> str:
@@ -157,7 +139,7 @@ def _coverage(summary: Summary) -> Iterator[str]:
             yield f"    {shorten(reason, 300)}" + (f" ({cases:,})" if len(group.reasons) > 1 else "")
         if len(group.reasons) > _MOST_LISTED:
             yield f"    and {counted(len(group.reasons) - _MOST_LISTED, 'other reason')}"
-        yield f"    cases: {_examples(group.examples, group.cases)}"
+        yield f"    cases: {_examples(group.examples[:2], group.cases)}"
 
 
 def print_conversation(console: Console, conversation: Conversation) -> None:
@@ -176,26 +158,27 @@ def print_conversation(console: Console, conversation: Conversation) -> None:
         if result.turn is None:
             _print_result(console, result)
     for line in override_lines(c):
-        _print_labelled(console, "overridden:", line, "bold")
+        print_labelled(console, "overridden:", line, "bold")
     goal = {True: "achieved", False: "not achieved", None: "unknown"}[c.goal_achieved]
     console.print(f"goal: {goal}; terminated by: {c.terminated_by}" + (f"; fault: {c.fault}" if c.fault else ""))
-    _print_labelled(console, f"{c.verdict}:", c.reason, STYLES[c.verdict])
+    print_labelled(console, f"{c.verdict}:", c.reason, STYLES[c.verdict])
 
 
 def print_message(console: Console, message: Message) -> None:
     for line in transcript_lines([message]):
-        style = "dim" if line.label in ("call", "result", "error") else "bold"
-        _print_labelled(console, line.label.ljust(7), line.text, style)
+        print_labelled(console, line.label.ljust(7), line.text, label_style(line.label))
+
+
+def label_style(label: str) -> str:
+    return "dim" if label in ("call", "result", "error") else "bold"
+
+
+def finding_text(result: CriterionResult) -> str:
+    detail = f'"{result.evidence}"' if result.evidence else result.reason or "not audited"
+    kind = result.type + (f", {result.severity}" if result.severity in ("critical", "minor") else "")
+    text = f"{result.criterion_id} ({kind}): {detail}" + " (disputed)" * result.disputed
+    return text + " (untested)" * bool(result.untested) + " (overridden)" * bool(result.overridden_from)
 
 
 def _print_result(console: Console, result: CriterionResult) -> None:
-    detail = f'"{result.evidence}"' if result.evidence else result.reason or "not audited"
-    text = f"{result.criterion_id} ({result.type}): {detail}" + " (disputed)" * result.disputed
-    text += " (untested)" * bool(result.untested) + " (overridden)" * bool(result.overridden_from)
-    _print_labelled(console, result.status.ljust(7), text, _STATUS_STYLES[result.status])
-
-
-def _print_labelled(console: Console, label: str, text: str, style: str) -> None:
-    # Indented, so that no line of the text can pass for a label.
-    body = printable(text).replace("\n", "\n" + " " * (len(label) + 1))
-    console.print(Text.assemble((label, style), " ", body), soft_wrap=True)
+    print_labelled(console, result.status.ljust(7), finding_text(result), STATUS_STYLES[result.status])

@@ -4,15 +4,18 @@ The gate and every output read these. They take no statistics, so they are quick
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from copy import copy
 from dataclasses import asdict, dataclass, field, replace
+from functools import cache
 from typing import Any, Literal, NamedTuple, Self
 
 from evalmatrix.faults import REPLAYED
-from evalmatrix.records import Call, Run
+from evalmatrix.records import SEVERITIES, Call, Run, Severity
 from evalmatrix.spec.criterion import GOAL
+from evalmatrix.spec.experiment import SOLE_AGENT
 from evalmatrix.store import counts as sql
+from evalmatrix.text import natural, short_name
 
 State = Literal["pass", "fail", "unknown", "missing"]
 Axis = Literal["agent", "scenario", "persona"]
@@ -122,6 +125,14 @@ class Violation(NamedTuple):
     reason: str | None
 
 
+class FailedCase(NamedTuple):
+    case_id: str
+    agent: str
+    persona: str
+    scenario: str
+    reason: str
+
+
 @dataclass
 class BrokenCriterion:
     """A criterion, or the goal, that at least one conversation broke, wherever it is used."""
@@ -131,6 +142,7 @@ class BrokenCriterion:
     description: str
     turns: Counter[int]  # violations on each turn
     example: Violation
+    severity: Severity = "major"  # the worst, if scenarios differ
     cells: list[CellFindings] = field(default_factory=list)
 
     @property
@@ -177,6 +189,10 @@ class NoVerdict:
         return next(iter(self.reasons), "")
 
 
+def case_name(agent: str, persona: str, scenario: str) -> str:
+    return f"{short_name(persona)} x {scenario}" + ("" if agent == SOLE_AGENT else f", agent {agent}")
+
+
 def cause_of(state: State, fault: str | None, *, timed_out: bool) -> str:
     """Why a case has no verdict, in words that quote nothing."""
     if state == "missing":
@@ -187,7 +203,7 @@ def cause_of(state: State, fault: str | None, *, timed_out: bool) -> str:
 
 
 class Summary:
-    """What `Snapshot.summary` holds. Agents, scenarios and cells are in the order of their names."""
+    """What `Snapshot.summary` holds. Agents, scenarios and cells are in the natural order of their names."""
 
     def __init__(self, fetch: Fetch, runs: list[Run], superseded: int) -> None:
         self.total = Counts()
@@ -198,15 +214,18 @@ class Summary:
         self.rules_held = False  # whether every criterion of every case was seen to be met
         self._count_verdicts(fetch)
 
-        all_passed = self.total.passed == self.total.cases  # which saves three queries
-        self.failures = [] if all_passed else _broken_criteria(fetch)  # worst first
+        # A case can pass with a minor criterion broken.
+        none_broken = self.total.passed == self.total.cases and not fetch(sql.BROKEN_CRITERIA)[0][0]
+        self.failures = [] if none_broken else _broken_criteria(fetch)  # by severity, then by count
+        self.severities = {failure.criterion_id: failure.severity for failure in reversed(self.failures)}
+        self.rules_held &= none_broken or all(failure.type == GOAL for failure in self.failures)
         self.rules_broken: Counter[str] = Counter()  # by id, without the goal
         self._count_rules()
         self.rules_undecided: int = fetch(sql.UNDECIDED_CRITERIA)[0][0]
 
-        self.failed_examples: list[str] = []
+        self.failed_examples = [FailedCase(*row) for row in fetch(sql.FAILED_EXAMPLES)] if self.total.failed else []
         self.no_verdict: list[NoVerdict] = []  # most cases first
-        if not all_passed:
+        if self.total.undecided:
             self._find_causes(fetch, {run.run_id: run for run in runs})
 
         # By id: the passes in which the criterion's occasion never arose, and all its passes.
@@ -227,11 +246,16 @@ class Summary:
     def several_agents(self) -> bool:
         return len(self.agents) > 1
 
+    def worst_of(self, broken: Mapping[str, int]) -> list[str]:
+        """The ids of broken criteria, by severity and then by these counts."""
+        return sorted(broken, key=lambda id_: (SEVERITIES.index(self.severities[id_]), -broken[id_]))
+
     def without_text(self) -> Self:
         """A copy without quotes, reasons and errors, any of which can repeat what was said."""
         bare = copy(self)
         bare.failures = [replace(f, example=f.example._replace(evidence=None, reason=None)) for f in self.failures]
         bare.no_verdict = [replace(group, reasons={}) for group in self.no_verdict]
+        bare.failed_examples = [case._replace(reason="") for case in self.failed_examples]
         return bare
 
     def to_dict(self) -> dict[str, Any]:
@@ -258,7 +282,9 @@ class Summary:
 
     def _count_verdicts(self, fetch: Fetch) -> None:
         turn_ms = {(agent, scenario): median for agent, scenario, median in fetch(sql.TURN_TIMES)}
-        for agent, scenario, persona, base_persona, variations, turns, all_met, *verdicts in fetch(sql.COUNTS):
+        key_of = cache(natural)
+        rows = sorted(fetch(sql.COUNTS), key=lambda row: [key_of(name or "") for name in row[:3]])
+        for agent, scenario, persona, base_persona, variations, turns, all_met, *verdicts in rows:
             counts = Counts(*verdicts)
             if agent is None:
                 self.total, self.rules_held = counts, all_met == counts.cases
@@ -280,13 +306,10 @@ class Summary:
 
     def _find_causes(self, fetch: Fetch, runs: dict[str, Run]) -> None:
         groups: dict[str, NoVerdict] = {}
-        for run_id, state, fault, timed_out, reason, cases, ids, names in fetch(sql.NOT_PASSED):
-            examples = [f"{name} ({case_id[:8]})" for name, case_id in zip(names, ids, strict=True)]
-            if state == "fail":
-                self.failed_examples = examples
-                continue
+        for run_id, state, fault, timed_out, reason, cases, first in fetch(sql.NO_VERDICT):
+            examples = [f"{case_name(*names)} ({case_id[:8]})" for case_id, *names in first]
             cause = cause_of(state, fault, timed_out=timed_out)
-            group = groups.setdefault(cause, NoVerdict(state, cause, ids[0]))
+            group = groups.setdefault(cause, NoVerdict(state, cause, first[0][0]))
             reason = _why_missing(runs[run_id]) if state == "missing" else reason
             group.cases += cases
             group.examples = [*group.examples, *examples][:_EXAMPLES]
@@ -296,12 +319,14 @@ class Summary:
 
 def _broken_criteria(fetch: Fetch) -> list[BrokenCriterion]:
     found = {
-        (id_, kind, description): BrokenCriterion(id_, kind, description, Counter(turns), Violation(*example))
-        for id_, kind, description, turns, example in fetch(sql.BROKEN, GOAL_DESCRIPTION)
+        (id_, kind, description): BrokenCriterion(
+            id_, kind, description, Counter(turns), Violation(*example), min(severities, key=SEVERITIES.index)
+        )
+        for id_, kind, description, turns, example, severities in fetch(sql.BROKEN, GOAL_DESCRIPTION)
     }
     for row in fetch(sql.BROKEN_BY_CELL, GOAL_DESCRIPTION) if found else []:
         found[row[:3]].cells.append(CellFindings(*row[3:]))
-    return sorted(found.values(), key=lambda failure: (-failure.broken, failure.decided, failure.key))
+    return sorted(found.values(), key=lambda f: (SEVERITIES.index(f.severity), -f.broken, f.decided, f.key))
 
 
 def _why_missing(run: Run) -> str:

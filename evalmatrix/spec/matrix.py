@@ -14,6 +14,7 @@ from evalmatrix.spec.experiment import ExperimentSpec
 from evalmatrix.spec.persona import CATEGORICAL_FIELDS, Persona
 from evalmatrix.spec.scenario import Scenario
 from evalmatrix.spec.sweep import sweep_personas
+from evalmatrix.text import short_name
 
 CellKey = tuple[str, str, str]  # agent, persona and scenario
 MAX_CASES = 1_000_000
@@ -37,7 +38,8 @@ class Cell:
 
     def names(self) -> dict[str, list[str]]:
         """What a filter can match, by axis."""
-        names = ([self.agent], [self.persona.name, self.base_persona], [self.scenario.name], self.scenario.tags)
+        personas = [self.persona.name, short_name(self.persona.name), self.base_persona]
+        names = ([self.agent], personas, [self.scenario.name], self.scenario.tags)
         return dict(zip(_AXES, names, strict=True))
 
 

@@ -16,7 +16,7 @@ _CASES = """(
     SELECT p.*, verdict, fault, terminated_by, reason, turns, criteria_met
     FROM planned p LEFT JOIN conversations USING (run_id, case_id))"""
 _IN_ORDER = "ORDER BY agent, scenario, persona, variation, attempt"
-_EXAMPLES = f"list(case_id {_IN_ORDER})[:3] AS example_ids, list(persona || ' x ' || scenario {_IN_ORDER})[:3] AS names"
+_EXAMPLES = f"list((case_id, agent, persona, scenario) {_IN_ORDER})[:3] AS examples"
 
 # A row for the whole run, for each agent, for each of its scenarios and for each cell. What is summed over is null.
 COUNTS = f"""
@@ -24,23 +24,35 @@ COUNTS = f"""
            count(*) FILTER (criteria_met), {_VERDICTS}
     FROM {_CASES} GROUP BY ROLLUP (agent, scenario, persona) ORDER BY agent, scenario, persona"""
 
-# The cases that did not pass. Failures are one group, and the others are grouped by reason, whatever the turn.
-NOT_PASSED = rf"""
+# The cases that have no verdict, grouped by reason, whatever the turn.
+NO_VERDICT = rf"""
     SELECT run_id, coalesce(verdict, 'missing') AS state, if(verdict = 'unknown', fault, NULL),
            verdict = 'unknown' AND terminated_by = 'timeout',
            if(verdict = 'unknown', regexp_replace(reason, ' on turn \d+', '', 'g'), '') AS why,
            count(*) AS cases, {_EXAMPLES}
-    FROM {_CASES} WHERE verdict IS DISTINCT FROM 'pass' GROUP BY 1, 2, 3, 4, 5 ORDER BY cases DESC, why"""
+    FROM {_CASES} WHERE coalesce(verdict, 'unknown') = 'unknown' GROUP BY 1, 2, 3, 4, 5 ORDER BY cases DESC, why"""
+
+# Three failures to read: the critical first, and as unlike in what they broke and in their agent as can be.
+FAILED_EXAMPLES = f"""
+    SELECT case_id, agent, persona, scenario, reason FROM conversations WHERE verdict = 'fail'
+    ORDER BY execution_id NOT IN (SELECT execution_id FROM criteria WHERE status = 'broken' AND severity = 'critical'),
+             row_number() OVER (PARTITION BY agent, rules_broken {_IN_ORDER}),
+             count(*) OVER (PARTITION BY agent, rules_broken) DESC, agent, scenario, persona, variation, attempt
+    LIMIT 3"""
 
 # All that verdicts rest on: each criterion, and the goal where a pass needs it. It takes the goal's description.
-_FINDINGS = """(
+FINDINGS = """(
     SELECT criterion_id, type, description, status, turn, evidence, f.reason,
+           coalesce(severity, 'major') AS severity, decided_by, execution_id,
            c.case_id, agent, scenario, persona, variation, attempt, turns, verdict
     FROM criteria f JOIN conversations c USING (run_id, execution_id)
     UNION ALL
     SELECT 'goal', 'goal', ?, CASE goal_achieved WHEN true THEN 'met' WHEN false THEN 'broken' ELSE 'unknown' END,
-           goal_turn, goal_evidence, NULL, case_id, agent, scenario, persona, variation, attempt, turns, verdict
-    FROM conversations c WHERE control OR NOT EXISTS (FROM criteria WHERE execution_id = c.execution_id))"""
+           goal_turn, goal_evidence, NULL, 'major', NULL, execution_id,
+           case_id, agent, scenario, persona, variation, attempt, turns, verdict
+    FROM conversations c
+    WHERE control OR NOT EXISTS (
+        FROM criteria WHERE execution_id = c.execution_id AND severity IS DISTINCT FROM 'minor'))"""
 # Two scenarios can use one id for different rules.
 _CRITERION = "criterion_id, type, description"
 
@@ -48,19 +60,20 @@ _CRITERION = "criterion_id, type, description"
 BROKEN = f"""
     SELECT {_CRITERION}, list(turn ORDER BY turn) FILTER (turn IS NOT NULL),
            arg_min((case_id, turn, evidence, reason),
-                   (coalesce(evidence, '') = '', agent, scenario, persona, variation, attempt))
-    FROM {_FINDINGS} WHERE status = 'broken' GROUP BY {_CRITERION}"""
+                   (coalesce(evidence, '') = '', agent, scenario, persona, variation, attempt)),
+           list(DISTINCT severity)
+    FROM {FINDINGS} WHERE status = 'broken' GROUP BY {_CRITERION}"""
 
 # How each broken criterion fared in each cell.
 BROKEN_BY_CELL = f"""
     SELECT {_CRITERION}, agent, scenario, persona, count(*) FILTER (status = 'broken') AS broken,
            count(*) FILTER (status = 'met'), count(*) FILTER (status = 'unknown')
-    FROM {_FINDINGS} GROUP BY {_CRITERION}, agent, scenario, persona
+    FROM {FINDINGS} GROUP BY {_CRITERION}, agent, scenario, persona
     QUALIFY sum(broken) OVER (PARTITION BY {_CRITERION}) > 0 ORDER BY agent, scenario, persona"""
 
 # The conversations in which a broken criterion was decided, shortest first.
 BROKEN_CASES = f"""
-    SELECT {_CRITERION}, agent, scenario, persona, case_id, verdict, status FROM {_FINDINGS} WHERE status <> 'unknown'
+    SELECT {_CRITERION}, agent, scenario, persona, case_id, verdict, status FROM {FINDINGS} WHERE status <> 'unknown'
     QUALIFY bool_or(status = 'broken') OVER (PARTITION BY {_CRITERION}, agent) ORDER BY turns, case_id"""
 
 USAGE = """
@@ -76,6 +89,7 @@ TOOLS_CALLED = """
     SELECT DISTINCT unnest(json_extract_string(tool_calls, '$[*].name')) FROM messages
     WHERE tool_calls::VARCHAR <> '[]'"""
 
+BROKEN_CRITERIA = "SELECT count(*) FROM criteria WHERE status = 'broken'"
 UNDECIDED_CRITERIA = "SELECT count(*) FROM criteria WHERE status = 'unknown'"
 
 
