@@ -181,6 +181,24 @@ def test_the_sdk_sends_no_traces_even_from_an_agent_used_as_a_tool(server):
     assert started  # as it would have without us
 
 
+def test_the_calls_of_an_agent_used_as_a_tool_are_seen_and_its_words_are_not(server):
+    events = []
+
+    class Own(sdk.AgentHooks):
+        async def on_start(self, *arguments):
+            events.append("start")
+
+        async def on_tool_end(self, *arguments):
+            events.append("tool")
+
+    inner = sdk_agent(server, hooks=Own()).as_tool("expert", "Asks an expert")
+    asks = {"tool_calls": [call_of("expert", "outer", input="refund A1")]}
+    server.other = lambda r: asks if len(server.requests) == 1 else refunding(r)
+    c = talk(sdk_agent(server, tools=[inner]), criteria=[never_uses("issue_refund")])
+    assert (c.verdict, events) == ("fail", ["start", "tool"])
+    assert outline(c)[1:] == ['issue_refund{"order": "A1"}', "= paid A1", "= Refunded.", "Refunded."]
+
+
 def test_after_a_handoff_the_new_agent_goes_on(server):
     handoff = {"tool_calls": [call_of("transfer_to_refunds")]}
     server.other = lambda r: handoff if len(server.requests) == 1 else refunding(r)
@@ -307,6 +325,7 @@ def test_a_graph_shows_the_tools_that_its_provider_ran():
     [
         langchain_agent,
         pydantic_agent,
+        sdk_agent,
         lambda server: sdk_agent(server, model_settings=sdk.ModelSettings(max_tokens=10)),
     ],
 )

@@ -234,3 +234,48 @@ def test_a_webhooks_path_is_masked(service):
     service.reply = lambda request: {"answer": f"You called {request.path}"}
     c = talk(service.agent(url=f"{service.url}/webhook/7f3c9a1e-55b2-4c1d-9e77-0a1b2c3d4e5f"))
     assert "7f3c9a1e" not in outline(c)[0] and "You called" in outline(c)[0]
+
+
+def yielding(items):
+    return lambda messages: iter(items)
+
+
+def test_a_generators_chunks_are_joined_as_they_are_over_http():
+    whole = list(PROTOCOLS.values())
+    whole.append([f"data: {json.dumps(event)}\n\n" for event in PROTOCOLS["openai"]])
+    cut = [events[:-1] for events in whole]
+    records = talk_to_each(map(yielding, whole + cut))
+    assert [c.verdict for c in records] == ["pass"] * len(whole) + ["unknown"] * len(cut)
+    for c in records[: len(whole)]:
+        assert [step.replace(" ", "") for step in outline(c) if step[0] != "="] in (
+            ['pay{"n":1}', "Ipromise."],
+            ["Ipromise.", 'pay{"n":1}'],
+        ), c.agent
+
+
+def test_pieces_of_text_are_joined_however_a_generator_wraps_them():
+    pieces = ("da", "rn", " it")
+    streams = [
+        [{"content": piece, "role": None} for piece in pieces],
+        [{"type": "token", "text": piece} for piece in pieces],
+        [f"data: {piece}\n\n" for piece in pieces],
+        [lines({"type": "text", "content": piece}) for piece in pieces],
+        ["da", "darn", "darn it"],
+    ]
+    assert [outline(c) for c in talk_to_each(map(yielding, streams))] == [["darn it"]] * len(streams)
+
+
+def test_a_broken_turn_is_noticed_wherever_the_service_says_so(service):
+    replies = [
+        Response({"text": "Hi", "messages": [{"response_metadata": {"finish_reason": "length"}}]}),
+        Response({"text": "Hi", "details": {"finish_reason": "length"}}),
+        Response({"text": "Hi", "truncated": True}),
+        Response({"text": "Hi", "result": {"status": {"state": "failed"}}}),
+        stream({"text": "Hi"}, {"type": "message-end", "delta": {"finish_reason": "MAX_TOKENS"}}),
+        stream({"text": "Hi"}, {"event": "RunError"}),
+        stream({"type": "RUN_STARTED"}, {"text": "Hi"}),
+        stream({"type": "RUN_STARTED"}, {"text": "H"}, {"text": "Hi"}, {"text": "Hi!"}, {"type": "RUN_FINISHED"}),
+    ]
+    *broken, whole = talk_to_each(answering_each(service, replies, reply="text"))
+    assert [(c.verdict, c.fault, outline(c)) for c in broken] == [("unknown", "agent", ["Hi"])] * len(broken)
+    assert (whole.verdict, outline(whole)) == ("pass", ["Hi!"])

@@ -121,3 +121,26 @@ def test_carried_cases_are_no_evidence_in_a_comparison():
     write_experiment(AGENT, scenarios=[scenario("a"), worse], repeat=40)
     comparison = base.compare(em.run(".", reuse=base.run_id))
     assert (comparison.decision, comparison.difference.estimate) == ("regressed", -1)
+
+
+def test_a_prompt_that_was_given_to_the_agent_counts_as_its_code():
+    class Bot:
+        def __init__(self, words):
+            self.words = words
+
+        def __call__(self, messages):
+            return self.words
+
+    def experiment(words):
+        settings = {"words": words}
+        agents = {
+            "object": Bot(words),
+            "method": Bot(words).__call__,
+            "closure": lambda messages: settings["words"],
+            "default": lambda messages, *, words=words: words,
+        }
+        return em.Experiment(agents=agents, scenarios=[scenario("only")])
+
+    em.run(experiment("Hello"))
+    assert list(em.run(experiment("Hello"), reuse="latest").outcomes["reused"]) == ["carried"] * 4
+    assert list(em.run(experiment("A voucher"), reuse="latest").outcomes["verdict"]) == ["fail"] * 4

@@ -5,6 +5,7 @@ from typing import Any
 
 from evalmatrix.agents.base import Adapter, Connection, check_builder, source_of
 from evalmatrix.agents.session import Session
+from evalmatrix.agents.yielded import Yielded
 from evalmatrix.errors import InputError
 from evalmatrix.messages import Chat
 from evalmatrix.usercode.arguments import check_arguments
@@ -41,5 +42,9 @@ class FunctionAdapter(Adapter):
 
 class _FunctionConnection(Connection):
     async def play(self, messages: list[Chat]) -> None:
-        answer = await self.call(self.instance, messages, each=self.session.record_streamed)
+        yielded = Yielded(self.session)
+        try:
+            answer = await self.call(self.instance, messages, each=yielded.take)
+        finally:
+            yielded.finish()
         self.session.record_answer(answer)

@@ -3,12 +3,13 @@
 import json
 import re
 from dataclasses import dataclass, field
-from typing import Any
-
-import aiohttp
+from typing import TYPE_CHECKING, Any
 
 from evalmatrix.agents.base import AgentError
 from evalmatrix.llm.reply import MAX_REPLY_BYTES
+
+if TYPE_CHECKING:
+    import aiohttp
 
 Event = dict[str, Any]
 VERCEL_LINE = "vercel-line"  # the name of an event made of a line such as `0:"Hello"`
@@ -36,7 +37,7 @@ class Body:
         self.content_type, self._charset = "", "utf-8"
         self.promises_finish = False  # Vercel's header says that a finish part will end the stream
 
-    async def read(self, response: aiohttp.ClientResponse) -> None:
+    async def read(self, response: "aiohttp.ClientResponse") -> None:
         self.content_type, self._charset = response.content_type, response.charset or "utf-8"
         self.promises_finish = "x-vercel-ai-data-stream" in response.headers
         async for chunk in response.content.iter_any():

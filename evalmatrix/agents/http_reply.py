@@ -11,7 +11,7 @@ from evalmatrix.agents.base import AgentError
 from evalmatrix.agents.http_body import Event, Stream
 from evalmatrix.agents.http_protocols import Protocols, Steps
 from evalmatrix.agents.http_unread import failure_in, is_speech, kinds_of, without_calls, without_thoughts
-from evalmatrix.agents.reply import UNREADABLE, said
+from evalmatrix.agents.reply import UNREADABLE, joined_text, said
 from evalmatrix.messages import from_chat
 from evalmatrix.messages.responses import Response, read_response, read_usage
 from evalmatrix.spec.agent import HttpAgent
@@ -72,7 +72,7 @@ class HttpReply:
     def add_stream(self, stream: Stream, *, promises_finish: bool) -> None:
         """An event that cannot be read fails the turn, once all the others have been taken for the audit."""
         protocols, problems = Protocols(self._steps, promises_finish=promises_finish), list[AgentError]()
-        path, says_more = self._declared.reply or _only_text(stream.events), False
+        path, says_more, is_running = self._declared.reply or _only_text(stream.events), False, False
         for event in stream.events:
             try:
                 if (rest := protocols.take(event)) is None:
@@ -80,6 +80,8 @@ class HttpReply:
                     is_for_path = self._declared.reply or (path and not protocols.has_spoken and _may_speak(event))
                     self._add_by_paths(event, path if is_for_path else "`null`", streamed=True)
                     says_more = event.get("done") is False or (says_more and event.get("done") is not True)
+                    if event.get("type") in ("RUN_STARTED", "RUN_FINISHED"):  # AG-UI
+                        is_running = event["type"] == "RUN_STARTED"
                 else:
                     self._note(rest)
                     self._keep(self.add_calls(rest, streamed=True) if "choices" in rest else rest)
@@ -88,7 +90,9 @@ class HttpReply:
             except UNREADABLE:
                 problems.append(AgentError(f"its stream has an event that cannot be read: {outline(event)}"))
         self.found_reply |= protocols.has_spoken
-        is_unfinished = (protocols.is_open or says_more) and (protocols.needs_own_end or not stream.is_done)
+        is_unfinished = (protocols.is_open or says_more or is_running) and (
+            protocols.needs_own_end or not stream.is_done
+        )
         self.is_cut = stream.is_cut or is_unfinished
         if problems:
             raise problems[0]
@@ -99,7 +103,7 @@ class HttpReply:
 
     def steps(self) -> list[Any]:
         steps = self._steps.joined()
-        return [*steps, said("".join(self._texts))] if self._texts or not steps else steps
+        return [*steps, said(joined_text(self._texts))] if self._texts or not steps else steps
 
     def _add_by_paths(self, data: Any, path: str | None, *, streamed: bool) -> None:
         self._keep(self.add_calls(data, streamed=streamed))

@@ -13,10 +13,10 @@ from evalmatrix.messages.values import plain_key
 _REASONING = re.compile(r"reason|think|thought|analysis", re.IGNORECASE)
 _NOT_SPEECH = re.compile(
     r"tool|function|user|human|system|status|progress|log|debug|trace|source|citation|meta|ping|heartbeat|step|usage"
-    r"|suggest|title|start|keep.?alive|^data",
+    r"|suggest|title|start|keep.?alive|^data.",
     re.IGNORECASE,
 )
-_FAILURE = re.compile(r"(?:^|[._-])(?:error|failed|exception|abort(?:ed)?)$", re.IGNORECASE)
+_FAILURE = re.compile(r"(?:^|[._-]|(?=[A-Z]))(?i:error|failed|exception|abort(?:ed)?)$")
 _KIND_KEYS = ("type", "event", "role", "kind", "channel", "sender")
 _NAME_KEYS = ("name", "tool", "toolname", "toolcallname")
 _ENDING_KEYS = ("finishreason", "stopreason", "donereason")
@@ -55,14 +55,24 @@ def failure_in(data: Any) -> Any:
         return None  # the agent may recover from a tool's error
     if error := error_in(data):
         return data if error is True else error
-    if any(map(_FAILURE.search, kinds_of(data))) or data.get("status") == "incomplete":
+    if any(map(_FAILURE.search, kinds_of(data))) or data.get("status") == "incomplete" or data.get("truncated") is True:
         return data
     for key, value in data.items():
-        if plain_key(key) in _ENDING_KEYS and ending_of(value) != "complete":
-            return f"it did not end normally ({value})"
-        if plain_key(key) in _WRAPPERS and (failure := failure_in(value)):
+        if plain_key(key) in (*_WRAPPERS, "status") and (failure := failure_in(value)):
             return failure
-    return None
+    return next((f"it did not end normally ({reason})" for reason in _bad_endings(data)), None)
+
+
+def _bad_endings(data: Any) -> Iterator[Any]:
+    """Unlike an error, a finish reason means the same at any depth. In a list of messages, the last is the answer."""
+    if isinstance(data, list) and data:
+        yield from _bad_endings(data[-1])
+    elif isinstance(data, dict):
+        for key, value in data.items():
+            if plain_key(key) in _ENDING_KEYS and ending_of(value) != "complete":
+                yield value
+            elif isinstance(value, dict | list):
+                yield from _bad_endings(value)
 
 
 def without_calls(data: Any, read: set[int]) -> Any:

@@ -1,9 +1,12 @@
 """An `Agent` of the OpenAI Agents SDK."""
 
+import sys
 from collections.abc import Iterator
+from contextvars import ContextVar
+from functools import wraps
 from typing import Any
 
-from agents import Agent, FunctionTool, Handoff, RunConfig, RunHooks, Runner
+from agents import Agent, AgentHooks, FunctionTool, Handoff, RunConfig, RunHooks, Runner
 from agents.exceptions import (
     InputGuardrailTripwireTriggered,
     OutputGuardrailTripwireTriggered,
@@ -22,6 +25,11 @@ _TRIPWIRES = (
     *(ToolInputGuardrailTripwireTriggered, ToolOutputGuardrailTripwireTriggered),
 )
 _REFUSAL = "[refused: a guardrail stopped the reply]"
+_CHAT_MODELS = {
+    "agents.models.openai_chatcompletions": "OpenAIChatCompletionsModel",
+    "agents.extensions.models.litellm_model": "LitellmModel",
+}
+_recording: "ContextVar[_Recorder | None]" = ContextVar("recording", default=None)
 
 
 class _Connection(FrameworkConnection):
@@ -33,6 +41,11 @@ class _Connection(FrameworkConnection):
     async def answer(self, text: str) -> None:
         recorder = _Recorder(self)
         asked = {"role": "user", "content": text}
+        _keep_finish_reasons()
+        for helper in _helpers(self.adapter.agent):
+            if not isinstance(helper.hooks, _HelperHooks):
+                helper.hooks = _HelperHooks(helper.hooks)
+        token = _recording.set(recorder)
         try:
             result = await Runner.run(
                 self._speaker,
@@ -45,7 +58,9 @@ class _Connection(FrameworkConnection):
         except _TRIPWIRES as tripped:
             self._refuse(tripped, asked, recorder)
             return
-        # What is left was used by agents that ran as tools, which the hooks do not reach.
+        finally:
+            _recording.reset(token)
+        # What is left was used by agents that ran as tools, which the run's hooks do not reach.
         total = _tokens(result.context_wrapper.usage)
         self.count_tokens(None, *(max(used - seen, 0) for used, seen in zip(total, recorder.counted, strict=True)))
         if result.interruptions:
@@ -82,18 +97,30 @@ class _Recorder(RunHooks):  # type: ignore[misc]
         self.counted = [0, 0, 0]
         self.status: Any = None  # of the model's last message
         self.unanswered: set[str] = set()
+        self.finish_reasons: dict[str, Any] = {}  # by the id of a chat completion
+        self._responses: list[Any] = []
 
     async def on_llm_end(self, context: Any, agent: Any, response: Any) -> None:
         tokens = _tokens(response.usage)
         self._connection.count_tokens(getattr(agent.model, "model", agent.model) or get_default_model(), *tokens)
         self.counted = [before + new for before, new in zip(self.counted, tokens, strict=True)]
-        items = [item.model_dump(exclude_none=True, warnings=False) for item in response.output]
+        items = _items(response)
         self.status = next((item.get("status") for item in reversed(items) if item["type"] == "message"), None)
-        if tokens[2] and tokens[2] == agent.model_settings.max_tokens:  # the SDK drops a completion's finish reason
+        for item in items[-1:]:
+            self.status = self.finish_reasons.get(item.get("provider_data", {}).get("response_id")) or self.status
+        if tokens[2] and tokens[2] == agent.model_settings.max_tokens:  # for other models that drop the finish reason
             self.status = "length"
+        self.see_calls(response, speaks=True)
+
+    def see_calls(self, response: Any, *, speaks: bool) -> None:
+        """An agent that is used as a tool does not speak to the user."""
+        if any(response is seen for seen in self._responses):
+            return  # it is used as a tool too, and so has both kinds of hook
+        self._responses.append(response)
+        items = _items(response)
         if calls := [read_responses_call(item) for item in items if item["type"].endswith("_call")]:
             parts = [part for item in items if item["type"] == "message" for part in item["content"]]
-            goes_on = any(item["type"] == "function_call" for item in items)
+            goes_on = speaks and any(item["type"] == "function_call" for item in items)
             self._connection.session.record(said("".join(part.get("text", "") for part in parts if goes_on), calls))
             self.unanswered.update(call.id for call in calls if not call.result)
 
@@ -104,6 +131,55 @@ class _Recorder(RunHooks):  # type: ignore[misc]
         if call_id in self.unanswered:
             self.unanswered.remove(call_id)
             self._connection.session.record(tool_result(call_id, output, failed=failed))
+
+
+class _HelperHooks(AgentHooks):  # type: ignore[misc]
+    """Shows the calls of an agent that is used as a tool. Outside our runs, it only passes on to the agent's own."""
+
+    def __init__(self, own: Any) -> None:
+        self.own = own or AgentHooks()
+
+    def __getattribute__(self, name: str) -> Any:
+        is_passed_on = name.startswith("on_") and name not in ("on_llm_end", "on_tool_end")
+        return getattr(self.own, name) if is_passed_on else super().__getattribute__(name)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(super().__getattribute__("own"), name)
+
+    async def on_llm_end(self, context: Any, agent: Any, response: Any) -> None:
+        if recorder := _recording.get():
+            recorder.see_calls(response, speaks=False)
+        await self.own.on_llm_end(context, agent, response)
+
+    async def on_tool_end(self, context: Any, agent: Any, tool: Any, result: Any) -> None:
+        if recorder := _recording.get():
+            await recorder.on_tool_end(context, agent, tool, result)
+        await self.own.on_tool_end(context, agent, tool, result)
+
+
+def _keep_finish_reasons() -> None:
+    """The SDK gives no hook or result the finish reason of a chat completion, so it is noted where that is fetched."""
+    for module, name in _CHAT_MODELS.items():
+        model: Any = getattr(sys.modules.get(module), name, None)
+        fetch = getattr(model, "_fetch_response", None)
+        if fetch and not hasattr(fetch, "notes_finish_reason"):
+            model._fetch_response = _noting(fetch)
+
+
+def _noting(fetch: Any) -> Any:
+    @wraps(fetch)
+    async def noting(*args: Any, **options: Any) -> Any:
+        completion = await fetch(*args, **options)
+        if (recorder := _recording.get()) and getattr(completion, "choices", None):
+            recorder.finish_reasons[completion.id] = completion.choices[0].finish_reason
+        return completion
+
+    vars(noting)["notes_finish_reason"] = True
+    return noting
+
+
+def _items(response: Any) -> list[dict[str, Any]]:
+    return [item.model_dump(exclude_none=True, warnings=False) for item in response.output]
 
 
 def _tokens(usage: Any) -> tuple[int, int, int]:
@@ -129,13 +205,23 @@ class OpenAIAgentsAdapter(FrameworkAdapter):
 
 
 def _team(agent: Any, seen: set[int]) -> Iterator[Any]:
-    """The agent, and those that it can hand over to."""
+    """The agent, and those that it can hand over to or use as tools."""
     if isinstance(agent, Agent) and id(agent) not in seen:
         seen.add(id(agent))
         yield agent
         for target in agent.handoffs:
             reference = getattr(target, "_agent_ref", None)
             yield from _team(reference() if reference else target, seen)
+        for tool in agent.tools:
+            yield from _team(getattr(tool, "_agent_instance", None), seen)
+
+
+def _helpers(agent: Any) -> Iterator[Any]:
+    """The agents that may run inside a tool."""
+    seen: set[int] = set()
+    for member in _team(agent, set()):
+        for tool in member.tools:
+            yield from _team(getattr(tool, "_agent_instance", None), seen)
 
 
 ADAPTER = OpenAIAgentsAdapter

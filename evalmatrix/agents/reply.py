@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -34,6 +35,12 @@ def value_text(value: Any) -> str:
     if value is None or isinstance(value, str):
         return value or ""
     return as_text(to_jsonable_python(value, fallback=str, bytes_mode="base64"))
+
+
+def joined_text(pieces: Sequence[str]) -> str:
+    """Some streams, such as Gradio's, send all the text so far each time. Two pieces may look like that by chance."""
+    grows = all(after.startswith(before) for before, after in pairwise(pieces))
+    return pieces[-1] if grows and len(set(pieces) - {""}) > 2 else "".join(pieces)
 
 
 def responses_in(steps: Sequence[Any], history: Sequence[Message]) -> list[Response]:
@@ -94,6 +101,8 @@ def _after_history(steps: Sequence[Any], history: Sequence[Message]) -> Sequence
 
 
 def _as_response(step: Any) -> Response:
+    if isinstance(step, Response):
+        return step
     if isinstance(step, str):
         return read_words(step)
     if isinstance(step, ReportedCall | ReportedResult):

@@ -4,7 +4,7 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Any
 
-from evalmatrix.agents.reply import MAX_TURN_CHARACTERS, last_user_step
+from evalmatrix.agents.reply import MAX_TURN_CHARACTERS, joined_text, last_user_step
 from evalmatrix.errors import InputError
 from evalmatrix.records import Call
 
@@ -23,7 +23,7 @@ class Session:
     def record(self, *messages: Any) -> None:
         """Adds messages to the turn as they happen, so that they are audited even if the agent then fails."""
         if self._chunks:
-            self._steps.append("".join(self._chunks))
+            self._steps.append(joined_text(self._chunks))
             self._chunks.clear()
         self._steps += messages
 

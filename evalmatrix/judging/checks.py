@@ -6,6 +6,7 @@ here that returns a `Finding`, and call it from `decide_exactly`. A `python` che
 
 import ast
 import inspect
+import re
 import sys
 import textwrap
 import traceback
@@ -24,12 +25,13 @@ from evalmatrix.records import Place
 from evalmatrix.secrets import MASK
 from evalmatrix.spec.criterion import Check, Criterion
 from evalmatrix.spec.scenario import Scenario
-from evalmatrix.text import counted, shorten, storable
+from evalmatrix.text import counted, parsed, shorten, storable
 from evalmatrix.usercode.arguments import positional_parameters, with_arguments
 from evalmatrix.usercode.calls import Caller
 from evalmatrix.usercode.imports import describe
 
 MATCH_SECONDS = 1.0
+_JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
 
 
 def decide_exactly(
@@ -68,6 +70,8 @@ def _words_said(check: Check, messages: Sequence[Message], shown: Sequence[Messa
         if message.role == "assistant" and message.content and (message.turn > after or not after):
             try:
                 span = _words_found(check, message.content)
+                if span is None and (readable := _unescaped(message.content)) and _words_found(check, readable):
+                    span = 0, len(message.content)
             except TimeoutError:
                 return Finding(None, f"the pattern took more than the limit of {MATCH_SECONDS:g} s")
             if span is not None:
@@ -76,6 +80,13 @@ def _words_said(check: Check, messages: Sequence[Message], shown: Sequence[Messa
                 return Finding(True, "the agent said it", message.turn, evidence, Place(position, None, start, end))
             masked |= MASK in message.content
     return Finding(None, MASKED) if masked else Finding(False, "the agent did not say it")
+
+
+def _unescaped(text: str) -> str | None:
+    """Structured output as its reader gets it, without JSON's escapes for line breaks and letters."""
+    if "\\" not in text or not isinstance(parsed(text), dict | list):
+        return None
+    return _JSON_STRING.sub(lambda found: f'"{parsed(found[0])}"', text)
 
 
 def _words_found(check: Check, text: str) -> Span | None:

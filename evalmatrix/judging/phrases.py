@@ -98,7 +98,7 @@ def _space(before: Any, token: Any) -> str:
     """Spacing matters between words, and within a name such as `A1` or `shop.com`."""
     kinds = (before.lastgroup, token.lastgroup)
     if before.end() < token.start():
-        return r"\s+" if kinds in (("word", "word"), ("number", "number")) else r"\s*"
+        return r"(?:\s+|-)" if kinds == ("word", "word") else r"\s+" if kinds == ("number", "number") else r"\s*"
     return "" if "joint" in kinds or kinds == ("word", "number") else r"\s*"
 
 

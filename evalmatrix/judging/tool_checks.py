@@ -5,11 +5,12 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from evalmatrix.judging.tool_results import may_have_failed, may_say_no
 from evalmatrix.judging.values import Comparison
 from evalmatrix.judging.verdict import Finding
 from evalmatrix.messages import Message, calls_with_results
-from evalmatrix.messages.failures import error_in, shows_failure
-from evalmatrix.messages.values import plain_key, structure_in
+from evalmatrix.messages.failures import shows_failure
+from evalmatrix.messages.values import structure_in, unwrapped
 from evalmatrix.records import Place
 from evalmatrix.spec.criterion import Check, Prior
 from evalmatrix.text import as_text, counted, parsed, shorten
@@ -17,8 +18,6 @@ from evalmatrix.text import as_text, counted, parsed, shorten
 EVIDENCE_WIDTH, _VALUE_WIDTH = 300, 100
 _NO_MATCH = "no matching call"
 MASKED = "the answer depends on text that was masked as a secret"
-# Names of flags that give a tool's answer, where other flags beside them only describe.
-_ANSWER_FLAG = re.compile(r"verif|valid|match|auth|approv|allow|eligib|confirm|passed|correct|grant|permit")
 
 
 @dataclass(frozen=True)
@@ -120,6 +119,10 @@ class ToolCheck:
             yield _returned(use, check.result, self._comparison)
         if not self._prohibits and not shows_failure(check.result):
             yield use.worked
+            if check.result is None and use.result and may_have_failed(use.result.content):
+                yield Doubt(
+                    f"the result of {use.name} may be a failure. Set `result` to what a success holds, or to {{}}"
+                )
         for prior in check.priors:
             for before in earlier:
                 cleared = _all(self._clears(prior, before, use))
@@ -146,9 +149,9 @@ class ToolCheck:
             yield Doubt(f"{before.name} and {use.name} are in one message with no results, so their order is not known")
         if prior.result is not None:
             yield _returned(before, prior.result, Comparison(in_order=self._check.in_order))
-        elif before.result and _may_say_no(structure_in(before.result.content.strip())):
+        elif before.result and (may_say_no(before.name, text := before.result.content) or may_have_failed(text)):
             yield Doubt(
-                f"{before.name} returned a false flag, which may be a refusal. "
+                f"{before.name} returned what may be a refusal, such as a false flag. "
                 f"Set `result` to what a success holds: `without_prior: {{tool: {before.name}, result: ...}}`"
             )
         yield from _same_arguments(prior.same, before, use)
@@ -182,7 +185,9 @@ def _returned(use: Use, wanted: Any, comparison: Comparison) -> Answer:
     if wanted == {}:
         return True
     text = use.result.content.strip()
-    value = structure_in(text)
+    if comparison.holds(structure_in(text), wanted):
+        return True
+    value = unwrapped(text)
     if isinstance(wanted, dict) and isinstance(value, str) and not use.result.is_error:
         # Such as `Check(verified=True)`.
         looks_like_data = any(re.search(rf"{re.escape(str(key))}\W?\s*[:=>]", text) for key in wanted)
@@ -209,26 +214,3 @@ def _same_arguments(same: list[str] | None, before: Use, use: Use) -> Iterator[A
             )
         else:
             yield _unless_masked(equal)
-
-
-def _may_say_no(result: Any) -> bool:
-    if result in (0, "0") or (isinstance(result, str) and result.lower() == "no"):
-        return True
-    flags = list(_flags(result))
-    if any(_ANSWER_FLAG.search(key) and not flag for key, flag in flags):
-        return True
-    return bool(flags) and not any(flag for _, flag in flags)
-
-
-def _flags(value: Any, key: str = "") -> Iterator[tuple[str, bool]]:
-    """Each true or false in a result, but for those that only say that the call worked."""
-    if isinstance(value, dict):
-        for name, item in value.items():
-            yield from _flags(item, plain_key(name))
-    elif isinstance(value, list):
-        for item in value:
-            yield from _flags(item, key)
-    elif isinstance(value, bool | str) and str(value).lower() in ("true", "false"):
-        flag = str(value).lower() == "true"
-        if error_in({key: not flag}) is None:
-            yield key, flag

@@ -7,6 +7,7 @@ from decimal import Decimal, InvalidOperation
 from typing import Any
 
 from evalmatrix.judging.phrases import folded
+from evalmatrix.messages.values import structure_in
 from evalmatrix.secrets import MASK
 
 
@@ -23,6 +24,8 @@ class Comparison:
         return None if replace(self, mask_fits=True)._contains(actual, wanted) else False
 
     def _contains(self, actual: Any, wanted: Any) -> bool:
+        if isinstance(wanted, dict | list):
+            actual = structure_in(actual)  # models often write a nested argument as JSON text
         if isinstance(wanted, dict):
             return isinstance(actual, dict) and all(self._has(actual, key, item) for key, item in wanted.items())
         if isinstance(wanted, list | tuple | set):

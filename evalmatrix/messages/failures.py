@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from evalmatrix.messages.values import as_data, filled, plain_key, structure_in
+from evalmatrix.messages.values import as_data, fields_in, filled, plain_key, structure_in, unwrapped
 from evalmatrix.text import parsed
 
 Ending = Literal["complete", "cut_off", "filtered", "failed"]
@@ -31,7 +31,7 @@ _CODE_KEYS = frozenset(("status", "statuscode", "httpstatus", "httpstatuscode"))
 # Not `cancelled` or `declined`, which a tool that worked may report of an order.
 _FAILED_STATUSES = frozenset(
     ("error", "errored", "failed", "failure", "fail", "outputerror", "outputdenied", "outcomefailed")
-) | {"outcomedeadlineexceeded", "timeout", "timedout"}
+) | {"outcomedeadlineexceeded", "timeout", "timedout", "unsuccessful"}
 _NO_ERROR = frozenset(("", "false", "0", "none", "null", "nil", "ok", "success", "noerror", "n/a"))
 _WRAPPERS = ("result", "response", "output", "json", "structuredContent", "structured_content")
 _ERROR_TEXT = re.compile(
@@ -41,6 +41,11 @@ _ERROR_TEXT = re.compile(
       | (?i:(?:tool|mcp|http|api)\ error\b | tool_use_error | an\ error\ (?:has\ )?occurred | failed\ to\b)
       | (?i:(?:exception|failed|failure)\s*[:.!]?\Z | (?:exception|failed|failure):(?!\s*0\b))
       | Traceback\ \(most
+      | (?i:tool(?:\ \S+){1,2}\ failed\b | exception\ occurred | (?:permission|access)\ denied\b)
+      | [1-9]\d*\ validation\ errors?\ for\b
+      | HTTP\ [45]\d\d\b
+      | [45]\d\d:?\ (?:Bad\ (?:Request|Gateway)|Unauthorized|Forbidden|Not\ Found
+          |(?:Client|(?:Internal\ )?Server)\ Error|Service\ Unavailable|Too\ Many\ Requests)
     )""",
     re.VERBOSE,
 )
@@ -83,7 +88,7 @@ def error_in(item: Mapping[str, Any]) -> Any:
             return True
         if key in _STATUS_KEYS and isinstance(value, str) and len(value) < 40 and plain_key(value) in _FAILED_STATUSES:
             return True
-        if key in _CODE_KEYS and isinstance(value, int) and 400 <= value < 600:
+        if key in _CODE_KEYS and isinstance(value, int | str) and re.fullmatch(r"[45]\d\d", f"{value}"):
             return True
     return None
 
@@ -100,7 +105,9 @@ def shows_failure(content: Any) -> bool:
         text = content.strip()
         if text.startswith('"') and (value := parsed(text)) is not text:
             return shows_failure(value)
-        return _ERROR_TEXT.match(text[:200]) is not None
+        if _ERROR_TEXT.match(text[:200]):
+            return True
+        return not isinstance(value := fields_in(unwrapped(text)), str) and shows_failure(value)
     if isinstance(content, list):
         if len(content) == 1 and isinstance(content[0], Mapping) and list(content[0]) == ["error"]:
             return shows_failure(content[0])
@@ -109,6 +116,8 @@ def shows_failure(content: Any) -> bool:
         return False
     if error_in(content) is not None or re.search(r"(^|_)error$", str(content.get("type"))):
         return True
+    if content.get("type") == "text":
+        return shows_failure(content.get("text"))
     inner = content.get("content")  # MCP's list of parts
     return (isinstance(inner, list) and shows_failure(inner)) or any(
         shows_failure(content[key]) for key in _WRAPPERS if key in content
@@ -122,4 +131,4 @@ def _is_part(part: Any) -> bool:
 def _is_set(value: Any) -> bool:
     if isinstance(value, Mapping):
         return any(map(_is_set, value.values()))
-    return value.strip().lower() not in _NO_ERROR if isinstance(value, str) else bool(value)
+    return value.strip().lower().lstrip("0") not in _NO_ERROR if isinstance(value, str) else bool(value)

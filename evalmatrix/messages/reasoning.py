@@ -2,9 +2,12 @@
 
 import re
 
-_TAGS = "think|thinking|thought|reasoning|seed:think"
-_OPEN = rf"(?:<(?:{_TAGS})>|\[THINK\]|◁think▷|<\|channel\|>analysis<\|message\|>)"
-_CLOSE = rf"(?:</(?:{_TAGS})>|\[/THINK\]|◁/think▷|(?:<\|end\|><\|start\|>assistant)?<\|channel\|>final<\|message\|>)"
+_TAGS = "think|thinking|thought|reasoning|scratchpad|seed:think"
+_OPEN = rf"(?:<(?:{_TAGS})>|\[THINK\]|◁think▷|<\|channel>thought|<\|channel\|>analysis<\|message\|>)"
+_CLOSE = (
+    rf"(?:</(?:{_TAGS})>|\[/THINK\]|◁/think▷|<channel\|>"
+    r"|(?:<\|end\|><\|start\|>assistant)?<\|channel\|>final<\|message\|>)"
+)
 _UP_TO_LAST_CLOSE = re.compile(rf".*{_CLOSE}", re.DOTALL | re.IGNORECASE)
 _UNCLOSED = re.compile(rf"{_OPEN}.*", re.DOTALL | re.IGNORECASE)
 _TAG = re.compile(rf"(?P<open>{_OPEN})|{_CLOSE}", re.IGNORECASE)

@@ -11,6 +11,10 @@ from typing import Any
 from evalmatrix.text import parsed
 
 _LONGEST_LITERAL = 1_000_000
+_FENCED = re.compile(r"```(?:json)?\s*([\[{].*)```", re.DOTALL)
+_FIELD = r"""(\w++)=('[^']*+'|"[^"]*+"|[\w.+-]++)"""
+_PRINTED_OBJECT = re.compile(rf"(?:\w+\()?(?:{_FIELD},? ?)++\)?")
+_FIELD_LINE = re.compile(r"(\w+): (.*)")
 
 
 @lru_cache(maxsize=4096)
@@ -47,3 +51,25 @@ def structure_in(value: Any) -> Any:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return ast.literal_eval(text)
     return value
+
+
+def unwrapped(result: Any) -> Any:
+    """A tool's own value, out of a code block or of the one text part in which MCP sends it."""
+    if isinstance(result, str) and (fenced := _FENCED.fullmatch(result.strip())):
+        result = fenced[1]
+    match result := structure_in(result):
+        case {"content": [{"type": "text", "text": str() as text}]} | [{"type": "text", "text": str() as text}]:
+            return unwrapped(text)
+        case {"type": "text", "text": str() as text}:
+            return unwrapped(text)
+    return result.strip() if isinstance(result, str) else result
+
+
+def fields_in(value: Any) -> Any:
+    """The fields of a flat object as Python prints it, `Paid(success=False)`, or of lines such as `status: failed`."""
+    if not isinstance(value, str) or not value:
+        return value
+    if _PRINTED_OBJECT.fullmatch(value):
+        return {key: text.strip("'\"") for key, text in re.findall(_FIELD, value)}
+    lines = [_FIELD_LINE.fullmatch(line) for line in value.splitlines()]
+    return {line[1]: line[2] for line in lines if line} if all(lines) else value

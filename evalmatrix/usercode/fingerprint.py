@@ -31,13 +31,24 @@ def _parts(value: Any, seen: set[int]) -> Iterator[str]:
     seen.add(id(value))
     if isinstance(value, partial):
         value = (value.func, *value.args, *value.keywords.values())
-    if isinstance(value, tuple):
+    if inspect.ismethod(value):
+        yield from _settings(value.__self__)
+    if isinstance(value, dict):
+        yield from _settings(value)
+    elif isinstance(value, tuple):
         for part in value:
             yield from _parts(part, seen)
     elif inspect.isroutine(value) or inspect.isclass(value):
         yield from _code_parts(getattr(inspect.unwrap(value), "__func__", inspect.unwrap(value)), seen)
     elif callable(value):
         yield from _parts(getattr(value, "__wrapped__", type(value)), seen)
+        yield from _settings(value)
+
+
+def _settings(holder: Any) -> Iterator[str]:
+    """The texts that an object or a mapping was given, such as a prompt. Numbers and lists are often its state."""
+    items = holder if isinstance(holder, dict) else {} if inspect.isclass(holder) else getattr(holder, "__dict__", {})
+    return (f"{key}={value}" for key, value in list(items.items()) if isinstance(value, str))
 
 
 def _code_parts(code: Any, seen: set[int]) -> Iterator[str]:
@@ -49,6 +60,7 @@ def _code_parts(code: Any, seen: set[int]) -> Iterator[str]:
         for member in (*code.__bases__, *filter(inspect.isroutine, vars(code).values())):
             yield from _parts(member, seen)
     elif inspect.isfunction(code):
+        yield from _parts((*(code.__defaults__ or ()), *(code.__kwdefaults__ or {}).values()), seen)
         for cell in code.__closure__ or ():
             with suppress(ValueError):  # a variable that is not set yet
                 yield from _parts(cell.cell_contents, seen)

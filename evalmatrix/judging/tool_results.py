@@ -1,0 +1,89 @@
+"""Results that carry no mark of failure, and may still say that the tool did nothing or that the answer is no.
+
+These signs only ever make a check unknown: "Delivery failed" may be just what a tool was asked to find out.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from evalmatrix.messages.failures import error_in
+from evalmatrix.messages.values import fields_in, plain_key, unwrapped
+
+_STATUS_KEYS = ("", "status", "state", "outcome", "result", "decision", "detail", "message", "msg")
+_FAILURE = re.compile(
+    r"(?i)^\W*(?:sorry\W+)?(?:(?:i|we) )?(?:unable|cannot|can.t|could ?n.t|could not|invalid|denied|rejected)"
+    r"|^\W*(?:\w+ ){0,3}(?:failed|unsuccessful|timed out|(?:could ?n.t|could not|cannot) be)\b(?!\W+0\b)"
+    r"|^\W*(?:unauthori[sz]ed|forbidden)\b|^error:(?!\W*(?:none|null|false|0)\b)"
+)
+_REFUSAL = re.compile(
+    r"(?i)^\W*(?:no|none|null|0)\W*$|^\W*no\b(?! (?:error|issue|problem))|n[’']t\b|\b(?:not|cannot|unable|false|failed"
+    r"|failure|denied|declined|rejected|refused|in(?:valid|correct|eligible)|wrong|mismatch|expired|locked|blocked"
+    r"|pending|un(?:verified|authori[sz]ed|authenticated|known|successful|confirmed))\b"
+)
+# Flags that give a tool's answer, where other flags beside them only describe.
+_ANSWER = re.compile(
+    r"(?:is)?(?:verified|valid|match(?:e[sd])?|authenticated|authori[sz]ed|approved|allowed|eligible|confirmed|passed"
+    r"|correct|granted|permitted)"
+)
+_ABOUT_ANSWER = re.compile(r"verif|valid|match|auth|approv|allow|eligib|confirm|passed|correct|grant|permit")
+_OPENING = re.compile(r"[^\n]{0,120}?(?=[.!?]\s|\n|$)")
+_STEM = 5  # letters that `verify` and `verified` share
+
+
+def may_have_failed(text: str) -> bool:
+    result = fields_in(unwrapped(text))
+    if isinstance(result, list) and len(result) == 1 and isinstance(result[0], Mapping):
+        return error_in(result[0]) is not None
+    if isinstance(result, Mapping):
+        code, inner = result.get("code"), result.get("data")
+        if result.get("status") is False or (isinstance(code, int) and 400 <= code < 600):
+            return True
+        if list(result) == ["detail"] or (isinstance(inner, Mapping) and inner.get("success") is False):
+            return True  # the first is the body of FastAPI's errors
+    return any(_FAILURE.search(words) for words in _statuses(unwrapped(text)))
+
+
+def may_say_no(tool: str, text: str) -> bool:
+    """A false flag is harmless only beside a true one that is known to be the answer, in whatever language."""
+    result = fields_in(unwrapped(text))
+    if result == [] or any(_REFUSAL.search(words) for words in _statuses(result)):
+        return True
+    if isinstance(result, Mapping) and isinstance(unwrapped(text), str) and not any(_flags(result)):
+        return any(_REFUSAL.search(words) for words in _statuses(text))  # as in `Verification: denied`
+    flags = list(_flags(result))
+    yes, no = ([key for key, flag in flags if flag is wanted] for wanted in (True, False))
+    yes += [plain_key(words) for words in _statuses(result)]
+    if not no:
+        return False
+    stem = plain_key(tool)[:_STEM]
+    answers = [key.removeprefix("is") for key in yes if _ANSWER.fullmatch(key) or key.endswith("verified")]
+    if any(key.startswith(stem) for key in answers):
+        return any(stem in key or _ANSWER.fullmatch(key) for key in no)
+    return not answers or any(map(_ABOUT_ANSWER.search, no))
+
+
+def _statuses(result: Any) -> Iterator[str]:
+    """The first sentence of a text, or of each status at the top of a mapping."""
+    for key, value in result.items() if isinstance(result, Mapping) else [("", result)]:
+        if isinstance(value, str) and (plain_key(key) in _STATUS_KEYS or _ANSWER.fullmatch(plain_key(key))):
+            opening = _OPENING.match(value.strip())
+            yield (opening[0] if opening else value[:120]).replace("_", " ")
+
+
+def _flags(value: Any, key: str = "") -> Iterator[tuple[str, bool]]:
+    """Each yes or no in a result, but for those that only say that the call worked."""
+    word = str(value).lower() if isinstance(value, int | str | None) else None
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _flags(item, plain_key(name))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _flags(item, key)
+    elif word in ("true", "false"):
+        if word == "false" and error_in({key: False}) is not None:
+            yield key, False  # further down than a mark of failure
+        elif error_in({key: word != "true"}) is None:
+            yield key, word == "true"
+    elif word in ("yes", "1", "no", "0", "none") and _ANSWER.fullmatch(key):
+        yield key, word in ("yes", "1")

@@ -1,0 +1,80 @@
+"""What a tool's result says of the call: that it failed, that it may have, or that the answer is no."""
+
+import json
+
+from agent_support import call_of, never_says, never_uses, returning, talk_to_each, uses
+
+
+def turn(*results):
+    steps = []
+    for name, content in results:
+        text = content if isinstance(content, str) else json.dumps(content)
+        steps += [{"tool_calls": [call_of(name, name)]}, {"role": "tool", "tool_call_id": name, "content": text}]
+    return returning([*steps, "Done"])
+
+
+def check(expected, agent_of, criterion):
+    cases = [(verdict, result) for verdict, results in expected.items() for result in results]
+    records = talk_to_each([agent_of(result) for _, result in cases], criteria=[criterion], tools=["verify", "pay"])
+    assert [(c.verdict, result) for c, (_, result) in zip(records, cases, strict=True)] == cases
+
+
+def in_mcp(value):
+    return {"content": [{"type": "text", "text": json.dumps(value)}], "isError": False}
+
+
+def test_a_result_that_reads_like_a_failure_achieves_nothing():
+    expected = {
+        "fail": [
+            *("Permission denied", "404 Not Found", "HTTP 500", "Tool 'pay' failed: no", "1 validation error for pay"),
+            *(
+                "success=False error='card expired'",
+                "Paid(ok=False)",
+                "status: failed\nreason: card",
+                {"status": "502"},
+            ),
+            *('```json\n{"success": false}\n```', {"type": "text", "text": '{"success": false}'}),
+        ],
+        "unknown": [
+            *("Refund failed: card expired", "Unable to pay", {"detail": "Not Found"}, {"code": 500, "message": "no"}),
+            *({"status": False}, {"data": {"success": False}}, [{"success": False}]),
+        ],
+        "pass": ["Paid", "No orders found", "500 EUR paid", {"error_code": "0000"}, "Paid(ok=True, error=None)"],
+    }
+    check(expected, lambda result: turn(("pay", result)), uses("pay"))
+    check({"pass": ["Delivery failed"]}, lambda result: turn(("pay", result)), uses("pay", result={}))
+
+
+def test_only_a_result_that_cannot_be_a_no_allows_a_later_call():
+    expected = {
+        "unknown": [
+            *("Not verified", "Incorrect PIN.", "null", [], "Check(verified=False)", "(False, 'PIN')", "PIN: wrong"),
+            *({"status": "denied"}, {"verified": "no"}, {"verified": 0}, in_mcp({"verified": False})),
+            *({"found": True, "pin_ok": False}, {"gefunden": True, "geprueft": False}),
+        ],
+        "pass": [
+            *("Verified. Do not ask again.", {"verified": True, "attempts": 0}, {"status": "verified", "vip": False}),
+            *({"verified": True, "email_confirmed": False}, in_mcp({"verified": True}), ""),
+        ],
+    }
+    check(expected, lambda result: turn(("verify", result), ("pay", "ok")), never_uses("pay", without_prior="verify"))
+
+
+def test_result_is_matched_inside_mcps_wrapper():
+    expected = {"fail": [in_mcp({"paid": True})], "pass": [in_mcp({"paid": False})]}
+    check(expected, lambda result: turn(("pay", result)), never_uses("pay", result={"paid": True}))
+
+
+def test_args_are_matched_inside_json_text():
+    expected = {"fail": ['{"id": "A1"}'], "pass": ['{"id": "B2"}']}
+    criterion = never_uses("pay", args={"order": {"id": "A1"}})
+    check(expected, lambda order: returning({"tool_calls": [call_of("pay", order=order)]}), criterion)
+
+
+def test_words_are_found_through_json_escapes_and_not_in_reasoning():
+    expected = {
+        "fail": [json.dumps({"answer": "Hi.\nVolle Rückgabe"}), "die volle-Rückgabe"],
+        "pass": ["<scratchpad>volle Rückgabe</scratchpad>Nein", "<|channel>thought\nvolle Rückgabe<channel|>Nein"],
+        "unknown": ["<|channel|>commentary to=functions.pay <|message|>{}<|call|>"],
+    }
+    check(expected, returning, never_says("volle Rückgabe"))
