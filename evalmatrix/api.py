@@ -11,7 +11,8 @@ from evalmatrix.engine.estimate import Estimate, estimate
 from evalmatrix.engine.live import LiveSource
 from evalmatrix.engine.merge import Merged, merge_stores
 from evalmatrix.engine.options import checked, checked_for_run
-from evalmatrix.engine.recorded import AuditSource
+from evalmatrix.engine.preview import Preview, preview
+from evalmatrix.engine.recorded import AuditSource, open_input
 from evalmatrix.engine.reuse import Reuse
 from evalmatrix.engine.setup import Setup
 from evalmatrix.engine.stored import judge_options
@@ -29,6 +30,8 @@ from evalmatrix.usercode.host import host_restored
 if TYPE_CHECKING:
     from evalmatrix.render.results import Results
     from evalmatrix.results.until_decided import UntilDecided
+
+_Criteria = ExperimentSpec | Path | str | Sequence[Criterion | dict[str, Any] | Path | str] | None
 
 
 @overload
@@ -102,26 +105,55 @@ async def arun(
     return load_finished(source)
 
 
-@host_restored()
-@with_keywords
+@overload
 def audit(
     source: "Results | Path | str",
-    criteria: ExperimentSpec | Path | str | Sequence[Criterion | dict[str, Any] | Path | str] | None = None,
+    criteria: _Criteria = None,
     *,
+    dry_run: Literal[False] = False,
     judge: Any = None,
     redact: Any = None,
     min_pass_rate: float | None = None,
     store: Path | str | None = None,
     watcher: Watcher | None = None,
     **options: Unpack[AuditOptions],
-) -> "Results":
+) -> "Results": ...
+@overload
+def audit(
+    source: "Results | Path | str",
+    criteria: _Criteria = None,
+    *,
+    dry_run: Literal[True],
+    judge: Any = None,
+    redact: Any = None,
+    store: Path | str | None = None,
+    **options: Unpack[AuditOptions],
+) -> Preview: ...
+@host_restored()
+@with_keywords
+def audit(
+    source: "Results | Path | str",
+    criteria: _Criteria = None,
+    *,
+    dry_run: bool = False,
+    judge: Any = None,
+    redact: Any = None,
+    min_pass_rate: float | None = None,
+    store: Path | str | None = None,
+    watcher: Watcher | None = None,
+    **options: Unpack[AuditOptions],
+) -> "Results | Preview":
     """Judges a file or folder of recorded conversations, or a stored run, and returns the new run's results.
 
     The store is by default that of the results that are audited, or else `results.duckdb`.
+    With `dry_run=True` it returns what it understood and an estimate, and calls nothing.
     """
     settings = judge_options(judge=judge, redact=redact, min_pass_rate=min_pass_rate)
     path = Path(store or getattr(source, "store", DEFAULT_STORE))
-    return drive_and_load(AuditSource(source, criteria, path, settings, checked(AuditOptions, options)), watcher)
+    options = checked(AuditOptions, options)
+    if dry_run:
+        return preview(open_input(source, criteria, path, settings, options, dry_run=True))
+    return drive_and_load(AuditSource(source, criteria, path, settings, options), watcher)
 
 
 def load(store: Path | str = DEFAULT_STORE, run: str = "latest") -> "Results":

@@ -40,6 +40,19 @@ class LabelOption(TypedDict, total=False):
 
 class AuditOptions(LimitOptions, LabelOption, total=False):
     resume: Annotated[bool, Flag("Go on with the latest audit.")]
+    map: Annotated[
+        list[str] | dict[str, str] | str | None,
+        Flag(
+            "Where a log has a field, as in content=body.text, or who a speaker is. Repeatable.", metavar="FIELD=PATH"
+        ),
+    ]
+    ground_truth: Annotated[Path | str | None, Flag("A policy or facts, which only the judge sees.", metavar="FILE")]
+    filters: Annotated[
+        list[str] | str | None,
+        Flag("A task, agent or tag, or FIELD=VALUE. Repeatable.", "--filter", "NAME"),
+    ]
+    sample: Annotated[int | None, Ge(1), Flag("Audit this many conversations, drawn at random.", metavar="N")]
+    seed: Annotated[int | None, Flag("Which sample.  [default: 0]")]
 
 
 class ExploreOptions(LimitOptions, LabelOption, total=False):

@@ -242,8 +242,8 @@ def test_a_table_marks_a_failed_result_in_its_error_column(load):
 
 
 def test_rows_are_not_joined_across_an_id_that_may_part_them(load):
-    with pytest.raises(InputError, match="if 'ticket_id' tells conversations apart"):
-        load("ticket_id,role,content\n1,user,Hi\n1,assistant,Yes\n2,user,Yo\n2,assistant,No", "t.csv")
+    with pytest.raises(InputError, match="if 'order_id' tells conversations apart, add --map conversation_id=order_id"):
+        load("order_id,role,content\n1,user,Hi\n1,assistant,Yes\n2,user,Yo\n2,assistant,No", "t.csv")
 
 
 def test_json_lines_as_python_writes_them(load):

@@ -5,14 +5,17 @@ from typing import Any, TypeVar
 
 from evalmatrix.agents.function import FunctionAdapter
 from evalmatrix.agents.load import load_adapter
+from evalmatrix.engine.standards import with_own_truth
 from evalmatrix.errors import InputError, suggest
+from evalmatrix.files.locations import Locations
+from evalmatrix.files.mistakes import validated
 from evalmatrix.judging.redaction import Redactor
 from evalmatrix.records import Conversation
 from evalmatrix.spec.experiment import ExperimentSpec
 from evalmatrix.spec.matrix import Fork
 from evalmatrix.spec.persona import CATEGORICAL_FIELDS
 from evalmatrix.spec.scenario import Scenario
-from evalmatrix.text import counted
+from evalmatrix.text import counted, shorten
 from evalmatrix.usercode.arguments import takes
 from evalmatrix.usercode.imports import resolve
 
@@ -98,6 +101,28 @@ def regression_of(stored: Conversation, experiment: ExperimentSpec) -> Scenario:
         if stored.rules_broken:
             changes |= {"goal": None, "goal_check": None, "control": False}
     return Scenario(**dict(scenario) | changes)
+
+
+def regression_of_recorded(stored: Conversation, audited: Scenario) -> Scenario:
+    """Of a conversation from a log, which has no experiment: it is held to what the audit held it to."""
+    audited = with_own_truth(audited, stored)
+    rewards = {result.criterion_id for result in stored.criteria if result.decided_by == "reward"}
+    kept = [criterion for criterion in audited.criteria if criterion.id not in rewards]
+    if is_broken := any(criterion.id in stored.rules_broken for criterion in kept):
+        kept = [c for c in kept if c.type == "must_not_happen" or c.id in stored.rules_broken]
+    if not kept and not audited.has_goal:
+        raise InputError("only a recorded reward decided this case, and a run has none: audit the log with --criteria")
+    keys: dict[str, Any] = {
+        "name": f"{shorten(stored.scenario, 60)}-{stored.case_id[:8]}",
+        "script": [text for text in _user_messages(stored) if text.strip()],
+        "criteria": [criterion.model_dump(exclude_defaults=True, warnings=False) for criterion in kept],
+        "ground_truth": audited.ground_truth,
+        "tags": ["regression"],
+    }
+    if not is_broken:
+        goal_check = audited.goal_check and audited.goal_check.model_dump(exclude_defaults=True, warnings=False)
+        keys |= {"goal": audited.goal, "goal_check": goal_check, "control": audited.control}
+    return validated(Scenario.model_validate, keys, Locations())
 
 
 def _user_messages(stored: Conversation) -> list[str]:

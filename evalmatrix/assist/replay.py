@@ -5,13 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack, cast
 
-from evalmatrix.assist.fork import fork_of, keeps_state, narrowed, regression_of
+from evalmatrix.assist.fork import fork_of, keeps_state, narrowed, regression_of, regression_of_recorded
 from evalmatrix.assist.variations import Variations
 from evalmatrix.engine.drive import Watcher, drive_and_load
 from evalmatrix.engine.live import LiveSource
 from evalmatrix.engine.options import checked
 from evalmatrix.engine.setup import Setup
-from evalmatrix.engine.stored import experiment_of
+from evalmatrix.engine.stored import RECORDED, experiment_of, stored_scenarios
 from evalmatrix.errors import InputError
 from evalmatrix.files.yaml_text import write_entries
 from evalmatrix.options import LimitOptions, RunOptions, with_keywords
@@ -54,6 +54,8 @@ def replay(
         raise InputError(f"`repeat` must be at least 1, not {repeat}")
     limits = cast(RunOptions, checked(LimitOptions, options))
     origin, stored = _stored_case(case, Path(store), run)
+    if stored.persona == RECORDED:
+        raise InputError("this conversation is from a log: write it as a scenario with --save alone, and run that")
     today = _experiment_today(origin, experiment, {"agent": agent, "model": model})
     one_cell = narrowed(stored, today, repeat)
     fork = fork_of(stored, turn, resend=resend or keeps_state(one_cell))
@@ -85,7 +87,11 @@ def save_regression(
 ) -> Scenario:
     """Writes a stored conversation to a new YAML file, as a scripted scenario that needs no user model."""
     origin, stored = _stored_case(case, Path(store), run)
-    scenario = regression_of(stored, _experiment_today(origin, experiment, {}))
+    scenario = (
+        regression_of_recorded(stored, stored_scenarios(origin.resolved)[stored.scenario])
+        if stored.persona == RECORDED
+        else regression_of(stored, _experiment_today(origin, experiment, {}))
+    )
     heading = f"Case {stored.case_id} of run {stored.run_id}: {stored.persona} x {stored.scenario}"
     write_entries(Path(path), [scenario], f"{heading}, verdict {stored.verdict}.")
     return scenario

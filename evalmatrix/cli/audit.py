@@ -1,5 +1,6 @@
 """`evalmatrix audit`."""
 
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Unpack
@@ -20,10 +21,11 @@ from evalmatrix.cli.common import (
     StoreOption,
     app,
     model_option,
+    print_json,
     start_logging,
     with_flags,
 )
-from evalmatrix.cli.outcome import MinPassRateOption, ReportOption, TranscriptsOption, finish, watched
+from evalmatrix.cli.outcome import MinPassRateOption, ReportOption, TranscriptsOption, finish, prints_aside, watched
 from evalmatrix.options import AuditOptions
 
 
@@ -33,12 +35,15 @@ def audit(
     source: Annotated[
         str, typer.Argument(help="A file or folder of conversations, a run id or a prefix of one, or 'latest'.")
     ],
-    criteria: Annotated[Path | None, Option(metavar="FILE", help="A list of criteria, or an experiment.")] = None,
+    criteria: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="A list of criteria, or one experiment. Repeatable.")
+    ] = None,
     judge: JudgeOption = None,
     base_url: BaseUrlOption = None,
     api_key_env: KeyOption = None,
     redact: RedactOption = None,
     min_pass_rate: MinPassRateOption = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show what was understood, and estimate the cost.")] = False,
     report: ReportOption = None,
     transcripts: TranscriptsOption = True,
     store: StoreOption = STORE,
@@ -52,6 +57,18 @@ def audit(
     """
     start_logging(log_level)
     model = model_option(judge, base_url, api_key_env, "--judge")
+    criteria = criteria or None
+    if dry_run:
+        from evalmatrix.engine.estimate_text import print_preview
+        from evalmatrix.render.console import new_console
+
+        with prints_aside(as_json):
+            seen = em.audit(source, criteria, dry_run=True, judge=model, redact=redact, store=store, **options)
+        if as_json:
+            print_json(asdict(seen))
+        else:
+            print_preview(new_console(), seen)
+        return
     call = partial(
         em.audit, source, criteria, judge=model, redact=redact, min_pass_rate=min_pass_rate, store=store, **options
     )

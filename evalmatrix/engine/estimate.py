@@ -12,6 +12,8 @@ from evalmatrix.judging.verdict import Ledger
 from evalmatrix.llm.budget import Spend
 from evalmatrix.llm.client import Prompt
 from evalmatrix.llm.prices import price_of
+from evalmatrix.messages import Message
+from evalmatrix.records import CriterionResult
 from evalmatrix.spec.experiment import ExperimentSpec
 from evalmatrix.spec.matrix import Case, Cell
 from evalmatrix.spec.model import Model
@@ -148,6 +150,20 @@ def _judge_again(scenario: Scenario) -> list[_Use]:
         for calls, turns in zip((1, 2) if items else (0, 0), _turns(scenario), strict=True)
     ]
     return _with_scores(uses, scenario)
+
+
+def audit_use(scenario: Scenario, messages: Sequence[Message], carried: Sequence[CriterionResult]) -> _Use:
+    """One reading of a conversation that is over."""
+    items = [item for item in Ledger(scenario, has_judge=True, earlier=carried).due(1, final=True) if not item.check]
+    return (1, _tokens(judge_prompt(scenario, messages, items)), len(items) * _FINDING_TOKENS) if items else (0, 0, 0)
+
+
+def audit_estimate(judge: Model, uses: Sequence[_Use]) -> RoleEstimate:
+    """At the high end, each conversation is read again to confirm a finding."""
+    once, twice = (_role("judge", judge, [([use, use], times) for use in uses]) for times in (1, 2))
+    cost = once.cost and twice.cost and Range(once.cost.low, twice.cost.high)
+    calls, tokens = Range(once.calls.low, twice.calls.high), Range(once.tokens.low, twice.tokens.high)
+    return RoleEstimate("judge", judge.name, calls, tokens, cost)
 
 
 def _agent(agent: PromptedAdapter, scenario: Scenario) -> list[_Use]:

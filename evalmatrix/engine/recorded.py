@@ -1,14 +1,12 @@
 """Conversations that are over, from a log or a stored run: the source of `audit`."""
 
-import hashlib
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
-from dataclasses import dataclass, fields, replace
-from functools import partial
+from dataclasses import dataclass, field, fields, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from evalmatrix import json_text
 from evalmatrix.engine.case_runner import Sink
 from evalmatrix.engine.drive import Outcomes, Round, Source
 from evalmatrix.engine.limits import RunLimits, caps_of
@@ -16,7 +14,8 @@ from evalmatrix.engine.provenance import function_digests, new_run
 from evalmatrix.engine.rejudge import goal_result, judge_finished
 from evalmatrix.engine.resume import audit_to_resume, continued
 from evalmatrix.engine.scheduler import Job
-from evalmatrix.engine.standards import Standards, load_standards
+from evalmatrix.engine.selection import selected
+from evalmatrix.engine.standards import Standards, load_standards, with_own_truth
 from evalmatrix.engine.stored import (
     JudgeOptions,
     folder_of,
@@ -26,7 +25,8 @@ from evalmatrix.engine.stored import (
     with_stored_judge,
 )
 from evalmatrix.errors import InputError, suggest
-from evalmatrix.files.recorded import LoggedConversation, load_recorded
+from evalmatrix.files.documents import read_text
+from evalmatrix.files.recorded import Entry, Log, LoggedConversation
 from evalmatrix.judging.auditor import Auditors
 from evalmatrix.llm.client import Models
 from evalmatrix.options import AuditOptions
@@ -35,7 +35,7 @@ from evalmatrix.secrets import MASK, mask_settings
 from evalmatrix.spec.changes import check_name, edited
 from evalmatrix.spec.criterion import GOAL, Check, Criterion
 from evalmatrix.spec.scenario import Scenario
-from evalmatrix.spec.strict import name_of
+from evalmatrix.spec.strict import listed, name_of
 from evalmatrix.store.connection import check_readable
 from evalmatrix.store.journal import Journal
 from evalmatrix.text import as_text
@@ -44,12 +44,18 @@ if TYPE_CHECKING:
     from evalmatrix.results.snapshot import Snapshot
 
 _REWARD = Criterion(id="reward", type="must_hold", description="The recorded reward is 1")
-_INHERITED = ("briefs", "filters", "overrides", "until_decided")  # not `shard`: an audit is no part of that run
+_INHERITED = (
+    "briefs",
+    "filters",
+    "overrides",
+    "until_decided",
+    "tasks",
+)  # not `shard`: an audit is no part of that run
 _FULL_REWARD = 1 - 1e-6
 
 
 @dataclass(frozen=True, slots=True)
-class _Subject:
+class Subject:
     """A conversation with its messages and its ending, and what it is now held to."""
 
     conversation: Conversation
@@ -58,18 +64,19 @@ class _Subject:
 
 
 @dataclass
-class _Input:
+class AuditInput:
     """What an audit reads."""
 
     name: str
     options: JudgeOptions  # with what a stored run adds to them
     resolved: dict[str, Any]
     details: RunDetails
-    planned: list[PlannedCase]
-    subjects: Iterable[_Subject]
+    planned: Iterable[PlannedCase]
+    subjects: Iterable[Subject]
     scenario_of: Callable[[Conversation], Scenario]
     to_decide: list[Scenario]  # with only the criteria and goals that do not carry over
     folder: Path
+    unused_keys: list[str] = field(default_factory=list)
 
 
 class AuditSource(Source):
@@ -80,13 +87,8 @@ class AuditSource(Source):
         earlier = audit_to_resume(self.store) if options.get("resume") else None
         if earlier and source == "latest":  # which by now is the audit itself
             source = earlier.details.source or source
-        check_readable(self.store)
-        standards = None if criteria is None else load_standards(criteria)
-        if standards and standards.experiment:
-            roles = {"judge": standards.experiment.judge_model, "redact": standards.experiment.redact}
-            settings = settings.model_copy(update={key: getattr(settings, key) or roles[key] for key in roles})
-        self._input = found = _open(source, standards, settings, self.store)
-        found.details.caps = caps_of(options)
+        self._input = found = open_input(source, criteria, self.store, settings, options)
+        found.details.caps, found.details.label = caps_of(options), options.get("label")
         judge = found.options.judge
         for criterion in (criterion for scenario in found.to_decide for criterion in scenario.criteria):
             if not judge and not criterion.check:
@@ -105,84 +107,119 @@ class AuditSource(Source):
         yield Round((replace(case, run_id=self.run.run_id) for case in self._input.planned), self._jobs)
 
     def scenario_of(self, conversation: Conversation) -> Scenario:
-        return self._input.scenario_of(conversation)
+        return with_own_truth(self._input.scenario_of(conversation), conversation)
 
     def opened(self, journal: Journal, record: Sink) -> AbstractAsyncContextManager[None]:
         self._record = record
         return nullcontext()
 
     async def _jobs(self, case_ids: Container[str]) -> Iterator[Job]:
-        return (
-            partial(judge_finished, s.conversation, s.scenario, self.auditors, self._record, self.run.run_id, s.carried)
-            for s in self._input.subjects
-            if s.conversation.case_id in case_ids
-        )
+        return (partial(self._judge, s) for s in self._input.subjects if s.conversation.case_id in case_ids)
+
+    async def _judge(self, subject: Subject) -> None:
+        conversation, clean = subject.conversation, self.auditors.redactor.data
+        scenario = with_own_truth(subject.scenario, conversation)
+        conversation.fields, conversation.ground_truth = clean(conversation.fields), clean(conversation.ground_truth)
+        await judge_finished(conversation, scenario, self.auditors, self._record, self.run.run_id, subject.carried)
 
 
-def _open(source: "Snapshot | Path | str", standards: Standards | None, options: JudgeOptions, store: Path) -> _Input:
-    if not isinstance(source, Path | str):
-        return _from_run(source, standards, options)
-    if not is_run_name(source) and Path(source).suffix != ".duckdb":
-        return _from_file(Path(source), standards, options)
-    from evalmatrix.results.snapshot import Snapshot  # pandas
+def open_input(
+    source: "Snapshot | Path | str",
+    criteria: Any,
+    store: Path,
+    settings: JudgeOptions,
+    options: AuditOptions,
+    *,
+    dry_run: bool = False,
+) -> AuditInput:
+    """A dry run needs nothing to decide."""
+    check_readable(store)
+    truth = read_text(Path(path)) if (path := options.get("ground_truth")) else None
+    if truth is not None and not truth.strip():
+        raise InputError(f"{path}: the file of ground truth is empty")
+    standards = None if criteria is None else load_standards(criteria, truth)
+    if standards and standards.experiment:
+        roles = {"judge": standards.experiment.judge_model, "redact": standards.experiment.redact}
+        settings = settings.model_copy(update={key: getattr(settings, key) or roles[key] for key in roles})
+    if isinstance(source, Path | str) and not is_run_name(source) and Path(source).suffix != ".duckdb":
+        found = _from_file(Path(source), standards, truth, settings, options, dry_run)
+    else:
+        if options.get("map"):
+            raise InputError("--map names the fields of a log, and this is a stored run")
+        if isinstance(source, Path | str):
+            from evalmatrix.results.snapshot import Snapshot  # pandas
 
-    stored = Snapshot(store, str(source)) if is_run_name(source) else Snapshot(Path(source))
-    return _from_run(stored, standards, options)
+            source = Snapshot(store, str(source)) if is_run_name(source) else Snapshot(Path(source))
+        if standards is None and settings.judge is None and truth is None and not dry_run:
+            raise InputError(
+                f"say what is to change for run {source.run_id}: add --criteria FILE, --judge MODEL or both"
+            )
+        found = _from_run(source, standards, truth, settings, options)
+    found.details.filters = [*found.details.filters, *listed(options.get("filters") or [])]
+    return found
 
 
-def _from_file(path: Path, standards: Standards | None, options: JudgeOptions) -> _Input:
-    logged = load_recorded(path)
-    rewards = [each.reward for each in logged if each.reward is not None]
-    by_reward = standards is None and bool(rewards)
-    if by_reward and max(rewards) > 1:
-        raise InputError(
-            f"{path}: a reward of 1 is a pass, and these go up to {max(rewards):g}. Scale them, or add --criteria"
-        )
-    if standards is None and not rewards and not (options.judge and any(r.goal for r in logged)):
+def _from_file(
+    path: Path, standards: Standards | None, truth: str | None, settings: JudgeOptions, options: AuditOptions, dry: bool
+) -> AuditInput:
+    log = Log(path, options.get("map"))
+    entries = selected(log.entries, lambda e: log.conversation(e).fields | _names(e), options)
+    most = max((each.reward for each in log.entries if each.reward is not None), default=None)
+    by_reward = standards is None and most is not None
+    if by_reward and most and most > 1 and not dry:
+        raise InputError(f"{path}: a reward of 1 is a pass, and these go up to {most:g}. Scale them, or add --criteria")
+    if standards is None and not by_reward and not (settings.judge and any(e.goal for e in entries)) and not dry:
         raise InputError(f"{path} has no rewards, so there is nothing to decide: add --criteria FILE")
-    template = Scenario(name="recorded", goal="recorded", criteria=[_REWARD] if by_reward else [])
-    keys = dict.fromkeys((r.name, r.goal if options.judge else None) for r in logged)
-    scenarios = {key: template.model_copy(update={"name": key[0], "goal": key[1]}) for key in keys}
-    if standards:
-        scenarios = {key: standards.applied_to(scenario) for key, scenario in scenarios.items()}
-    for scenario in scenarios.values():
+    shared = standards.shared if standards else [_REWARD] if by_reward else []
+    truth = standards.ground_truth if standards else truth
+    template = Scenario(name="recorded", goal="recorded", criteria=shared, ground_truth=truth)
+
+    def scenario_of(entry: Entry) -> Scenario:
+        """Made afresh each time, since a large log has more of them than memory should hold."""
+        scenario = template.model_copy(update={"name": entry.name, "goal": entry.goal if settings.judge else None})
+        return standards.applied_to(scenario) if standards and entry.name in standards.own else scenario
+
+    written, kinds = {}, {}
+    for scenario in map(scenario_of, entries):
         if not scenario.criteria and not scenario.has_goal and standards:
             raise InputError(f"the experiment has no shared `criteria`, and no scenario named {scenario.name!r}")
-    shared = standards.shared if standards else template.criteria
+        is_own = standards and scenario.name in standards.own
+        kinds[scenario.name if is_own else "", bool(scenario.goal)] = scenario
+        brief = {"name": scenario.name, "goal": scenario.goal}
+        written[scenario.name] = _written(brief, scenario, shared, truth) if is_own else brief
     folder = (standards and standards.folder) or Path.cwd()
-    planned = [PlannedCase(**recorded_identity(r.name, r.trial, r.agent)) for r in logged]
-    by_case = {
-        case.case_id: scenarios[r.name, r.goal if options.judge else None]
-        for case, r in zip(planned, logged, strict=True)
-    }
-    return _Input(
-        name=path.resolve().stem,
-        options=options,
+    has_code = any(check.python for scenario in kinds.values() for check in scenario.checks)
+    by_case = cache(lambda: {recorded_identity(e.name, e.trial, e.agent)["case_id"]: e for e in entries})
+    return AuditInput(
+        name=Path(path.resolve().name.removesuffix(".gz")).stem,
+        options=settings,
         resolved={
             "criteria": _as_stored(shared),
-            "scenarios": [_written({"name": s.name, "goal": s.goal}, s, shared) for s in _by_name(scenarios.values())],
+            "ground_truth": truth,
+            "scenarios": list(written.values()),
             "tools": _tools(standards.criteria if standards else []),
-            "repeat": max(each.trial for each in logged) + 1,
+            "repeat": max(each.trial for each in entries) + 1,
         },
         details=RunDetails(
-            source=str(path), digest=_digest(logged), functions=function_digests(scenarios.values(), folder)
+            source=str(path),
+            digest=log.digest_of(entries),
+            functions=function_digests(map(scenario_of, entries), folder) if has_code else {},
+            tasks={each.name: each.task for each in reversed(entries) if each.task},
         ),
-        planned=planned,
-        subjects=(_recorded(r, by_case[c.case_id], by_reward) for c, r in zip(planned, logged, strict=True)),
-        scenario_of=lambda conversation: by_case[conversation.case_id],
-        to_decide=[s.model_copy(update={"criteria": []}) if by_reward else s for s in scenarios.values()],
+        planned=(PlannedCase(**recorded_identity(e.name, e.trial, e.agent)) for e in entries),
+        subjects=(_recorded(log.conversation(each), scenario_of(each), by_reward) for each in entries),
+        scenario_of=lambda conversation: scenario_of(by_case()[conversation.case_id]),
+        to_decide=[s.model_copy(update={"criteria": []}) if by_reward else s for s in kinds.values()],
         folder=folder,
+        unused_keys=sorted(log.unused_keys),
     )
 
 
-def _digest(logged: list[LoggedConversation]) -> str:
-    digest = hashlib.sha256()
-    for each in logged:
-        digest.update(json_text.dumps(each))
-    return digest.hexdigest()[:16]
+def _names(entry: Entry) -> dict[str, Any]:
+    return {"scenario": entry.name, "attempt": entry.trial} | ({"agent": entry.agent} if entry.agent else {})
 
 
-def _recorded(each: LoggedConversation, scenario: Scenario, by_reward: bool) -> _Subject:
+def _recorded(each: LoggedConversation, scenario: Scenario, by_reward: bool) -> Subject:
     conversation = Conversation(
         **recorded_identity(each.name, each.trial, each.agent),
         messages=each.messages,
@@ -190,29 +227,34 @@ def _recorded(each: LoggedConversation, scenario: Scenario, by_reward: bool) -> 
         ending="user" if each.finished else "cut",
         fault="agent" if each.failure else None,
         reason=each.failure or "the recording does not show a normal end",
-        cost=getattr(each, "cost", None),
+        cost=each.cost,
+        tags=each.tags,
+        fields=each.fields or None,
+        ground_truth=each.ground_truth,
     )
     if not by_reward:
-        return _Subject(conversation, scenario)
+        return Subject(conversation, scenario)
     result = CriterionResult(_REWARD.id, _REWARD.type, _REWARD.description, "reward", reason="no reward was recorded")
     if each.reward is not None:
         result.status = "met" if each.reward >= _FULL_REWARD else "broken"
-        result.reason = f"the reward is {each.reward:g}"
-    return _Subject(conversation, scenario, [result])
+        losses = f": the agent {each.reward_losses}" if each.reward_losses and result.status == "broken" else ""
+        result.reason = f"the reward is {each.reward:g}{losses}"
+    return Subject(conversation, scenario, [result])
 
 
-def _from_run(results: "Snapshot", standards: Standards | None, options: JudgeOptions) -> _Input:
+def _from_run(
+    results: "Snapshot", standards: Standards | None, truth: str | None, options: JudgeOptions, choice: AuditOptions
+) -> AuditInput:
     """Under new criteria the judged goal carries over. So does a check, unless it or its code has changed."""
     run = results.run
-    if standards is None and options.judge is None:
-        raise InputError(f"say what is to change for run {run.run_id}: add --criteria FILE, --judge MODEL or both")
+    resolved: dict[str, Any] = run.resolved | ({"ground_truth": truth} if truth else {})
     # An audit's `tools` may be only those that its criteria named.
     listed_tools = run.resolved.get("tools") if run.kind != "audit" else None
     if standards and listed_tools:
         _refuse_unlisted(standards.criteria, listed_tools)
     folder = (standards and standards.folder) or folder_of(run.resolved)
     functions, scenarios, to_decide, standing = dict(run.details.functions), {}, [], {}
-    for name, old in stored_scenarios(run.resolved).items():
+    for name, old in stored_scenarios(resolved).items():
         scenario = scenarios[name] = standards.applied_to(old) if standards else old
         today = _digests_today(scenario, folder)
         # Without a digest of the code as it was, only a check that is named again is run again.
@@ -222,7 +264,7 @@ def _from_run(results: "Snapshot", standards: Standards | None, options: JudgeOp
         functions |= {key: today[key] for key in outdated}
         before, now = _exact(old), _exact(scenario)
         ids = {id_ for id_ in now if now[id_] == before.get(id_) and check_name(name, id_) not in outdated}
-        if standards and not old.goal_check and not scenario.goal_check:
+        if standards and not truth and not old.goal_check and not scenario.goal_check:
             ids.add(GOAL)
         update: dict[str, Any] = {"criteria": [c for c in scenario.criteria if c.id not in ids]}
         to_decide.append(
@@ -230,26 +272,29 @@ def _from_run(results: "Snapshot", standards: Standards | None, options: JudgeOp
         )
         standing[name] = ids
 
-    def subject(stored: Conversation) -> _Subject:
+    def subject(stored: Conversation) -> Subject:
         carried = [r for r in (*stored.criteria, goal_result(stored)) if r.criterion_id in standing[stored.scenario]]
         if stored.redacted is None:  # format 1 did not record it
             masked = any(MASK in as_text(message.to_chat()) for message in stored.messages)
             stored.redacted = masked or bool(run.resolved.get("redact"))
-        return _Subject(stored, scenarios[stored.scenario], carried)
+        return Subject(stored, scenarios[stored.scenario], carried)
 
-    resolved = dict(run.resolved)
     if standards:
-        written = [_written(each, scenarios[each["name"]], standards.shared) for each in resolved["scenarios"]]
-        resolved |= {"scenarios": written, "criteria": _as_stored(standards.shared), "ground_truth": None}
+        truth = standards.ground_truth or resolved.get("ground_truth")
+        written = [_written(each, scenarios[each["name"]], standards.shared, truth) for each in resolved["scenarios"]]
+        resolved |= {"scenarios": written, "criteria": _as_stored(standards.shared), "ground_truth": truth}
         resolved["tools"] = listed_tools or _tools(standards.criteria)
     cases = results.coverage[[item.name for item in fields(PlannedCase)]].to_dict("records")
-    return _Input(
+    stated = results.fields_by_case if choice.get("filters") else {}
+    names = ("agent", "persona", "scenario", "attempt")
+    cases = list(selected(cases, lambda c: stated.get(c["case_id"], {}) | {name: c[name] for name in names}, choice))
+    return AuditInput(
         name=run.experiment,
         options=with_stored_judge(options, run.resolved) if any(s.is_judged for s in to_decide) else options,
         resolved=resolved,
         details=RunDetails(**{key: run.details[key] for key in _INHERITED}, source=run.run_id, functions=functions),
         planned=[PlannedCase(**{str(key): value for key, value in case.items()}) for case in cases],
-        subjects=map(subject, results.records()),
+        subjects=map(subject, results.records(case["case_id"] for case in cases)),
         scenario_of=lambda conversation: scenarios[conversation.scenario],
         to_decide=to_decide,
         folder=folder,
@@ -274,21 +319,17 @@ def _digests_today(scenario: Scenario, folder: Path) -> dict[str, str]:
     return digests
 
 
-def _written(stored: dict[str, Any], scenario: Scenario, shared: list[Criterion]) -> dict[str, Any]:
-    """The stored form of a scenario, with what the audit holds it to."""
+def _written(stored: dict[str, Any], scenario: Scenario, shared: list[Criterion], truth: str | None) -> dict[str, Any]:
+    """The stored form of a scenario, with what the audit holds it to beside the shared criteria and ground truth."""
     own = _as_stored([criterion for criterion in scenario.criteria if criterion not in shared])
     goal_check = scenario.goal_check and _as_stored([scenario.goal_check])[0]
     held = {
         "criteria": own,
         "goal_check": goal_check,
         "control": scenario.control,
-        "ground_truth": scenario.ground_truth,
+        "ground_truth": (scenario.ground_truth or "").removeprefix(truth or "").strip() or None,
     }
     return stored | {key: value for key, value in held.items() if value or key in stored}
-
-
-def _by_name(scenarios: Iterable[Scenario]) -> Iterable[Scenario]:
-    return {scenario.name: scenario for scenario in scenarios}.values()
 
 
 def _refuse_unlisted(criteria: list[Criterion], tools: list[str]) -> None:
@@ -303,7 +344,3 @@ def _tools(criteria: list[Criterion]) -> list[str]:
 
 def _as_stored(criteria: Sequence[Criterion | Check]) -> list[dict[str, Any]]:
     return [criterion.model_dump(mode="json", fallback=name_of) for criterion in criteria]
-
-
-if TYPE_CHECKING:
-    from evalmatrix.results.snapshot import Snapshot

@@ -9,6 +9,7 @@ from evalmatrix.files.documents import read_document
 from evalmatrix.files.entries import load_criteria
 from evalmatrix.files.experiment import load_experiment
 from evalmatrix.files.locations import Locations
+from evalmatrix.records import Conversation
 from evalmatrix.spec.criterion import Criterion
 from evalmatrix.spec.experiment import ExperimentSpec
 from evalmatrix.spec.scenario import Scenario
@@ -21,42 +22,61 @@ class Standards:
     shared: list[Criterion]
     folder: Path | None = None  # where its Python checks are
     experiment: ExperimentSpec | None = None
-    _own: dict[str, Scenario] = field(init=False)
+    ground_truth: str | None = None  # what is shared
+    own: dict[str, Scenario] = field(init=False)
 
     def __post_init__(self) -> None:
         given = self.experiment
-        self._own = {scenario.name: given.complete(scenario) for scenario in given.scenarios} if given else {}
+        self.own = {scenario.name: given.complete(scenario) for scenario in given.scenarios} if given else {}
 
     @property
     def criteria(self) -> list[Criterion]:
-        return [*self.shared, *(criterion for scenario in self._own.values() for criterion in scenario.criteria)]
+        return [*self.shared, *(criterion for scenario in self.own.values() for criterion in scenario.criteria)]
 
     def applied_to(self, scenario: Scenario) -> Scenario:
         """An experiment's scenario of the same name replaces all that decides a verdict.
 
         Otherwise the shared criteria replace the scenario's, but for its checks of the agent's end state.
         """
-        if own := self._own.get(scenario.name):
+        if own := self.own.get(scenario.name):
             return scenario.model_copy(update={key: getattr(own, key) for key in _OF_A_SCENARIO})
         ids = {criterion.id for criterion in self.shared}
         end_states = [
             c for c in scenario.criteria if c.type == "must_hold" and c.check and c.check.python and c.id not in ids
         ]
-        truth = self.experiment and self.experiment.ground_truth
-        update = {"criteria": self.shared + end_states, "ground_truth": truth or scenario.ground_truth}
+        update = {"criteria": self.shared + end_states, "ground_truth": self.ground_truth or scenario.ground_truth}
         return scenario.model_copy(update=update)
 
 
-def load_standards(given: Any) -> Standards:
-    """From an experiment or its file, or from whatever an experiment's `criteria` takes."""
+def with_own_truth(scenario: Scenario, conversation: Conversation) -> Scenario:
+    """With the ground truth that a log gave for this one conversation."""
+    if not conversation.ground_truth:
+        return scenario
+    truths = filter(None, (scenario.ground_truth, conversation.ground_truth))
+    return scenario.model_copy(update={"ground_truth": "\n\n".join(truths)})
+
+
+def load_standards(given: Any, truth: str | None = None) -> Standards:
+    """From an experiment or its file, or from whatever an experiment's `criteria` takes. `truth` replaces its own."""
+    if isinstance(given, list | tuple) and len(given) == 1 and isinstance(given[0], Path | str):
+        given = given[0]
     if isinstance(given, Path | str) and _is_experiment(Path(given)):
         given = load_experiment(given)
     if isinstance(given, ExperimentSpec):
-        return Standards(given.criteria, given.folder, given)
+        given = given.model_copy(update={"ground_truth": truth}) if truth else given
+        return Standards(given.criteria, given.folder, given, given.ground_truth)
+    paths = [
+        Path(each) for each in (given if isinstance(given, list | tuple) else [given]) if isinstance(each, Path | str)
+    ]
+    for path in filter(_is_experiment, paths):
+        raise InputError(f"{path} is an experiment, which must be the only `--criteria`")
     if not (criteria := load_criteria(given)):
         raise InputError("the list of criteria is empty")
-    has_code = isinstance(given, Path | str) and any(c.check and c.check.python for c in criteria)
-    return Standards(criteria, Path(given).absolute().parent if has_code else None)
+    coded = (path for path in paths if any(c.check and c.check.python for c in load_criteria(path)))
+    folders = list(dict.fromkeys(path.absolute().parent for path in coded))
+    if len(folders) > 1:
+        raise InputError(f"criteria with `python` checks must be in one folder, not in {folders[0]} and {folders[1]}")
+    return Standards(criteria, next(iter(folders), None), ground_truth=truth)
 
 
 def _is_experiment(path: Path) -> bool:

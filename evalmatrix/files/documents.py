@@ -1,31 +1,36 @@
 """Files as lists and mappings: YAML, TOML, JSON and JSON Lines."""
 
+import gzip
 import io
 import json
 import os
 import re
 import tomllib
+import zlib
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from datetime import date, time
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, cast
 
 from evalmatrix.errors import InputError, suggest
-from evalmatrix.files.limits import MAX_DEPTH, MAX_FILE_BYTES, MB, too_deep
+from evalmatrix.files.limits import MAX_DEPTH, MAX_FILE_BYTES, MAX_RECORD_BYTES, MB, too_deep
 from evalmatrix.files.locations import Location, Locations
 from evalmatrix.files.yaml_text import read_yaml
 from evalmatrix.text import storable
 
 LINE_SUFFIXES = (".jsonl", ".ndjson")
 DOCUMENT_SUFFIXES = (".yaml", ".yml", ".toml", ".json", *LINE_SUFFIXES)
-# Data that no reader takes. It is refused by name, since passing over it would shrink a run without a word.
+# Data that a reader may not take. It is refused by name, since passing over it would shrink a run without a word.
 _UNREADABLE = (".xls", ".ods", ".numbers", ".parquet", ".gz")
 _DEEP_TOML_KEY = re.compile(
     rf"""(?:^|[{{,])[\[ \t]{{0,20}}(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+') *+\. *+){{{MAX_DEPTH}}}""", re.MULTILINE
 )
 
 
-def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
+@contextmanager
+def opened(path: Path) -> Iterator[IO[bytes]]:
+    """A file that ends in `.gz` is unpacked as it is read."""
     if not os.path.exists(path):
         beside = sorted(os.listdir(path.parent)) if os.path.isdir(path.parent) else []
         hint = suggest(path.name, beside)
@@ -33,19 +38,51 @@ def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
     try:
         if not path.is_file():
             raise InputError(f"{path}: expected a file")
-        if path.stat().st_size > limit:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            yield cast(IO[bytes], file)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path}: cannot be read: {getattr(error, 'strerror', None) or error}") from None
+
+
+def format_of(path: Path) -> str:
+    """The suffix, or the one before `.gz`."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
+    with opened(path) as file:
+        if path.stat().st_size > limit or len(data := file.read(limit + 1)) > limit:
             raise InputError(f"{path}: the file is larger than {limit // MB:,} MB, which is the limit")
-        return path.read_bytes()
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+        return data
 
 
 def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
+    return decoded(read_bytes(path, limit), path)
+
+
+def decoded(data: bytes, path: Path) -> str:
     try:
-        return io.TextIOWrapper(io.BytesIO(read_bytes(path, limit)), encoding="utf-8-sig").read()
+        return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{Location(path, line)}: not UTF-8 text. Save it as UTF-8 (in Excel, 'CSV UTF-8')") from None
+        raise _not_utf8(Location(path, error.object.count(b"\n", 0, error.start) + 1)) from None
+
+
+def text_lines(path: Path) -> Iterator[str]:
+    """One at a time, however large the file is."""
+    with opened(path) as file, io.TextIOWrapper(file, encoding="utf-8-sig") as text:
+        number = 0
+        try:
+            while line := text.readline(MAX_RECORD_BYTES):
+                number += 1
+                if len(line) == MAX_RECORD_BYTES:
+                    raise InputError(f"{Location(path, number)}: longer than {MAX_RECORD_BYTES // MB} MB, the limit")
+                yield line
+        except UnicodeDecodeError as error:
+            raise _not_utf8(Location(path, number + error.object.count(b"\n", 0, error.start) + 1)) from None
+
+
+def _not_utf8(location: Location) -> InputError:
+    return InputError(f"{location}: not UTF-8 text. Save it as UTF-8 (in Excel, 'CSV UTF-8')")
 
 
 def files_in(path: Path, suffixes: Collection[str]) -> list[Path]:

@@ -8,7 +8,7 @@ from pydantic import model_validator
 
 from evalmatrix.errors import InputError
 from evalmatrix.files.documents import DOCUMENT_SUFFIXES, files_in, read_document, read_text
-from evalmatrix.files.foreign import foreign_format
+from evalmatrix.files.foreign import entries_of_suite, foreign_format
 from evalmatrix.files.foreign.base import Imported, merge_imported
 from evalmatrix.files.locations import Location, Locations
 from evalmatrix.files.mistakes import validated
@@ -109,6 +109,8 @@ def _read_file(path: Path, kind: str, locations: Locations) -> list[Any]:
 
 def _listed(data: Any, path: Path, kind: str, locations: Locations) -> list[Any]:
     """A file holds a list of entries, that list under its key, or one entry that is named after the file."""
+    if kind == "scenarios" and (suite := entries_of_suite(data, path)) is not None:
+        data = suite
     if isinstance(data, dict):
         data.pop("$schema", None)
         if data.keys() - {"schema_version"} in ({kind}, {"goldens"}):
@@ -130,9 +132,13 @@ def _imported(entry: dict[str, Any], path: Path, default_name: str, locations: L
     if not (model := foreign_format(entry, path)):
         return None
     foreign = validated(model.model_validate, entry, locations)
-    imported = foreign.imported(default_name)
+    location = locations.get(entry) or Location(path)
+    try:
+        imported = foreign.imported(default_name)
+    except InputError as error:
+        raise InputError(f"{location}: {error}") from None
     imported.notes += [f"{key!r} has no counterpart in evalmatrix and is not used" for key in foreign.unknown_keys()]
-    imported.location = locations.get(entry) or Location(path)
+    imported.location = location
     return imported
 
 

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from evalmatrix.errors import InputError
+from evalmatrix.files.log_fields import TRUTH_KEYS, stamp
 from evalmatrix.messages import Message
 from evalmatrix.messages.calls import read_calls
-from evalmatrix.messages.dialects import is_message
+from evalmatrix.messages.dialects import is_message, read_items
 from evalmatrix.messages.failures import why_broken
-from evalmatrix.messages.responses import Response, read_response, read_words, transcript_of
+from evalmatrix.messages.responses import Response, read_ending, read_response, read_words, transcript_of
+from evalmatrix.messages.transcript import Transcript
 from evalmatrix.messages.values import is_empty, structure_in
 
 HISTORY_KEYS = ("messages", "conversations", "conversation", "turns", "transcript", "contents", "events")
@@ -22,7 +24,8 @@ _EARLIER_KEYS = ("history", "chat_history")
 _CALL_KEYS = ("tools_called", "toolsCalled", "tool_calls", "toolCalls")
 _SYSTEM_KEYS = ("system", "instructions", "systemInstruction", "system_instruction")
 # `answer` is the expected one wherever it is not the reply, and the others tell what the agent was given.
-_LABELS = ("answer", "context", "retrieval_context", "goal", "task", "scenario", "instruction")
+_LABELS = ("answer", *TRUTH_KEYS, "goal", "task", "scenario", "instruction")
+READ_KEYS = (*HISTORY_KEYS, *INPUT_KEYS, *OUTPUT_KEYS[:5], *_EARLIER_KEYS, *_CALL_KEYS, *_SYSTEM_KEYS, *TRUTH_KEYS)
 
 
 @dataclass(slots=True)
@@ -45,9 +48,25 @@ def history_key(record: dict[str, Any]) -> str | None:
     return None
 
 
+def is_unprompted(record: dict[str, Any]) -> bool:
+    """Whether it is a row whose input is blank, such as a greeting."""
+    return first(record, INPUT_KEYS[:-1]) is None and not record.keys().isdisjoint(INPUT_KEYS[:-1])
+
+
 def read_exchanges(records: Sequence[dict[str, Any]]) -> Exchange:
     """One conversation from the records of its turns. Most have one record."""
-    transcript = transcript_of(response for record in records for response in _responses(record))
+    transcript = Transcript()
+    messages, is_joined = transcript.messages, not all(map(is_unprompted, records))
+    for record in records:
+        start = len(messages)
+        for response in _responses(record, is_turn=is_joined):
+            for item in response.items:
+                before = len(messages)
+                read_items([item], transcript)
+                stamp(messages[before:], item)
+            read_ending(response, transcript)
+        stamp(messages[start:], record, every=False)
+    transcript.end_stream()
     transcript.check()
     return Exchange(transcript.messages, transcript.failure, bool(_request(records[0]).get("previous_response_id")))
 
@@ -57,7 +76,7 @@ def _request(record: dict[str, Any]) -> dict[str, Any]:
     return request if isinstance(request, dict) else record
 
 
-def _responses(record: dict[str, Any]) -> list[Response]:
+def _responses(record: dict[str, Any], *, is_turn: bool) -> list[Response]:
     request = _request(record)
     if asked_key := history_key(request):
         # Beside a whole conversation, `answer` and the like are labels, not a further message.
@@ -66,7 +85,7 @@ def _responses(record: dict[str, Any]) -> list[Response]:
     else:
         # The first key that is there counts even when it is empty: a later one may hold the expected answer.
         answer_key = next((key for key in OUTPUT_KEYS if key in record), None)
-        asked_key, asked = _asked(request, answer_key)
+        asked_key, asked = ("input", []) if is_turn and is_unprompted(record) else _asked(request, answer_key)
     answer = record.get(answer_key or "")
     response = _response(record if "choices" in record else answer)
     if asked and response.items[: len(asked)] == asked:  # many agents return the history with their answer
@@ -111,10 +130,7 @@ def _body(value: Any) -> Any:
 def _asked(request: dict[str, Any], answer_key: str | None) -> tuple[str, list[Any]]:
     key = next((key for key in INPUT_KEYS if request.get(key) not in (None, "")), None)
     if key is None or (key in ("message", "text", "utterance") and not answer_key):
-        raise InputError(
-            "expected a conversation: `messages`, a `request` and `response`, or an `input` and `output`. "
-            f"This has {', '.join(list(request)[:10]) or 'no keys'}"
-        )
+        raise InputError("expected a conversation: `messages`, a `role` and `content`, or an `input` and `output`")
     if key == "user" and answer_key != "assistant":
         _refuse_user_name(request, answer_key)
     asked = request[key]
@@ -136,7 +152,7 @@ def _refuse_user_name(request: dict[str, Any], answer_key: str | None) -> None:
         is_known = key in ("user", answer_key, *_LABELS, *_SYSTEM_KEYS) or key.startswith("expected")
         is_words = isinstance(value, str) and sum(map(str.isalpha, value)) > len(value) / 2
         if not is_known and (key in INPUT_KEYS or (is_words and " " in value and " " not in str(request["user"]))):
-            raise InputError(f"`user` or `{key}` may hold the user's words: name that one `input`")
+            raise InputError(f"`user` or `{key}` may hold the user's words: name one, as in --map input={key}")
 
 
 def _response(answer: Any) -> Response:
@@ -144,6 +160,8 @@ def _response(answer: Any) -> Response:
         return Response([])
     if isinstance(answer, str):
         return read_words(answer)
+    if isinstance(answer, dict) and isinstance(answer.get("messages"), list) and not is_message(answer):
+        return Response(answer["messages"], rest={key: value for key, value in answer.items() if key != "messages"})
     if isinstance(answer, list) and any(map(is_message, answer)):
         return Response([{"role": "assistant", "content": item} if isinstance(item, str) else item for item in answer])
     return read_response(answer := _body(answer)) or Response([{"role": "assistant", "content": answer}])

@@ -7,7 +7,7 @@ from typing import Any
 from evalmatrix.errors import InputError
 from evalmatrix.files.documents import LINE_SUFFIXES, read_document
 from evalmatrix.files.entries import KINDS, gather
-from evalmatrix.files.foreign import foreign_format
+from evalmatrix.files.foreign import entries_of_suite, foreign_format
 from evalmatrix.files.locations import Location, Locations
 from evalmatrix.files.mistakes import validated
 from evalmatrix.files.tables import TABLE_SUFFIXES
@@ -74,7 +74,7 @@ def _read_experiment(path: Path, locations: Locations) -> dict[str, Any] | None:
     data = read_document(path, locations)
     if not isinstance(data, dict | list):
         raise InputError(f"{path}: expected an experiment: a mapping with `agent` and `scenarios`")
-    if isinstance(data, list) or "schema_version" in data:
+    if entries_of_suite(data, path) is not None or isinstance(data, list) or "schema_version" in data:
         return None
     if not data.keys() & {"agent", "agents", "scenarios"} and (
         data.keys() & {"goal", "script", "goldens"} or foreign_format(data, path)

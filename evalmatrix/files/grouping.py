@@ -1,28 +1,34 @@
 """Puts the rows of a log into their conversations, in order, where each row is one message or one turn."""
 
 import re
-from collections.abc import Sequence
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 from evalmatrix.errors import InputError
-from evalmatrix.files.exchanges import INPUT_KEYS, OUTPUT_KEYS, first, history_key
+from evalmatrix.files.exchanges import INPUT_KEYS, OUTPUT_KEYS, first, history_key, is_unprompted
 from evalmatrix.files.locations import Location
+from evalmatrix.files.log_fields import TIME
+from evalmatrix.files.spool import Spool
 from evalmatrix.messages.dialects import is_message, speaker_of
 from evalmatrix.messages.values import plain_key, structure_in
 
 Row = tuple[Location, Any]
 
+ROWS = " rows"  # marks a record whose messages were rows, and so hold its fields
 TASK_KEYS = ("task_id", "task", "scenario")
 SESSION_KEYS = ("conversation_id", "session_id", "thread_id")
 _LABELS = (*TASK_KEYS, "trial", "agent")  # these part rows too, where every row has them
 _OUTCOMES = ("reward", "goal", "finished")
 
 # These are matched against plain keys.
-_SESSION = re.compile(r"(conversation|conv|convo|session|thread|chat|dialog|dialogue)(id|uuid|key|no|number)?")
-_TIME = re.compile(r"date|(message|event)?(timestamp|datetime|time|ts)(utc|ms)?|(created?|sent)(at|on|time)?")
+_SESSION = re.compile(
+    r"(conversation|conv|convo|session|thread|chat|dialog|dialogue)(id|uuid|key|no|number)?|ticket(id|no|number)"
+)
 _COUNTER = re.compile(
     r"(turn|message|msg|step)(index|idx|number|no|num|order)|turn(id)?|seq(uence)?(no|number)?|step|position|index"
 )
@@ -31,16 +37,30 @@ _CLOCKS = ("%H:%M:%S", "%H:%M", "%H:%M:%S.%f", "%I:%M:%S %p", "%I:%M %p", "")
 _DAY = 86_400
 
 
-def grouped(rows: list[Row]) -> list[tuple[Location, list[Any]]]:
-    """For each conversation, where it starts and the records of its turns."""
-    if rows and _is_message_row(rows[0][1]):
-        for location, row in rows:
-            if not isinstance(row, dict) or history_key(row):
-                raise InputError(f"{location}: expected one message, as in the rows above")
-        return [(group[0][0], [_as_record(group)]) for group in _conversations(rows)]
-    if all(_is_turn_row(row) for _, row in rows) and _session_keys(rows):
-        return [(group[0][0], [row for _, row in group]) for group in _conversations(rows)]
-    return [(location, [_oldest_first(location, row)]) for location, row in rows]
+def is_session_key(key: str) -> bool:
+    return _SESSION.fullmatch(plain_key(key)) is not None
+
+
+def grouped(rows: Iterator[Row]) -> Iterator[tuple[Location, list[Any]]]:
+    """For each conversation, where it starts and the records of its turns. Rows wait on disk until all are seen."""
+    spool, count, are_messages = Spool(), 0, False
+    filled: Counter[str] = Counter()
+    for location, row in rows:
+        are_messages = are_messages if count else _is_message_row(row)
+        if are_messages and (not isinstance(row, dict) or history_key(row)):
+            raise InputError(f"{location}: expected one message, as in the rows above")
+        if not are_messages and not _is_turn_row(row):  # so no row is joined to another
+            for where, whole in chain((kept for _, kept in spool.items()), [(location, row)], rows):
+                yield where, [_oldest_first(where, whole)]
+            return
+        spool.add((location._replace(file=str(location.file)), row))
+        filled.update([key for key, value in row.items() if value not in (None, "")])
+        count += 1
+    if not are_messages and not any(map(is_session_key, filled)):
+        yield from ((location, [row]) for _, (location, row) in spool.items())
+        return
+    for group in _conversations(spool, list(filled), {key for key in filled if filled[key] == count}):
+        yield group[0][0], [_as_record(group)] if are_messages else [row for _, row in group]
 
 
 def _oldest_first(location: Location, record: Any) -> Any:
@@ -62,7 +82,9 @@ def _is_turn_row(row: Any) -> bool:
     """One question with its answer. A row whose input is a list of messages holds the earlier turns already."""
     if not isinstance(row, dict) or history_key(row) or row.keys() & {"history", "chat_history"}:
         return False
-    return isinstance(structure_in(first(row, INPUT_KEYS)), str) and bool(row.keys() & set(OUTPUT_KEYS))
+    return (is_unprompted(row) or isinstance(structure_in(first(row, INPUT_KEYS)), str)) and bool(
+        row.keys() & set(OUTPUT_KEYS)
+    )
 
 
 def _columns(rows: Sequence[Row]) -> list[str]:
@@ -74,7 +96,7 @@ def _is_full(rows: Sequence[Row], key: str) -> bool:
 
 
 def _session_keys(rows: Sequence[Row]) -> list[str]:
-    return [key for key in _columns(rows) if _SESSION.fullmatch(plain_key(key))]
+    return [key for key in _columns(rows) if is_session_key(key)]
 
 
 def _parted(rows: Sequence[Row], keys: Sequence[str]) -> list[list[Row]]:
@@ -85,43 +107,49 @@ def _parted(rows: Sequence[Row], keys: Sequence[str]) -> list[list[Row]]:
     return list(groups.values())
 
 
-def _conversations(rows: list[Row]) -> list[list[Row]]:
-    sessions = _session_keys(rows)
-    parting = sessions or [key for key in _columns(rows) if key in TASK_KEYS]
-    if parting and not any(_is_full(rows, key) for key in parting):
-        location = next(location for location, row in rows if row.get(parting[0]) in (None, ""))
+def _conversations(spool: Spool, columns: list[str], full: set[str]) -> Iterator[list[Row]]:
+    sessions = list(filter(is_session_key, columns))
+    parting = sessions or [key for key in columns if key in TASK_KEYS]
+    if parting and not full.intersection(parting):
+        location = next(location for _, (location, row) in spool.items() if row.get(parting[0]) in (None, ""))
         raise InputError(f"{location}: `{parting[0]}` is empty, so the row belongs to no conversation")
-    groups = [group for session in _parted(rows, sessions) for group in _parted(session, _LABELS)]
-    for group in groups if not sessions else ():
-        _refuse_unclear_sessions(group)
-    return [_in_order(group) for group in groups]
+    keys = [key for key in parting if key in full]
+    places: defaultdict[tuple[str, ...], array[int]] = defaultdict(lambda: array("q"))
+    for place, (_, row) in spool.items():
+        places[tuple(str(row[key]) for key in keys)].append(place)
+    for session in places.values():
+        for group in _parted(list(map(spool.take, session)), _LABELS):
+            if not sessions:
+                _refuse_unclear_sessions(group)
+            yield _in_order(group)
 
 
 def _refuse_unclear_sessions(rows: list[Row]) -> None:
     """A value that some rows share may or may not part one conversation from the next."""
     for key in _columns(rows):
         plain = plain_key(key)
-        if _TIME.fullmatch(plain) or _COUNTER.fullmatch(plain) or re.search("call|tool|invocation|^content$", plain):
+        if TIME.fullmatch(plain) or _COUNTER.fullmatch(plain) or re.search("call|tool|invocation|^content$", plain):
             continue
         parts = _parted(rows, [key])
         is_id = key == "id" or key.endswith(("_id", "Id"))
         has_both = all({"user", "assistant"} <= {speaker_of(row) for _, row in part} for part in parts)
         if 1 < len(parts) < len(rows) and (is_id or has_both):
             raise InputError(
-                f"{rows[0][0].file}: if {key!r} tells conversations apart, name it `conversation_id`; if not, remove it"
+                f"{rows[0][0].file}: if {key!r} tells conversations apart, add --map conversation_id={key}; "
+                f"if not, --map ignore={key}"
             )
 
 
 def _as_record(rows: list[Row]) -> dict[str, Any]:
     labels = {key: row[key] for _, row in rows for key in (*_LABELS, *_OUTCOMES) if row.get(key) not in (None, "")}
     name = next((rows[0][1][key] for key in _session_keys(rows) if _is_full(rows, key)), None)
-    return labels | {"conversation_id": name, "messages": [row for _, row in rows]}
+    return labels | {"conversation_id": name, "messages": [row for _, row in rows], ROWS: True}
 
 
 def _in_order(rows: list[Row]) -> list[Row]:
     """By the columns of times and of turn numbers, and as they stand where those are equal."""
     columns = _columns(rows) if len(rows) > 1 else []
-    times = sorted((key for key in columns if _TIME.fullmatch(plain_key(key))), key=lambda key: key != "date")
+    times = sorted((key for key in columns if TIME.fullmatch(plain_key(key))), key=lambda key: key != "date")
     found = {key: _times(rows, key) for key in times}
     found |= {key: _counts(rows, key) for key in columns if _COUNTER.fullmatch(plain_key(key))}
     if not (usable := [values for values in found.values() if values]):
@@ -140,7 +168,10 @@ def _in_order(rows: list[Row]) -> list[Row]:
         asked = [rank for rank, (_, row) in zip(ranks, rows, strict=True) if speaker_of(row) in ("user", None)]
         if len(set(asked)) < len(asked):
             key = next(key for key, values in found.items() if values)
-            raise InputError(f"{rows[0][0]}: `{key}` starts again. Give each conversation its own `conversation_id`")
+            raise InputError(
+                f"{rows[0][0]}: `{key}` starts again. Give each conversation its own `conversation_id`, "
+                f"or keep the file's order with --map ignore={key}"
+            )
     return [rows[index] for index in order]
 
 

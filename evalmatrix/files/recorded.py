@@ -1,49 +1,49 @@
 """Conversations that took place elsewhere: production logs, benchmark results and fixed data sets.
 
-A file holds records, and `exchanges.py` reads each as a conversation. A new log format is a function that rewords it
-as such records, like those of `tau.py`, and a row in `_FILE_FORMATS` or `_RECORD_FORMATS`. A new form of message
-belongs in `evalmatrix.messages`, where live replies get it too.
+`records.py` gives a file's records, `titles.py` gives their keys our names, `grouping.py` joins those of one
+conversation, and `exchanges.py` reads them. A new log format is a function that rewords it as such records, like those
+of `tau.py`. A new form of message belongs in `evalmatrix.messages`, where live replies get it too.
 """
 
+import hashlib
 import math
+import re
+import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import orjson
-
 from evalmatrix import json_text
 from evalmatrix.errors import InputError
-from evalmatrix.files.documents import (
-    LINE_SUFFIXES,
-    files_in,
-    numbered_lines,
-    parse_json,
-    read_text,
-)
-from evalmatrix.files.exchanges import HISTORY_KEYS, INPUT_KEYS, OUTPUT_KEYS, first, read_exchanges
-from evalmatrix.files.grouping import SESSION_KEYS, TASK_KEYS, grouped
-from evalmatrix.files.limits import MAX_RECORDED_BYTES, too_deep
+from evalmatrix.files.documents import files_in
+from evalmatrix.files.exchanges import READ_KEYS, first, read_exchanges
+from evalmatrix.files.grouping import ROWS, SESSION_KEYS, TASK_KEYS, grouped, is_session_key
+from evalmatrix.files.limits import too_deep
 from evalmatrix.files.locations import Location
-from evalmatrix.files.tables import TABLE_SUFFIXES, read_table
-from evalmatrix.files.tau import from_inspect, from_tau2, from_tau_bench
+from evalmatrix.files.log_fields import fields_of, ground_truth_of, tags_of
+from evalmatrix.files.map_advice import keys_of, probable_map
+from evalmatrix.files.rasa import from_tracker, is_tracker
+from evalmatrix.files.records import SUFFIXES, Row, records_in
+from evalmatrix.files.spool import Spool
+from evalmatrix.files.tau import from_tau_bench
+from evalmatrix.files.titles import Titles
+from evalmatrix.files.traces import from_traces, is_trace
 from evalmatrix.messages import Message
-from evalmatrix.messages.dialects import is_message
-from evalmatrix.text import as_text, parsed, shorten
+from evalmatrix.text import as_text, shorten
 from evalmatrix.usercode.host import host_restored
 
 Record = dict[str, Any]
 
-# By the key that marks the format: of a whole JSON file, and of one record in any file.
-_FILE_FORMATS: dict[str, Callable[[Record], list[Record]]] = {"simulations": from_tau2, "samples": from_inspect}
-_RECORD_FORMATS: dict[str, Callable[[Record], Record]] = {"traj": from_tau_bench}
-
-_SUFFIXES = (".json", *LINE_SUFFIXES, *TABLE_SUFFIXES)
 _ID_KEYS = ("id", *SESSION_KEYS, "custom_id", "name")
-_COLUMNS = dict.fromkeys(("input", "output", "role", "content", *INPUT_KEYS, *OUTPUT_KEYS, *HISTORY_KEYS, *_ID_KEYS))
+_READ = frozenset(
+    (*READ_KEYS, *TASK_KEYS, *_ID_KEYS, "trial", "agent", "goal", "reward", "finished", "tags", "error", ROWS)
+) | {"role", "content", "tool_call_id", "is_error", "choices", "answer", "assistant", "reward_losses"}
+_SHOWN_RECORDS = 50
+_MAP_MAY_HELP = re.compile(r"expected a conversation|a message (needs|must be)|unknown message role|holds no reply")
 
 
 @dataclass(slots=True)
@@ -57,55 +57,154 @@ class LoggedConversation:
     agent: str | None = None  # only where the source holds more than one
     failure: str | None = None  # why the agent's last turn did not end normally
     cost: float | None = None  # in dollars, if the record states it
+    reward_losses: str | None = None  # what the agent did to lose its reward
+    ground_truth: str | None = None
+    tags: list[str] = field(default_factory=list)
+    fields: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Entry:
+    """The little of a conversation that stays in memory."""
+
+    name: str
+    trial: int
+    agent: str | None
+    reward: float | None
+    goal: str | None
+    task: str | None  # a digest of what was asked, if the name is only a number
+    place: int
+
+
+class Log:
+    """Every conversation in a file or folder, read once and kept on disk. No two share an agent, name and trial."""
+
+    def __init__(self, path: Path, mapped: Any = None) -> None:
+        self.unused_keys: set[str] = set()
+        self._titles, self._spool, self._digest = Titles(mapped), Spool(), hashlib.sha256()
+        self._top: list[Any] = []  # the first records of the file that is being read, as they were written
+        self._has_reply = False
+        try:
+            by_file = {file: self._read_file(file) for file in files_in(path, SUFFIXES)}
+            if not self._has_reply:
+                raise InputError(
+                    f"{path}: holds no reply of an agent's. Replies go under `output`, or among `messages`"
+                )
+        except InputError as error:
+            raise self._with_help(error) from None
+        self._titles.refuse_unfound(keys_of(self._top))
+        self.entries = entries = list(chain.from_iterable(by_file.values()))
+        if len(by_file) > 1 and len({(each.agent, each.name, each.trial) for each in entries}) < len(entries):
+            # Task 0 of one file need not be task 0 of another.
+            for file, found in by_file.items():
+                for entry in found:
+                    entry.name = f"{file.relative_to(path).as_posix()}/{entry.name}"
+        if len({entry.agent for entry in entries}) == 1:
+            for entry in entries:
+                entry.agent = None
+
+    def digest_of(self, entries: Sequence[Entry]) -> str:
+        """Of all that was read, and of which entries these are."""
+        digest = self._digest.copy()
+        digest.update(json_text.dumps([(entry.agent, entry.name, entry.trial) for entry in entries]))
+        return digest.hexdigest()[:16]
+
+    def conversation(self, entry: Entry) -> LoggedConversation:
+        logged: LoggedConversation = self._spool.take(entry.place)
+        logged.name, logged.agent = entry.name, entry.agent
+        return logged
+
+    def _with_help(self, error: InputError) -> InputError:
+        if "and was not read" in str(error):
+            return InputError(f"{error}, or leave it out with --map ignore=KEY".replace(", or remove it,", ","))
+        if not self._top or not _MAP_MAY_HELP.search(str(error)):
+            return error
+        keys = shorten(", ".join(keys_of(self._top)), 500) or "none"
+        if "unknown message role" in str(error):
+            return InputError(
+                f"{error}. Say who that is, with --map user=NAME, assistant=NAME or system=NAME; * is any other name"
+            )
+        fitting = shorten(probable_map(self._top), 500)
+        advice = (
+            f"This would probably fit: {fitting}" if fitting else "Name them, as in --map role=KEY --map content=KEY"
+        )
+        return InputError(f"{error}.\nThe keys found: {keys}.\n{advice}")
+
+    def _records(self, path: Path) -> Iterator[tuple[Location, list[Any]]]:
+        """For each conversation, where it starts and the records of its turns."""
+        self._top = []
+        rows = records_in(path, self._titles.columns)
+        top = list(islice(rows, _SHOWN_RECORDS))
+        if top and is_trace(top[0][1]):
+            return ((location, [record]) for location, record in map(self._titled, from_traces(chain(top, rows))))
+        self._top = [record for _, record in top]
+        return grouped(map(self._titled, chain(top, rows)))
+
+    def _titled(self, row: Row) -> Row:
+        with _located(row[0]):
+            return row[0], self._titles.applied(_reworded(row[1]))
+
+    def _read_file(self, path: Path) -> list[Entry]:
+        entries: dict[tuple[str | None, str, int], Entry] = {}
+        seen: Counter[tuple[str | None, str]] = Counter()
+        stem = Path(path.name.removesuffix(".gz")).stem
+        for number, (location, turns) in enumerate(self._records(path), 1):
+            with _located(location):
+                for turn in (turn for turn in turns if not isinstance(turn, dict)):
+                    raise InputError(f"expected a conversation, not {shorten(as_text(turn), 40)!r}")
+                record = {key: value for turn in turns for key, value in turn.items() if value not in (None, "")}
+                if len(turns) > 1:
+                    record.pop("id", None)  # of its last turn
+                logged = _conversation(record, turns, by_place := f"{stem}-{number}")
+                task = _task(logged, record) if logged.name == by_place or logged.name.isdigit() else None
+                earlier = seen[logged.agent, logged.name]
+                seen[logged.agent, logged.name] += 1
+                if record.get("trial") in (None, "") and earlier:
+                    if first(record, TASK_KEYS) is None:
+                        logged.name += f" ({earlier + 1})"
+                    else:
+                        logged.trial = earlier
+                if (key := (logged.agent, logged.name, logged.trial)) in entries:
+                    raise InputError(f"trial {logged.trial} of {logged.name!r} is in the file twice")
+                self._add_fields(logged, turns)
+                self._has_reply = self._has_reply or any(message.role == "assistant" for message in logged.messages)
+                self._digest.update(json_text.dumps(logged))
+                goal = logged.goal and sys.intern(logged.goal)
+                entries[key] = Entry(key[1], key[2], key[0], logged.reward, goal, task, self._spool.add(logged))
+        found = list(entries.values())
+        if len(found) == 1 and found[0].name == f"{stem}-1":
+            found[0].name = stem
+        return found
+
+    def _add_fields(self, logged: LoggedConversation, turns: list[Record]) -> None:
+        holders = turns[0]["messages"] if ROWS in turns[0] else turns
+        logged.ground_truth = ground_truth_of(holders)
+        logged.tags = list(dict.fromkeys(tag for holder in holders if "tags" in holder for tag in tags_of(holder)))
+        own, unused = fields_of(holders, _READ)
+        self.unused_keys |= unused
+        own = {key: value for key, value in own.items() if as_text(value) != logged.name or not is_session_key(key)}
+        moment = next((message.sent_at for message in logged.messages if message.sent_at), None)
+        waits = [message.latency_ms for message in logged.messages if message.latency_ms is not None]
+        derived = {
+            "date": moment and moment.date().isoformat(),
+            "latency_ms": sum(waits) / len(waits) if waits else None,
+            "cost": logged.cost,
+            "tag": logged.tags or None,
+        }
+        logged.fields = own | {name: value for name, value in derived.items() if value is not None}
 
 
 @host_restored()
-def load_recorded(path: Path | str) -> list[LoggedConversation]:
-    """Every conversation in a file or folder. No two share an agent, a name and a trial."""
-    path = Path(path)
-    by_file = {file: _read_file(file) for file in files_in(path, _SUFFIXES)}
-    conversations = [logged for found in by_file.values() for logged in found]
-    if not any(message.role == "assistant" for logged in conversations for message in logged.messages):
-        raise InputError(f"{path}: holds no reply of an agent's. Replies go under `output`, or among `messages`")
-    if len({(logged.agent, logged.name, logged.trial) for logged in conversations}) < len(conversations):
-        # Task 0 of one file need not be task 0 of another.
-        for file, found in by_file.items():
-            for logged in found:
-                logged.name = f"{file.relative_to(path).as_posix()}/{logged.name}"
-    if len({logged.agent for logged in conversations}) == 1:
-        for logged in conversations:
-            logged.agent = None
-    return conversations
+def load_recorded(path: Path | str, mapped: Any = None) -> list[LoggedConversation]:
+    """All of a log in memory."""
+    log = Log(Path(path), mapped)
+    return list(map(log.conversation, log.entries))
 
 
-def _read_file(path: Path) -> list[LoggedConversation]:
-    records = grouped(_records(path))
-    conversations: dict[tuple[str | None, str, int], LoggedConversation] = {}
-    seen: Counter[tuple[str | None, str]] = Counter()
-    for number, (location, given) in enumerate(records, 1):
-        with _located(location):
-            turns = [_as_record(turn) for turn in given]
-            record = {key: value for turn in turns for key, value in turn.items() if value not in (None, "")}
-            if len(turns) > 1:
-                record.pop("id", None)  # of its last turn
-            logged = _conversation(record, turns, path.stem if len(records) == 1 else f"{path.stem}-{number}")
-            earlier = seen[logged.agent, logged.name]
-            seen[logged.agent, logged.name] += 1
-            if record.get("trial") in (None, "") and earlier:
-                if first(record, TASK_KEYS) is None:
-                    logged.name += f" ({earlier + 1})"
-                else:
-                    logged.trial = earlier
-            if conversations.setdefault((logged.agent, logged.name, logged.trial), logged) is not logged:
-                raise InputError(f"trial {logged.trial} of {logged.name!r} is in the file twice")
-    return list(conversations.values())
-
-
-def _as_record(given: Any) -> Record:
-    record = {"messages": given} if isinstance(given, list) else given
+def _reworded(record: Any) -> Any:
     if not isinstance(record, dict):
-        raise InputError(f"expected a conversation, not {shorten(as_text(record), 40)!r}")
-    return next((reword(record) for key, reword in _RECORD_FORMATS.items() if key in record), record)
+        return record
+    return from_tau_bench(record) if "traj" in record else from_tracker(record) if is_tracker(record) else record
 
 
 @contextmanager
@@ -118,43 +217,12 @@ def _located(location: Location) -> Iterator[None]:
         raise too_deep(location) from None
 
 
-def _records(path: Path) -> list[tuple[Location, Any]]:
-    if path.suffix.lower() in TABLE_SUFFIXES:
-        rows = read_table(path, _COLUMNS, "conversations", MAX_RECORDED_BYTES)
-        blank = dict.fromkeys((column for _, row in rows for column in row), "")
-        return [(location, blank | row | _typed_cells(row)) for location, row in rows]
-    text = read_text(path, MAX_RECORDED_BYTES)
-    if path.suffix.lower() in LINE_SUFFIXES:
-        return [(location, _parse(line, location)) for location, line in numbered_lines(text, path)]
-    if path.suffix.lower() != ".json":
-        raise InputError(f"{path}: expected a file that ends in one of {', '.join(_SUFFIXES)}")
-    data = _parse(text, Location(path))
-    if isinstance(data, dict) and (mark := next((k for k in _FILE_FORMATS if isinstance(data.get(k), list)), None)):
-        with _located(Location(path)):
-            data = _FILE_FORMATS[mark](data)
-    elif isinstance(data, dict):
-        listed = first(data, ("conversations", "data"))
-        if not isinstance(listed, list) or any(map(is_message, listed)):
-            return [(Location(path), data)]
-        data = listed
-    items = data if isinstance(data, list) else [data]
-    return [(Location(path, number, unit="entry"), item) for number, item in enumerate(items, 1)]
-
-
-def _typed_cells(row: dict[str, Any]) -> dict[str, Any]:
-    switches: dict[str, bool] = {
-        key: row[key].lower() in ("true", "yes", "y", "1") for key in ("finished", "is_error") if key in row
-    }
-    if row.get("error", "").lower() in ("false", "no", "n", "0"):  # any other text is the error itself
-        switches["error"] = False
-    return switches | {key: parsed(row[key]) for key in ("tool_calls", "tools_called") if key in row}
-
-
-def _parse(text: str, location: Location) -> Any:
-    with suppress(orjson.JSONDecodeError):
-        return json_text.loads(text)
-    # The slower parser accepts what Python's own logs hold, such as NaN, and names the line of a real mistake.
-    return parse_json(text, location)
+def _task(logged: LoggedConversation, record: Record) -> str | None:
+    """A digest of the goal, or else of the opening. The trials of a task of several turns may each open differently."""
+    said = [message.content for message in logged.messages if message.role == "user"]
+    if not logged.goal and (not said or (len(said) > 1 and first(record, TASK_KEYS) is not None)):
+        return None
+    return hashlib.sha256(" ".join((logged.goal or said[0]).split()).encode()).hexdigest()[:8]
 
 
 def _conversation(record: Record, turns: list[Record], default_name: str) -> LoggedConversation:
@@ -168,7 +236,9 @@ def _conversation(record: Record, turns: list[Record], default_name: str) -> Log
     trial = _number(record, "trial") or 0
     if trial < 0 or trial != int(trial) or trial > 1e9:
         raise InputError(f"`trial` must be a whole number from 0, not {trial:g}")
-    name, goal, agent = (first(record, keys) for keys in (TASK_KEYS + _ID_KEYS, ("goal",), ("agent",)))
+    names = (record.get(key) for key in chain(TASK_KEYS, _ID_KEYS, filter(is_session_key, record)))
+    name = next((name for name in names if isinstance(name, str | int | float)), None)
+    goal, agent = record.get("goal"), record.get("agent")
     return LoggedConversation(
         name=default_name if name is None else as_text(name),
         trial=int(trial),
@@ -178,6 +248,7 @@ def _conversation(record: Record, turns: list[Record], default_name: str) -> Log
         finished=finished,
         agent=None if agent is None else as_text(agent),
         cost=_cost(turns),
+        reward_losses=as_text(record.get("reward_losses", "")) or None,
         failure=exchange.failure and f"a turn of the agent's did not end normally ({exchange.failure})",
     )
 

@@ -3,34 +3,56 @@
 import csv
 import io
 import re
-from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
-from itertools import islice
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from evalmatrix.errors import InputError
-from evalmatrix.files.documents import read_text
-from evalmatrix.files.limits import MAX_FILE_BYTES
+from evalmatrix.files.documents import format_of, read_text, text_lines
+from evalmatrix.files.limits import MAX_RECORD_BYTES
 from evalmatrix.files.locations import Line, Location
 from evalmatrix.text import as_cell
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xlsm")
+_TEXT_SUFFIXES = (".csv", ".tsv")
+TABLE_SUFFIXES = (*_TEXT_SUFFIXES, ".xlsx", ".xlsm")
 Row = tuple[Location, dict[str, Any]]  # blank cells are left out
 _HEADER_WITHIN = 50
+_NO_TITLE = re.compile(r"^[\d\W]{5,}$|^(\S+ +){8}")  # a time, a long number or a sentence
 
 
-def read_table(path: Path, known: Collection[str], sheet: str, limit: int = MAX_FILE_BYTES) -> list[Row]:
+def read_table(path: Path, known: Collection[str], sheet: str) -> list[Row]:
     """The rows below the header, which is the row that names the most `known` columns."""
-    if path.suffix.lower() in (".csv", ".tsv"):
-        lines = _read_csv(path, known, limit)
+    if path.suffix.lower() in _TEXT_SUFFIXES:
+        text = read_text(path)
+        lines = list(_read_csv(path, known, lambda: io.StringIO(text)))
     else:
         lines = _choose_sheet(path, known, sheet)
     score, start = _find_header(lines, known)
     if not score:
         raise InputError(f"{path}: no header row found. It names columns such as {', '.join(list(known)[:6])}")
-    return _rows(lines[start], lines[start + 1 :])
+    return list(_rows(lines[start], lines[start + 1 :]))
+
+
+def log_rows(path: Path, known: Collection[str]) -> Iterator[Row]:
+    """One at a time, with their blank cells. A log's titles may be unknown, and a speaker may look like a title."""
+    known = set(known)
+    is_text = format_of(path) in _TEXT_SUFFIXES
+    lines = (
+        _read_csv(path, known, partial(text_lines, path)) if is_text else _choose_sheet(path, known, "conversations")
+    )
+    lines = iter(lines)
+    top = list(islice(lines, _HEADER_WITHIN))
+    score, start = _find_header(top, known)
+    if score < 2:
+        start = next((index for index, (_, cells) in enumerate(top) if sum(map(bool, cells)) > 1), start)
+    if not top or (score < 2 and any(_NO_TITLE.search(cell.strip()) for cell in top[start][1])):
+        raise InputError(f"{path}: no header row found. It names columns such as role and content, or input and output")
+    blank = dict.fromkeys(filter(None, map(column_name, top[start][1])), "")
+    for location, row in _rows(top[start], chain(top[start + 1 :], lines)):
+        yield location, blank | row
 
 
 def is_frame(value: Any) -> bool:
@@ -44,7 +66,7 @@ def frame_rows(frame: Any, what: str) -> list[Row]:
     source = f"the {what} DataFrame"
     values = frame.astype(object).where(frame.notna(), None).itertuples(index=False, name=None)
     lines = [(Location(source, number, unit="row"), list(map(as_cell, row))) for number, row in enumerate(values, 1)]
-    return _rows((Location(source), [str(column) for column in frame.columns]), lines)
+    return list(_rows((Location(source), [str(column) for column in frame.columns]), lines))
 
 
 def column_name(title: str) -> str:
@@ -61,11 +83,11 @@ def _find_header(lines: Sequence[Line], known: Collection[str]) -> tuple[int, in
     return (max(scores), scores.index(max(scores))) if scores else (0, 0)
 
 
-def _read_csv(path: Path, known: Collection[str], limit: int) -> list[Line]:
-    text = read_text(path, limit)
+def _read_csv(path: Path, known: Collection[str], text: Callable[[], Iterable[str]]) -> Iterator[Line]:
+    """`text` gives the file's lines afresh each time."""
 
-    def lines(source: str, delimiter: str, strict: bool) -> Iterator[Line]:
-        reader = csv.reader(io.StringIO(source), delimiter=delimiter, skipinitialspace=True, strict=strict)
+    def lines(source: Iterable[str], delimiter: str, strict: bool) -> Iterator[Line]:
+        reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True, strict=strict)
         start = 1
         try:
             for cells in reader:
@@ -75,16 +97,19 @@ def _read_csv(path: Path, known: Collection[str], limit: int) -> list[Line]:
         except csv.Error as error:
             raise InputError(f"{Location(path, start)}: not valid CSV: {error}. Check this row's quotes") from None
 
-    def score(delimiter: str) -> int:
-        return _find_header(list(islice(lines(text[:100_000], delimiter, False), _HEADER_WITHIN)), known)[0]
+    def score(delimiter: str) -> tuple[int, int]:
+        top = list(islice(lines(islice(text(), 2000), delimiter, False), _HEADER_WITHIN))
+        found, start = _find_header(top, known)
+        return found, len(top[start][1]) if top and not found else 0
 
-    before = csv.field_size_limit(limit)
+    before = csv.field_size_limit(MAX_RECORD_BYTES)
     try:
-        delimiter = max(",;\t|", key=score)
-        with suppress(InputError):
-            return list(lines(text, delimiter, True))
-        # Spaces after a closing quote are harmless, but the strict reader refuses them.
-        return list(lines(re.sub(rf'(?<!")" +(?=[{delimiter}\n]|$)', '"', text), delimiter, True))
+        delimiter, source = max(",;\t|", key=score), text()
+        try:
+            deque(lines(text(), delimiter, True), 0)
+        except InputError:  # spaces after a closing quote are harmless, but the strict reader refuses them
+            source = (re.sub(rf'(?<!")" +(?=[{delimiter}\n]|$)', '"', line) for line in source)
+        yield from lines(source, delimiter, True)
     finally:
         csv.field_size_limit(before)
 
@@ -100,12 +125,11 @@ def _choose_sheet(path: Path, known: Collection[str], wanted: str) -> list[Line]
     return next(iter(tables.values()), [])
 
 
-def _rows(header: Line, lines: Sequence[Line]) -> list[Row]:
+def _rows(header: Line, lines: Iterable[Line]) -> Iterator[Row]:
     where, titles = header
     columns = [column_name(title) for title in titles]
     if twice := [name for name, count in Counter(columns).items() if name and count > 1]:
         raise InputError(f"{where}: duplicate column {twice[0]!r}")
-    rows: list[Row] = []
     for location, cells in lines:
         row: dict[str, Any] = {}
         for index, cell in enumerate(cells if cells != titles else ()):
@@ -120,5 +144,4 @@ def _rows(header: Line, lines: Sequence[Line]) -> list[Row]:
                     "If a cell holds the separator, as in 0,5 or a sentence, put quotes around it"
                 )
         if row:
-            rows.append((location, row))
-    return rows
+            yield location, row

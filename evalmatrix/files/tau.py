@@ -1,9 +1,11 @@
 """Result files of tau-bench, tau2-bench and Inspect, reworded as ordinary records."""
 
 import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from evalmatrix.errors import InputError
+from evalmatrix.files.rewards import tau2_losses, tau_bench_losses
 
 _END_MARKER = re.compile(r"###(STOP|TRANSFER|OUT-OF-SCOPE)###")
 
@@ -14,6 +16,7 @@ def from_tau_bench(run: dict[str, Any]) -> dict[str, Any]:
         "task_id": run.get("task_id"),
         "trial": run.get("trial"),
         "reward": run.get("reward"),
+        "reward_losses": tau_bench_losses(run),
         "goal": _at(run, "info", "task", "instruction"),
         "messages": _without_markers(messages),
         # Running out of steps is a normal end; only a crash is not.
@@ -21,25 +24,27 @@ def from_tau_bench(run: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def from_tau2(results: dict[str, Any]) -> list[dict[str, Any]]:
+def from_tau2(results: dict[str, Any], simulations: Iterable[Any]) -> Iterator[dict[str, Any]]:
     goals = {str(task.get("id")): _goal(task) for task in _mappings(results.get("tasks") or [], "tasks")}
-    return [
+    return (
         {
             "task_id": run.get("task_id"),
             "trial": run.get("trial"),
             "reward": _at(run, "reward_info", "reward"),
+            "reward_losses": tau2_losses(run),
             "goal": goals.get(str(run.get("task_id"))),
             "agent": _at(results, "info", "agent_info", "llm"),
+            "policy": run.get("policy") or _at(results, "info", "environment_info", "policy"),
             "cost": _tau2_cost(run),
             "messages": _without_markers(_tau2_messages(run.get("messages"))),
             "finished": run.get("termination_reason") in ("user_stop", "agent_stop", "max_steps"),
         }
-        for run in _mappings(results["simulations"], "simulations")
-    ]
+        for run in _each(simulations, "simulations")
+    )
 
 
-def from_inspect(log: dict[str, Any]) -> list[dict[str, Any]]:
-    return [_from_sample(sample, log) for sample in _mappings(log["samples"], "samples")]
+def from_inspect(log: dict[str, Any], samples: Iterable[Any]) -> Iterator[dict[str, Any]]:
+    return (_from_sample(sample, log) for sample in _each(samples, "samples"))
 
 
 def _from_sample(sample: dict[str, Any], log: dict[str, Any]) -> dict[str, Any]:
@@ -99,6 +104,10 @@ def _mappings(value: Any, key: str) -> list[dict[str, Any]]:
     if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
         raise InputError(f"`{key}` must be a list of mappings")
     return value
+
+
+def _each(items: Iterable[Any], key: str) -> Iterator[dict[str, Any]]:
+    return (_mappings([item], key)[0] for item in items)
 
 
 def _at(value: Any, *keys: str) -> Any:

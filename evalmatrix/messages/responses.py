@@ -38,11 +38,16 @@ def transcript_of(responses: Iterable[Response], turn: int = 0, default_role: Sp
     transcript = Transcript(turn, default_role)
     for response in responses:
         read_items(response.items, transcript)
-        transcript.pass_over(response.rest)
-        if response.ending != "complete":
-            transcript.fail(response.finish_reason or response.ending)
+        read_ending(response, transcript)
     transcript.end_stream()
     return transcript
+
+
+def read_ending(response: Response, transcript: Transcript) -> None:
+    """All of a response but its items."""
+    transcript.pass_over(response.rest)
+    if response.ending != "complete":
+        transcript.fail(response.finish_reason or response.ending)
 
 
 def read_words(text: str) -> Response:

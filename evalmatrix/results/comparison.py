@@ -99,6 +99,9 @@ def compare(
         raise InputError(
             f"both sides are run {base.run_id}: name two runs from `evalmatrix runs`, or two agents of one run"
         )
+    others = edited(base.run.details.tasks, new.run.details.tasks)  # task 7 of one log need not be task 7 of another
+    for frame in (now.cells, now.cases) if others else ():
+        frame.loc[frame["scenario"].isin(others), "scenario"] += " (another task)"
     names = agents or _sole_agents(old.cells, now.cells)
     base_cells, new_cells = (own_cells(m.cells, name) for m, name in zip((old, now), names, strict=True))
     shared = _shared_conversations(base, new) if names[0] == names[1] else set()

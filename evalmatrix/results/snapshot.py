@@ -74,7 +74,14 @@ class Snapshot:
         for execution_id, code in zip(owners, codes.tolist(), strict=True):
             meta[execution_id].append(entries[code])
         lists = [meta[execution_id] for execution_id in self.outcomes["execution_id"].tolist()]
-        return self.outcomes.assign(criteria_meta=pd.Series(lists, dtype=object))
+        whole = self.outcomes.join(self.query(sql.OF_LOGS).set_index("execution_id"), on="execution_id")
+        return whole.assign(criteria_meta=pd.Series(lists, dtype=object))
+
+    @cached_property
+    def fields_by_case(self) -> dict[str, dict[str, Any]]:
+        """The other values that a log gave for each case, such as its channel."""
+        found = self.query(sql.FIELDS)
+        return {case: own for case, own in zip(found["case_id"], found["fields"], strict=True) if own}
 
     @cached_property
     def criteria(self) -> pd.DataFrame:

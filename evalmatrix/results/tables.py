@@ -12,6 +12,7 @@ from evalmatrix.results.snapshot import Snapshot
 from evalmatrix.spec.persona import CATEGORICAL_FIELDS, OFF, ON
 from evalmatrix.stats.rates import CELL, COUNTS, rate_table
 from evalmatrix.store.analysis import FINDINGS_BY_CRITERION
+from evalmatrix.text import as_cell
 
 CRITERION = ["criterion_id", "type", "description"]
 _OUTCOME = ["verdict", "goal_achieved", "rules_broken", "fault", "terminated_by", "reason", "turns", "cost"]
@@ -154,11 +155,27 @@ def column_of(tables: RunTables, name: str) -> "pd.Series[Any]":
     cases = tables.cases
     if name in _CASE_COLUMNS:
         return cases[name]
+    stated = {case: own[name] for case, own in tables.results.fields_by_case.items() if name in own}
+    if stated:
+        return _field_levels(cases["case_id"].astype(object).map(stated.get).explode())
     if name in tables.profiles:
         return cases["persona"].map(tables.profiles[name])
     if name in ("control", "tag"):
         return cases["scenario"].map(tables.scenarios["tags" if name == "tag" else name]).explode()
-    raise InputError(f"cannot group by {name!r}. {suggest(name, [*_CASE_COLUMNS, 'tag', 'control', *tables.profiles])}")
+    logged = dict.fromkeys(key for own in tables.results.fields_by_case.values() for key in own)
+    known = [*logged, *_CASE_COLUMNS, "tag", "control", *tables.profiles]
+    raise InputError(f"cannot group by {name!r}. {suggest(name, known)}")
+
+
+def _field_levels(values: "pd.Series[Any]") -> "pd.Series[Any]":
+    """A log's values as text. A measure with many levels, such as a cost, is gathered into quarters."""
+    texts = values.map(as_cell, na_action="ignore").astype("string")
+    numbers = pd.to_numeric(texts, errors="coerce").astype(float)
+    if texts.nunique() <= _MOST_LEVELS or not np.isfinite(numbers[texts.notna().to_numpy()]).all():
+        return texts
+    quarters = numbers.groupby(np.searchsorted(numbers.quantile([0.25, 0.5, 0.75]).to_numpy(), numbers.to_numpy()))
+    spans = zip(quarters.transform("min"), quarters.transform("max"), texts.notna(), strict=True)
+    return pd.Series([f"{low:g} to {high:g}" if has else None for low, high, has in spans], texts.index, "string")
 
 
 def levels_of(tables: RunTables, name: str, bands: int) -> "pd.Series[Any]":

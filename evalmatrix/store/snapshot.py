@@ -11,12 +11,14 @@ _OF_RUN = "WHERE run_id = coalesce(?, run_id)"
 RUNS = f"FROM runs {_OF_RUN} ORDER BY started_at"
 COVERAGE = f"FROM coverage {_OF_RUN} ORDER BY {MATRIX_ORDER}"
 SUPERSEDED = f"FROM superseded {_OF_RUN} ORDER BY {MATRIX_ORDER}"
-CONVERSATIONS = f"FROM conversations {_OF_RUN} ORDER BY {MATRIX_ORDER}"
+CONVERSATIONS = f"SELECT * EXCLUDE (fields, ground_truth) FROM conversations {_OF_RUN} ORDER BY {MATRIX_ORDER}"
 
 # Read later, through `within_snapshot`.
 CRITERIA, MESSAGES, AUDITS, CALLS = (
     f"FROM {relation} ORDER BY run_id, case_id, position" for relation in ("criteria", "messages", "audits", "calls")
 )
+OF_LOGS = "SELECT execution_id, fields, ground_truth FROM conversations"  # which may be as large as the log
+FIELDS = "SELECT case_id, fields FROM conversations WHERE fields IS NOT NULL"
 ANNOTATIONS = "FROM annotations ORDER BY recorded_at"
 CRITERIA_META = """
     SELECT criterion_id AS id, * EXCLUDE (run_id, case_id, position, criterion_id),
