@@ -18,7 +18,7 @@ _EXIT_PATIENCE = 3  # seconds
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000  # commands make many objects and little garbage
 
 # Each adds its commands to `app`, and help lists them in this order.
-for _name in ("init", "run", "explore", "browse", "analyze", "report", "merge", "improve", "audit", "trust"):
+for _name in ("init", "run", "explore", "browse", "view", "analyze", "report", "merge", "improve", "audit", "trust"):
     importlib.import_module(f"{__name__}.{_name}")
 
 

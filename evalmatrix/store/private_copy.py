@@ -16,7 +16,7 @@ _MOST_KEPT = 2  # a run's store and its baseline's
 
 class _Copy:
     def __init__(self, store: Path) -> None:
-        self.stamp = _stamp(store)
+        self.stamp = stamp_of(store)
         self.folded: dict[Path, int] = {}  # the size that each segment had
         self._folder = tempfile.TemporaryDirectory(prefix="evalmatrix-")  # deleted with this object, or at exit
         self.path = Path(self._folder.name, "copy.duckdb")
@@ -34,7 +34,7 @@ _copies: dict[Path, _Copy] = {}
 
 
 def is_copied(store: Path) -> bool:
-    return (copy := _copies.get(store)) is not None and copy.stamp == _stamp(store)
+    return (copy := _copies.get(store)) is not None and copy.stamp == stamp_of(store)
 
 
 @contextmanager
@@ -43,7 +43,7 @@ def private_copy(store: Path) -> Iterator[duckdb.DuckDBPyConnection]:
     while True:
         segments = {segment: size_of(segment) for segment in segments_of(store)}
         copy = _copies.pop(store, None)
-        if copy is None or copy.stamp != _stamp(store) or not copy.folded.keys() <= segments.keys():
+        if copy is None or copy.stamp != stamp_of(store) or not copy.folded.keys() <= segments.keys():
             copy = _Copy(store)
         with offline(duckdb.connect(copy.path)) as db:
             prepare_to_write(db, copy.path)
@@ -60,7 +60,7 @@ def private_copy(store: Path) -> Iterator[duckdb.DuckDBPyConnection]:
             return
 
 
-def _stamp(store: Path) -> list[tuple[int, ...]]:
+def stamp_of(store: Path) -> list[tuple[int, ...]]:
     found = []
     for path in (store, Path(f"{store}.wal")):
         with suppress(FileNotFoundError):

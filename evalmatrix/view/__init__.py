@@ -1,0 +1,1 @@
+"""`evalmatrix view`: a store in the browser."""

@@ -1,0 +1,1 @@
+startTheme($("theme"));
