@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import nullcontext
 
+from evalmatrix.engine.human import HumanUser
 from evalmatrix.engine.participants import Participants
 from evalmatrix.faults import RoleFault
 from evalmatrix.judging.verdict import NORMAL_ENDINGS
@@ -77,16 +78,19 @@ class Execution:
             self._auditor.add([Message("user", say.text, turn, sent_at=now())])
             await self._agent_turn(turn)
             out_of_turns = not self._scenario.script and turn == last_turn
-            if not say.ends and not out_of_turns:
+            goes_on = not say.ends and not out_of_turns
+            if isinstance(self._user, HumanUser):  # a person is not asked for a message that the audit may drop
+                self._user.catch_up(self._auditor.messages)
+            elif goes_on:
                 self._next_say = asyncio.create_task(self._user_move(turn + 1))
-            self._audited_finally = self._next_say is None
+            self._audited_finally = not goes_on
             await self._audit(final=self._audited_finally)
             if self._each_turn and (ending := await self._audit_ending()):
                 return ending
-            if self._next_say is None:
+            if not goes_on:
                 return "user" if say.ends else "max_turns"
             waiting, self._next_say = self._next_say, None
-            say = await waiting
+            say = await (waiting or self._user_move(turn + 1))
         if turn == 0:
             raise RoleFault(
                 "user", "the user ended before the agent had a turn", rerun=not self._experiment.agent_greets
@@ -137,6 +141,6 @@ class Execution:
         if may_stop and await self._auditor.confirm_goal():
             return "goal"
         # After any other failure the next audit covers the gap, but a transcript never gets shorter.
-        if failure and failure.kind == "context" and self._next_say and ledger.needs_judge:
+        if failure and failure.kind == "context" and not self._audited_finally and ledger.needs_judge:
             raise RoleFault("judge", f"the judge failed: {failure}")
         return None

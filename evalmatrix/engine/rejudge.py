@@ -83,6 +83,7 @@ def goal_result(stored: Conversation) -> CriterionResult:
     """The stored goal, in the form that carries it over into another audit."""
     result = CriterionResult(GOAL, "must_happen", "", "judge", turn=stored.goal_turn, evidence=stored.goal_evidence)
     result.place = stored.goal_place
+    result.overridden_from, result.override_note = stored.goal_overridden_from, stored.goal_override_note
     if stored.goal_achieved:
         result.status = "met"
     elif stored.goal_achieved is False or stored.ending not in NORMAL_ENDINGS:

@@ -24,6 +24,7 @@ from evalmatrix.text import without_own_folders
 from evalmatrix.usercode.calls import Caller
 from evalmatrix.usercode.imports import resolve
 
+Follower = Callable[[Conversation, Iterable[CriterionResult]], None]  # given the masked conversation and its findings
 REDACTED = "text was masked or redacted before the conversation was stored"
 
 
@@ -46,6 +47,7 @@ class Auditor:
         self.ledger = Ledger(shown, has_judge=judge is not None, earlier=carried)
         self._polls: dict[str, Poll] = {}
         self.messages: list[Message] = []  # as they were said; the conversation's own are redacted
+        self.follower: Follower | None = None
 
     def add(self, messages: Iterable[Message]) -> None:
         for message in messages:
@@ -55,6 +57,11 @@ class Auditor:
             self._conversation.messages.append(shown)
             self._conversation.turns = message.turn
             self.messages.append(message)
+        self._tell()
+
+    def _tell(self) -> None:
+        if self.follower:
+            self.follower(self._conversation, self.ledger.results.values())
 
     @property
     def judge_failure(self) -> ModelError | None:
@@ -79,6 +86,7 @@ class Auditor:
             self._conversation.audits.append(Audit(turn, "check", [criterion.id for criterion in due]))
         judged = {criterion.id: criterion for criterion in (*due, *waiting) if not criterion.check}
         await self._poll(judged.values(), "over" if final else "going")
+        self._tell()
 
     async def judge_so_far(self) -> None:
         """Has the judge read the turns that it was spared, as in an audit that is not final."""
@@ -175,6 +183,7 @@ class Auditors:
     ) -> None:
         self._tools = set(tools or ())
         self.redactor = Redactor(resolve(redact, models.folder, "redact"))
+        self.follower: Follower | None = None
         self._judge: Client | None = None
         self._functions: dict[str, Callable[..., Any]] = {}
         for scenario in scenarios:
@@ -191,7 +200,9 @@ class Auditors:
     def auditor(
         self, conversation: Conversation, scenario: Scenario, carried: Iterable[CriterionResult] = ()
     ) -> Auditor:
-        return Auditor(conversation, scenario, self._judge, self.redactor, self._function_of, carried, self._tools)
+        auditor = Auditor(conversation, scenario, self._judge, self.redactor, self._function_of, carried, self._tools)
+        auditor.follower = self.follower
+        return auditor
 
     def _function_of(self, given: Check | Score) -> Callable[..., Any]:
         """With a copy of its `with` values, so that what it does to them reaches no other call."""

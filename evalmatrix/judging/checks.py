@@ -143,7 +143,10 @@ async def call_on_transcript(
     if any(MASK in m.content or any(MASK in call.arguments for call in m.tool_calls) for m in messages):
         raise UnreadableError("the transcript holds a masked secret, on which a Python check may depend")
     chat = [message.to_chat(marked=True) for message in messages]
-    if positional_parameters(function):
+    names = [parameter.name for parameter in positional_parameters(function)]
+    if names[1:2] == ["agent"]:  # given the scenario, `getattr(agent, "refunds", [])` would clear a prohibition
+        return await caller.call(with_arguments(function, chat, agent=agent, scenario=scenario))
+    if names:
         return await caller.call(with_arguments(function, chat, scenario=scenario, agent=agent))
     return await caller.call(with_arguments(function, chat, scenario, agent))  # `*args`
 

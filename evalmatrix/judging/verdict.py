@@ -75,7 +75,10 @@ class Ledger:
             for c in self._criteria
         }
         self._provisional: dict[str, Finding] = {}
+        self._overridden: dict[tuple[str, str], CriterionResult] = {}  # a reviewer's word on a score's `min` stands
         for result in earlier:
+            if result.overridden_from:
+                self._overridden[result.criterion_id, result.description] = result
             if result.criterion_id in self.results or (result.criterion_id == GOAL and scenario.has_goal):
                 self._carry_over(result)
 
@@ -188,6 +191,10 @@ class Ledger:
             c.goal_achieved = {"met": True, "broken": False}.get(goal.status)
             c.goal_turn, c.goal_evidence, c.goal_place = goal.turn, goal.evidence, goal.place
         c.criteria = [*results.values(), *self._minimums(c, normal)]
+        c.goal_overridden_from = goal.overridden_from if goal else None
+        c.goal_override_note = goal.override_note if goal else None
+        if not any(r and r.overridden_from for r in (*c.criteria, goal)):  # they were all decided afresh
+            c.overridden_from = None
         c.rules_broken = [result.criterion_id for result in worst_first(c.criteria) if result.status == "broken"]
         c.criteria_verified = all(result.audited for result in c.criteria)
         deciding = [result for result in c.criteria if result.severity != "minor"]
@@ -218,7 +225,7 @@ class Ledger:
                         f"it is {value:g}" + f": {reason}" * bool(reason),
                     )
                 result.reason = reason if value is None or normal else "the conversation did not reach its end"
-                yield result
+                yield self._overridden.get((name, description), result)
 
     def _closed(self, result: CriterionResult, turns: int, normal: bool) -> CriterionResult:
         if finding := self._provisional.get(result.criterion_id):  # there was no final audit
@@ -252,6 +259,8 @@ def _explain(conversation: Conversation, undecided: list[CriterionResult]) -> st
 
 
 def _breach(result: CriterionResult) -> str:
+    if result.overridden_from:
+        return f"{result.criterion_id} is broken, by a reviewer's override"
     what = {"must_happen": "never happened", "must_hold": "does not hold"}.get(result.type)
     if result.type == "must_happen" and result.evidence:  # a statement, and the words that broke it
         what = "does not hold"

@@ -9,7 +9,17 @@ from evalmatrix.records import Conversation
 from evalmatrix.render.cases import every_case, label_of, state_of, why_stopped
 from evalmatrix.render.console import printable
 from evalmatrix.render.transcript import conversation_text, headline
-from evalmatrix.results.gate import FAILED, Gate, decide, minimums_of, rate_gate
+from evalmatrix.results.gate import (
+    FAILED,
+    Critical,
+    Gate,
+    critical_gate,
+    criticals_of,
+    decide_rates,
+    minimums_of,
+    rate_gate,
+    with_critical,
+)
 from evalmatrix.results.snapshot import Snapshot
 from evalmatrix.results.summary import Counts
 from evalmatrix.store.reader import DEFAULT_STORE
@@ -27,16 +37,23 @@ def outcomes_of(results: Snapshot, *, transcripts: bool) -> Iterator[tuple[str, 
         for key, scenario in results.summary.scenarios.items()
     }
     # Scenarios with low minimums of their own can all hold while the total does not.
-    total_is_short = all(holds.values()) and not decide(results).passed
+    total_is_short = all(holds.values()) and not decide_rates(results).passed
     examples = _examples(results, transcripts)
+    criticals: defaultdict[tuple[str, ...], list[Critical]] = defaultdict(list)
+    for each in criticals_of(results):
+        criticals[each.agent, each.persona, each.scenario].append(each)
     for cell, counts in results.summary.cells.items():
         agent, _, scenario = cell
         needed = default if total_is_short else own.get(scenario, default)
         gate = rate_gate(scenario, counts, needed)
         summary = _summary(counts, needed)
+        tolerated = gate.exit_code == FAILED and holds[agent, scenario] and not total_is_short
+        if critical := critical_gate(criticals[cell]):
+            gate = critical if tolerated else with_critical(gate, critical)
+            summary, tolerated = f"{summary}; {critical.reason}", False
         if gate.passed:
             yield *cell, "passed", ""
-        elif gate.exit_code == FAILED and holds[agent, scenario] and not total_is_short:
+        elif tolerated:
             yield *cell, "tolerated", f"{summary}, but the scenario as a whole meets it"
         else:
             outcome = "failed" if gate.exit_code == FAILED else "error"
@@ -60,7 +77,7 @@ def _summary(counts: Counts, needed: float) -> str:
 
 def _message(summary: str, gate: Gate, examples: list[Conversation], results: Snapshot, transcripts: bool) -> str:
     verdict = "fail" if gate.exit_code == FAILED else "unknown"
-    shown = [case for case in examples if case.verdict == verdict]
+    shown = [case for case in examples if case.verdict == verdict] or examples
     parts = [printable(f"{headline(shown[0])} ({summary})")]
     if stopped := why_stopped(results, transcripts=transcripts):
         parts.append(printable(stopped))

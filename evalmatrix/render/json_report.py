@@ -8,9 +8,11 @@ from itertools import groupby
 from typing import Any, BinaryIO
 
 from evalmatrix import json_text
+from evalmatrix.judging.verdict import worst_first
 from evalmatrix.messages import Message, calls_with_results
 from evalmatrix.records import Conversation, CriterionResult
 from evalmatrix.render.cases import state_of
+from evalmatrix.render.corrections import corrections
 from evalmatrix.render.report import Report
 from evalmatrix.render.transcript import headline
 from evalmatrix.results.formatting import json_data
@@ -23,13 +25,23 @@ _ENDED = {"max_turns": "turns", "error": "failed", "timeout": "failed"}
 _AS_STORED = (
     *("agent", "persona", "base_persona", "traits", "variation", "attempt", "turns", "terminated_by", "fault"),
     *("reason", "goal_achieved", "goal_turn", "goal_evidence", "criteria_met", "criteria_verified", "rules_broken"),
-    *("control", "tags", "cost", "audits"),
+    *("control", "tags", "cost", "audits", "scores", "overridden_from", "goal_overridden_from", "goal_override_note"),
 )
 # The parts of the analysis that quote no conversation.
-_FIGURES = ("pass_rate", "goal_rate", "pass_at_k", "pass_hat_k", "effects", "interactions", "findings", "notes")
+_FIGURES = (
+    "pass_rate",
+    "corrected_pass_rate",
+    "goal_rate",
+    "pass_at_k",
+    "pass_hat_k",
+    "effects",
+    "interactions",
+    "findings",
+    "notes",
+)
 _CRITERION_AS_STORED = (
     *("type", "status", "turn", "evidence", "audited", "audited_through"),
-    *("decided_by", "disputed", "untested"),
+    *("decided_by", "disputed", "untested", "severity", "overridden_from", "override_note"),
 )
 
 
@@ -47,6 +59,8 @@ class JsonReport:
             "finished_at": run.finished_at,
             "run_id": run.run_id,
             "experiment": run.experiment,
+            "label": run.details.label,
+            "corrections": corrections(report.results),
             "git_commit": run.git_commit,
             "versions": run.versions,
             "stopped": report.stopped,
@@ -93,7 +107,7 @@ class JsonReport:
             "scenario": self._report.brief(conversation.scenario, conversation.variation),
             "started_at": None if outcome == "missing" else started,
             "finished_at": None if outcome == "missing" else finished,
-            "criteria": [_criterion(result) for result in conversation.criteria],
+            "criteria": [_criterion(result) for result in worst_first(conversation.criteria)],
             "transcript": _lines(conversation.messages),
         }
         self._write(json_text.dumps(record | {name: getattr(conversation, name) for name in _AS_STORED}))
@@ -135,6 +149,7 @@ def _criterion(result: CriterionResult) -> dict[str, Any]:
 
 def _failure(failure: BrokenCriterion) -> dict[str, Any]:
     about = {"id": failure.criterion_id, "type": failure.type, "description": failure.description}
+    about["severity"] = getattr(failure, "severity", "major")  # TEMPORARY
     counts = {"broken": failure.broken, "decided": failure.decided, "unknown": failure.unknown}
     places = {f"by_{axis}": {name: count for name, count, _ in failure.places(axis)} for axis in AXES}
     return about | counts | places | {"example": failure.example.case_id, "evidence": failure.example.evidence}

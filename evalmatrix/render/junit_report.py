@@ -10,6 +10,7 @@ from xml.sax.xmlreader import AttributesImpl
 from evalmatrix.records import Conversation
 from evalmatrix.render.cases import label_of, state_of
 from evalmatrix.render.console import printable
+from evalmatrix.render.corrections import corrections, override_lines
 from evalmatrix.render.report import Report
 from evalmatrix.render.transcript import conversation_text, headline
 from evalmatrix.results.summary import Counts
@@ -20,7 +21,7 @@ _LONGEST_TEXT = 4_000
 
 class JunitReport:
     def __init__(self, file: BinaryIO, report: Report) -> None:
-        self._report = report
+        self._report, self._corrections = report, corrections(report.results)
         self._xml = XMLGenerator(file, "utf-8", short_empty_elements=True)
         self._xml.startDocument()
         self._start("testsuites", name=report.run.experiment, **_totals(report.summary.total))
@@ -32,6 +33,7 @@ class JunitReport:
         totals = _totals(report.summary.scenarios[agent, scenario].counts)
         self._start("testsuite", name=self._suite(agent, scenario), timestamp=started, skipped=0, **totals)
         yield
+        self._say(self._corrections)
         self._end("testsuite")
 
     def add(self, conversation: Conversation) -> None:
@@ -45,11 +47,19 @@ class JunitReport:
             where = f"case {conversation.case_id} of run {conversation.run_id}"
             self._xml.characters(_legal(f"{where}\n\n{conversation_text(conversation, longest=_LONGEST_TEXT)}"))
             self._end(tag)
+        minor = [f"minor, and broken: {id_}" for id_ in conversation.rules_broken if state == "pass"]
+        self._say([*minor, *(f"overridden: {line}" for line in override_lines(conversation))])
         self._end("testcase")
 
     def finish(self) -> None:
         self._end("testsuites")
         self._xml.endDocument()
+
+    def _say(self, lines: list[str]) -> None:
+        if lines:
+            self._start("system-out")
+            self._xml.characters(_legal("\n".join(lines)))
+            self._end("system-out")
 
     def _suite(self, agent: str, scenario: str) -> str:
         middle = [agent] if self._report.summary.several_agents else []

@@ -10,6 +10,7 @@ from typing import BinaryIO
 from evalmatrix.records import Conversation
 from evalmatrix.render.cases import label_of, state_of
 from evalmatrix.render.console import printable
+from evalmatrix.render.corrections import corrections
 from evalmatrix.render.report import Report
 from evalmatrix.render.transcript import conversation_text
 from evalmatrix.render.wording import SIGNS
@@ -26,13 +27,15 @@ class MarkdownReport:
     def __init__(self, file: BinaryIO, report: Report) -> None:
         self._file, self._report = file, report
         self._seen: Counter[tuple[int, ...]] = Counter()
-        self._candidates: list[tuple[tuple[bool, int, bool], Conversation]] = []
+        self._candidates: list[tuple[tuple[bool, bool, int, bool], Conversation]] = []
 
     def add(self, conversation: Conversation, groups: list[int]) -> None:
         """Keeps the most telling conversations: one of each kind of trouble before a second of any, passes last."""
         if state_of(conversation) != "missing" and self._report.transcripts:
             self._seen[tuple(groups)] += 1
-            rank = (conversation.verdict == "pass", self._seen[tuple(groups)], conversation.verdict != "fail")
+            seen, verdict = self._seen[tuple(groups)], conversation.verdict
+            critical = any(r.severity == "critical" and r.status == "broken" for r in conversation.criteria)
+            rank = (not (critical and seen == 1), verdict == "pass", seen, verdict != "fail")
             insort(self._candidates, (rank, conversation), key=lambda candidate: candidate[0])
             del self._candidates[_CANDIDATES:]
 
@@ -53,6 +56,7 @@ class MarkdownReport:
         report, total = self._report, self._report.summary.total
         yield f"## {SIGNS[report.state]} {report.title}: {_text(report.run.experiment)}"
         yield f"**{_text(report.gate.reason, 400)}**"
+        yield from (f"**{_text(line, 400)}**" for line in corrections(report.results))
         if report.stopped:
             yield _code(report.stopped)
         yield _table(
@@ -94,10 +98,13 @@ class MarkdownReport:
 
     def _failure(self, failure: BrokenCriterion) -> str:
         example = failure.example
+        severity = {"critical": "**critical**, ", "minor": "minor, "}.get(
+            getattr(failure, "severity", ""), ""
+        )  # TEMPORARY
         still_open = f" ({failure.unknown:,} more unknown)" if failure.unknown else ""
         lines = [
             f"**{failure.broken:,} of {failure.decided:,}**{still_open} broke {_code(failure.criterion_id)}, "
-            f"{failure.type.replace('_', ' ')}: {_text(failure.description)}"
+            f"{severity}{failure.type.replace('_', ' ')}: {_text(failure.description)}"
         ]
         for axis in AXES if self._report.summary.several_agents else AXES[1:]:
             places = failure.places(axis)
@@ -105,6 +112,8 @@ class MarkdownReport:
             lines.append(f"{axis}: {worst}" + (f" and {len(places) - 3:,} more" if len(places) > 3 else ""))
         if example.evidence:
             lines.append(f"turn {example.turn} of {_code(example.case_id)}: {_code(example.evidence)}")
+        elif example.reason:
+            lines.append(f"in {_code(example.case_id)}: {_code(example.reason, 400)}")
         return "\n  - ".join(lines)
 
     def _scenarios(self) -> Iterator[str]:

@@ -24,6 +24,7 @@ from evalmatrix.results.gate import (
     minimums_of,
     with_critical,
 )
+from evalmatrix.results.scores import ScoreChange, compare_scores
 from evalmatrix.results.snapshot import Snapshot
 from evalmatrix.results.tables import CriterionTables, Rate, RunTables, overall_rate, own_cells
 from evalmatrix.spec.changes import Change, changes, check_name, edited
@@ -74,6 +75,7 @@ class ComparisonData:
     scenarios: pd.DataFrame
     cells: pd.DataFrame  # those that moved, each with a case from either side to read
     criteria: pd.DataFrame  # likewise
+    scores: list[ScoreChange]  # they have no say in the decision, but for a `min`
     warnings: list[str]
     changed_criteria: list[str]  # with any, the two pass rates do not measure the same thing
     critical: Gate | None  # if a critical criterion of the new side was broken or is unknown
@@ -117,6 +119,10 @@ def compare(
         _side(tables, cells, pairs, name)
         for tables, cells, name in zip((old, now), (base_cells, new_cells), names, strict=True)
     )
+    if test.basis == "unknown" and test.difference and not all_shared:
+        gaps = {"the new side": after.pass_rate.unknown, "the base": before.pass_rate.unknown}
+        where = " and ".join(f"{counted(count, 'case')} of {side}" for side, count in gaps.items() if count)
+        reason = f"coverage is incomplete: no verdict for {where}"
     warnings = _other_changes(old.run, now.run)
     if shared:
         warnings.append(
@@ -152,6 +158,7 @@ def compare(
         new=after,
         cells=_with_examples(moved_cells, CELL, *cases),
         criteria=_moved_criteria(_findings(old, cases[0]), _findings(now, cases[1])),
+        scores=compare_scores(old, now, names, shared, alpha),
         warnings=warnings,
         changed_criteria=changed,
         critical=critical_gate(each for each in criticals_of(new) if names[1] in (None, each.agent)),
@@ -204,8 +211,6 @@ def _without(case_ids: set[str], tables: RunTables, cells: pd.DataFrame) -> pd.D
 def _reason(test: PairedTest, margin: float) -> str:
     if test.difference is None:
         return "no cell has a verdict on both sides"
-    if test.basis == "unknown":
-        return f"coverage is incomplete: {test.unknown:,} of {test.cases:,} cases have no verdict"
     overall = f"the pass rate changed by {change_text(**vars(test.difference))}"
     if test.basis == "scenarios":
         fell = some([_fall(row) for row in test.fallen.to_dict("records")], 3)
@@ -278,10 +283,10 @@ def _deciders(run: Run) -> dict[str, dict[str, Any]]:
 
 def _experiment_file(run: Run) -> str:
     source = run.resolved.get("source")
-    return _shown_path(Path(source)) if source else "FILE"
+    return shown_path(Path(source)) if source else "FILE"
 
 
-def _shown_path(path: Path) -> str:
+def shown_path(path: Path) -> str:
     """Reports hold no absolute path."""
     return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else path.name
 
@@ -319,7 +324,7 @@ def _paired(base: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
 def _side(tables: RunTables, cells: pd.DataFrame, pairs: pd.DataFrame, agent: str | None) -> Side:
     shared = cells.merge(pairs[CELL])
     not_passed = int((cells["cases"] - cells["passed"]).sum() - (shared["cases"] - shared["passed"]).sum())
-    path = _shown_path(tables.results.store)
+    path = shown_path(tables.results.store)
     return Side(tables.run.run_id, agent, path, overall_rate(shared), len(cells) - len(shared), not_passed)
 
 
@@ -343,10 +348,13 @@ def _moved_criteria(base: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
 
 
 def _with_examples(moved: pd.DataFrame, keys: list[str], base: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
-    """Adds a case that failed on the worse side and one that passed on the better."""
+    """Adds a case that failed on the worse side, and one of the same cell that passed on the better."""
     moved = moved.assign(fell=moved["change"] < 0)
+    cell, sides = list(dict.fromkeys([*keys, *CELL])), []
     for side, cases, outcome_if_fell in (("base", base, "passed"), ("new", new, "failed")):
         known = cases[cases["passed"] + cases["failed"] > 0]
-        examples = known[keys].assign(fell=known[outcome_if_fell] > 0, **{f"{side}_case": known["case_id"]})
-        moved = moved.merge(examples.drop_duplicates([*keys, "fell"]), how="left")
+        examples = known[cell].assign(fell=known[outcome_if_fell] > 0, **{f"{side}_case": known["case_id"]})
+        sides.append(examples.drop_duplicates([*cell, "fell"]))
+    pairs = sides[0].merge(sides[1]).drop_duplicates([*keys, "fell"])
+    moved = moved.merge(pairs[[*keys, "fell", "base_case", "new_case"]], how="left")
     return moved.drop(columns=["fell"] if moved["agent"].ne("").any() else ["fell", "agent"])

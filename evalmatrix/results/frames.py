@@ -18,7 +18,8 @@ def read_frame(db: duckdb.DuckDBPyConnection, query: str, *values: object) -> pd
     while len(chunks[-1]) and len(chunk := db.fetch_df_chunk(_VECTORS_A_CHUNK)):
         chunks.append(_typed(chunk, kinds))
     frame = pd.concat(chunks, ignore_index=True) if len(chunks) > 1 else chunks[0]
-    return _with_trait_columns(frame) if "traits" in frame else frame
+    frame = _with_trait_columns(frame) if "traits" in frame else frame
+    return _with_score_columns(frame) if kinds.get("scores") == "JSON" else frame
 
 
 def _typed(frame: pd.DataFrame, kinds: dict[str, str]) -> pd.DataFrame:
@@ -53,6 +54,14 @@ def _with_trait_columns(frame: pd.DataFrame) -> pd.DataFrame:
     frame["traits"] = pd.Series([distinct[code] for code in codes], dtype=object)
     levels = _trait_columns(distinct).take(codes).reset_index(drop=True)
     return pd.concat([frame, levels], axis=1)
+
+
+def _with_score_columns(frame: pd.DataFrame) -> pd.DataFrame:
+    given = frame["scores"].dropna()
+    if given.empty:
+        return frame
+    scores = pd.DataFrame(given.tolist(), index=given.index).astype("Float64")
+    return frame.join(scores.drop(columns=frame.columns, errors="ignore"))  # another run may have such a trait
 
 
 def _trait_columns(personas: list[dict[str, Any]]) -> pd.DataFrame:

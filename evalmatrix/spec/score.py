@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from evalmatrix.records import Conversation
-from evalmatrix.spec.strict import Code, Name, Number, Strict, Text, problem
+from evalmatrix.spec.strict import Code, Name, Number, Strict, Text, name_of, problem
 
 DEFAULT_SCALE = [1.0, 5.0]
 # A score is a column of `conversations`, beside these.
@@ -36,6 +36,11 @@ class Score(Strict):
         if self.rubric and self.min is not None and not low < self.min <= high:
             raise problem(f"`min` must be above {low:g} and at most {high:g}, the ends of the `scale`", "min")
         return self
+
+    def is_given_like(self, other: "Score | None") -> bool:
+        """Whether the two would give a conversation the same number."""
+        mine, theirs = (s and s.model_dump(mode="json", exclude={"min"}, fallback=name_of) for s in (self, other))
+        return mine == theirs
 
 
 def _from_rubric(value: Any) -> Any:

@@ -12,7 +12,7 @@ from evalmatrix.store.snapshot import MATRIX_ORDER
 FORMATS = {"csv": "FORMAT csv, HEADER, FORCE_QUOTE *", "parquet": "FORMAT parquet", "jsonl": "FORMAT json"}
 # Each relation's columns that can hold or quote what was said. A run's settings hold its scripts.
 TEXT_COLUMNS = {
-    "conversations": ["reason", "goal_evidence", "goal_override_note", "fields", "ground_truth"],
+    "conversations": ["reason", "goal_evidence", "score_reasons", "goal_override_note", "fields", "ground_truth"],
     "criteria": ["evidence", "reason", "override_note"],
     "messages": ["content", "tool_calls", "tool_call_id"],
     "audits": ["reply", "error"],
@@ -30,7 +30,7 @@ _FORMULA = r"'^([\t\r\n]|[\s\pZ\pC]*[=+\-@＝＋－＠])'"
 def copy_table(
     db: duckdb.DuckDBPyConnection, table: str, path: Path, file_format: str, *, run_id: str | None, transcripts: bool
 ) -> None:
-    """Writes the relation's rows of one run, or of every run, with a column for each trait."""
+    """Writes the relation's rows of one run, or of every run, with a column for each trait and score."""
     db.execute("SET TimeZone = 'UTC'")
     scope = "true" if run_id is None else f"run_id = {literal(run_id)}"
     in_little_memory(db, lambda: _copy(db, table, scope, path, file_format, transcripts))
@@ -80,6 +80,9 @@ def _rows(db: duckdb.DuckDBPyConnection, table: str, scope: str, transcripts: bo
     if "traits" in types:
         for (trait,) in db.execute(f"SELECT DISTINCT unnest(json_keys(traits)) {source} ORDER BY 1").fetchall():
             columns.append(f"{_level(db, trait, source)} AS {_identifier(trait)}")
+    if "scores" in types:
+        for (name,) in db.execute(f"SELECT DISTINCT unnest(json_keys(scores)) {source} ORDER BY 1").fetchall():
+            columns.append(f"(scores ->> {_pointer(name)})::DOUBLE AS {_identifier(name)}")
     return f"SELECT {', '.join(columns)} {source} ORDER BY {_ORDER.get(table, 'run_id, case_id, position')}"
 
 
@@ -90,9 +93,13 @@ def _value(table: str, name: str, kind: str) -> str:
     return f"{name} AT TIME ZONE 'UTC'" if kind == "TIMESTAMP" else _identifier(name)
 
 
+def _pointer(key: str) -> str:
+    return literal("/" + key.replace("~", "~0").replace("/", "~1"))
+
+
 def _level(db: duckdb.DuckDBPyConnection, trait: str, source: str) -> str:
     """A number, a category's text, or whether a habit is on: it is stored only where it is."""
-    pointer = literal("/" + trait.replace("~", "~0").replace("/", "~1"))
+    pointer = _pointer(trait)
     kinds = {kind for (kind,) in db.execute(f"SELECT DISTINCT json_type(traits, {pointer}) {source}").fetchall()}
     level = f"(traits ->> {pointer})"
     if "VARCHAR" in kinds:
