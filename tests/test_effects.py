@@ -123,3 +123,15 @@ def test_one_trait_or_two_that_add_up_do_not_matter_together():
     analysis = stored(chance, agents=agents, sweep=sweep, repeat=100).analyze()
     assert sum(effect.significant for effect in analysis.effects) == 3
     assert analysis.interactions == []
+
+
+def test_each_group_has_its_own_pass_hat_k(cli):
+    def chance(case):
+        return {"a": True, "b": case.attempt < 2, "c": "unknown"}[case.cell.scenario.name]
+
+    results = stored(chance, ("a", "b", {"name": "c", "tags": ["x", "y"]}), repeat=4)
+    table = results.analyze("scenario").group_reliability.query("k == 2")
+    assert dict(zip(table["scenario"], table["pass_hat_k"], strict=True)) == {"a": 1, "b": pytest.approx(1 / 6)}
+    assert results.analyze(["tag", "patience"]).group_reliability["k"].max() == 4
+    printed = cli("analyze", "--by", "scenario").stdout.partition("pass^k (all k pass) by scenario")[2]
+    assert printed.index("0.167") < printed.index("1.000")

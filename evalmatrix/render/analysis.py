@@ -20,7 +20,7 @@ from evalmatrix.results.tables import Rate, RunTables, overall_rate
 from evalmatrix.stats.effects import Effect
 from evalmatrix.stats.rates import rate_table
 from evalmatrix.stats.together import Interaction
-from evalmatrix.text import counted, shorten
+from evalmatrix.text import counted, short_name, shorten
 
 _MOST_CAUSES = 8
 _SHOWN_K = (1, 2, 3, 4, 5, 8, 10, 20, 50, 100)
@@ -145,6 +145,7 @@ def _sections(analysis: Analysis) -> list[Section]:
         _rates(f"Goal achieved by {by}", analysis.goal_groups, "achieved", "not achieved"),
         _rates("Criteria met", analysis.criteria, "met", "broken"),
         _reliability(analysis.reliability),
+        _group_reliability(by, analysis.group_reliability),
         table_section("Flaky cells", analysis.flaky_cells, most=10),
         _violations(analysis.violations_by_turn),
         _scorecard(analysis),
@@ -219,7 +220,7 @@ def _rates(title: str, rates: pd.DataFrame, passed: str = "passed", failed: str 
     shown = rates if len(rates) <= MOST_ROWS else rates.sort_values(["worst", "best"], kind="stable").head(MOST_ROWS)
     keys = [name for name in rates.columns[: list(rates).index("estimate")] if name != "description"]
     rows = [
-        {name.removesuffix("_id"): cell_text(row[name]) for name in keys}
+        {name.removesuffix("_id"): _group_text(name, row[name]) for name in keys}
         | {"rate": interval_text(row["estimate"], row["low"], row["high"])}
         | {passed: cell_text(row["passed"]), failed: cell_text(row["failed"]), "unknown": cell_text(row["unknown"])}
         | {"could be": f"{percent(row['worst'])} to {percent(row['best'])}" if row["unknown"] else ""}
@@ -241,6 +242,24 @@ def _reliability(table: pd.DataFrame) -> Section:
         if len(table) > 1 and row["k"] in (*_SHOWN_K, len(table))
     ]
     return Section("Reliability", rows=rows)
+
+
+def _group_reliability(by: str, table: pd.DataFrame) -> Section:
+    """The least reliable groups first."""
+    keys, most = list(table.columns[: list(table).index("k")]), table["k"].max()
+    shown = sorted({k for k in table["k"] if k in (*_SHOWN_K, most)})
+    groups: dict[tuple[str, ...], dict[int, float]] = {}
+    for row in json_data(table):
+        groups.setdefault(tuple(_group_text(name, row[name]) for name in keys), {})[row["k"]] = row["pass_hat_k"]
+    rows = [
+        dict(zip(keys, names, strict=True)) | {f"k={k}": f"{own[k]:.3f}" if k in own else "" for k in shown}
+        for names, own in sorted(groups.items(), key=lambda group: min(group[1].values()))[:MOST_ROWS]
+    ]
+    return Section(f"pass^k (all k pass) by {by}", rows=rows, left_out=len(groups) - len(rows))
+
+
+def _group_text(column: str, value: Any) -> str:
+    return short_name(value) if column == "persona" else cell_text(value)
 
 
 def _violations(counts: pd.DataFrame) -> Section:

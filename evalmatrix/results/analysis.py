@@ -53,6 +53,7 @@ class AnalysisData:
     goal_groups: pd.DataFrame
     criteria: pd.DataFrame  # how often each was met; by group only if a grouping was asked for
     reliability: pd.DataFrame
+    group_reliability: pd.DataFrame  # the same for each group, if a grouping was asked for
     flaky_cells: pd.DataFrame
     violations_by_turn: pd.DataFrame
     scorecard: list[dict[str, Any]]
@@ -97,6 +98,7 @@ def analyze(results: Snapshot, by: str | Sequence[str] | None = None) -> Analysi
         goal_groups=grouped_rates(tables, goals, grouping),
         criteria=criteria.named(grouped_rates(tables, criteria.findings.set_index("row"), asked, "criterion")),
         reliability=reliability(cells),
+        group_reliability=_group_reliability(tables, asked),
         flaky_cells=cells.loc[(cells["passed"] > 0) & (cells["failed"] > 0), CELL + COUNTS].reset_index(drop=True),
         violations_by_turn=criteria.violations_by_turn(),
         scorecard=_scorecard(tables, criteria, goals),
@@ -112,11 +114,26 @@ def analyze(results: Snapshot, by: str | Sequence[str] | None = None) -> Analysi
 def _without_rates(data: AnalysisData) -> AnalysisData:
     """A search plays most where the agent fails, so no rate over its conversations is the agent's."""
     emptied: dict[str, Any] = {
-        name: getattr(data, name).head(0) for name in ("groups", "goal_groups", "criteria", "reliability")
+        name: getattr(data, name).head(0)
+        for name in ("groups", "goal_groups", "criteria", "reliability", "group_reliability")
     }
     emptied |= dict.fromkeys(("similar_scenarios", "corrected_pass_rate", "goal_rate"))
     unknown = replace(data.pass_rate, estimate=None, low=None, high=None, worst=0.0, best=1.0)
     return replace(data, **emptied, pass_rate=unknown, scorecard=[])
+
+
+def _group_reliability(tables: RunTables, by: list[str]) -> pd.DataFrame:
+    """A cell that a grouping cuts through counts in each group with its cases there. Empty without repeats."""
+    keys = {f"by{number}": column_of(tables, name) for number, name in enumerate(by)}
+    cases = tables.cases[["cell", *COUNTS]].join(pd.DataFrame(keys))
+    cells = cases.groupby([*keys, "cell"], dropna=False, observed=True)[COUNTS].sum().reset_index()
+    if not by or (cells["passed"] + cells["failed"]).max() < 2:
+        return pd.DataFrame(columns=[*by, "k", "cells", "pass_at_k", "pass_hat_k"])
+    groups = cells.groupby(list(keys), dropna=False, observed=True)[COUNTS]
+    table = groups.apply(reliability).droplevel(-1).reset_index().astype({"k": int, "cells": int})
+    return table.rename(
+        columns={key: f"{name}_level" if name in table else name for key, name in zip(keys, by, strict=True)}
+    )
 
 
 def _goals(tables: RunTables) -> pd.DataFrame:

@@ -128,4 +128,5 @@ class ExplorationData:
         if self.unknown > _MOST_UNKNOWN * self.conversations or self.conversations < len(self.points):
             return Gate(UNDECIDED, f"{self.unknown:,} of {played} have no verdict, too many to rule a weakness out")
         failed = f", though {self.failed:,} failed" if self.failed else ""
-        return Gate(PASSED, f"no weakness was confirmed in {played}{failed}")
+        suspected = f"; {counted(len(self.unconfirmed), 'region')} stayed in doubt" if self.unconfirmed else ""
+        return Gate(PASSED, f"no weakness was confirmed in {played}{failed}{suspected}")
