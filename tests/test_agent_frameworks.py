@@ -11,14 +11,14 @@ import pytest
 from agent_support import call_of, never_says, never_uses, outline, refunding, scripted, talk, uses
 from langchain.agents import create_agent
 from langchain.tools import ToolRuntime
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.output_parsers import StrOutputParser
 from langchain_core.prompts import ChatPromptTemplate
 from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
-from langgraph.types import interrupt
+from langgraph.types import Command, interrupt
 from model_server import Response, completion, failure
 from openai import AsyncOpenAI
 from pydantic_ai.models.openai import OpenAIChatModel
@@ -197,6 +197,17 @@ def test_the_calls_of_an_agent_used_as_a_tool_are_seen_and_its_words_are_not(ser
     c = talk(sdk_agent(server, tools=[inner]), criteria=[never_uses("issue_refund")])
     assert (c.verdict, events) == ("fail", ["start", "tool"])
     assert outline(c)[1:] == ['issue_refund{"order": "A1"}', "= paid A1", "= Refunded.", "Refunded."]
+
+
+def test_a_failure_inside_a_command_is_a_failure(server):
+    def issue_refund(order: str, runtime: ToolRuntime) -> Command:
+        """Pays an order back."""
+        result = ToolMessage("card expired", status="error", tool_call_id=runtime.tool_call_id)
+        return Command(update={"messages": [result]})
+
+    server.other = refunding
+    c = talk(langchain_agent(server, issue_refund), "refund A1", criteria=[uses("issue_refund")])
+    assert (c.verdict, outline(c)[2]) == ("fail", "! card expired")
 
 
 def test_after_a_handoff_the_new_agent_goes_on(server):

@@ -144,3 +144,16 @@ def test_a_prompt_that_was_given_to_the_agent_counts_as_its_code():
     em.run(experiment("Hello"))
     assert list(em.run(experiment("Hello"), reuse="latest").outcomes["reused"]) == ["carried"] * 4
     assert list(em.run(experiment("A voucher"), reuse="latest").outcomes["verdict"]) == ["fail"] * 4
+
+
+def test_a_file_that_is_added_to_a_folder_which_the_agent_lists_is_a_change():
+    Path("notes").mkdir()
+    Path("notes/a.md").write_text("Hello")
+    agent = (
+        "from pathlib import Path\ndef agent(messages): return str([p.read_text() for p in Path('notes').iterdir()])"
+    )
+    write_experiment(agent, scenarios=[scenario("only")])
+    em.run(".")
+    assert reuse(em.run(".", reuse="latest")) == {"only": "carried"}
+    Path("notes/b.md").write_text("A voucher")
+    assert list(em.run(".", reuse="latest").outcomes["verdict"]) == ["fail"]

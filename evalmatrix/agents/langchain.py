@@ -47,9 +47,14 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
         self._call(call_id, serialized["name"], input_str if arguments is None else arguments)
 
     def on_tool_end(self, output: Any, *, run_id: UUID, **_: Any) -> None:
+        call_id = self._running.pop(run_id)
+        if isinstance(update := getattr(output, "update", None), dict):  # a `Command` holds the result among others
+            messages = update.get("messages")
+            messages = messages if isinstance(messages, list) else [messages]
+            output = next((m for m in messages if getattr(m, "tool_call_id", None) == call_id), output)
         is_message = isinstance(output, ToolMessage)
         failed = is_message and output.status == "error"
-        self._result(self._running.pop(run_id), output.content if is_message else output, failed)
+        self._result(call_id, output.content if is_message else output, failed)
 
     def on_tool_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
         self._result(self._running.pop(run_id), f"{type(error).__name__}: {error}", True)

@@ -72,6 +72,17 @@ class FileReads:
             else:
                 self._read(path)
 
+    def listed(self, path: str) -> None:
+        """A folder of data, where a new file is a change too. Folders of code are listed by every import."""
+        if path in self._seen or not path.startswith(self._folder):
+            return
+        self._seen.add(path)
+        name = self._name(path)
+        is_data = not any(part.startswith((".", "__")) for part in name.split("/")) and is_users_own(path)
+        holds_ours = self._ignored.startswith(path) or path.startswith(self._ignored)
+        if is_data and not holds_ours and not any(entry.endswith(".py") for entry in os.listdir(path)):
+            self.digests[name] = _digest(Path(path))
+
     def _read(self, path: str) -> bool:
         if path in self._seen or not path.startswith(self._folder) or len(self.digests) >= _MOST_FILES:
             return False
@@ -84,8 +95,9 @@ class FileReads:
         return True
 
     def _written(self, path: str) -> None:
-        self._seen.add(path)
-        self.digests.pop(self._name(path), None)
+        for changed in (path, os.path.dirname(path)):
+            self._seen.add(changed)
+            self.digests.pop(self._name(changed), None)
 
     def _name(self, path: str) -> str:
         return path.removeprefix(self._folder).replace(os.sep, "/")
@@ -94,6 +106,9 @@ class FileReads:
 def _digest(path: Path) -> str:
     """Line endings do not count, since git changes them from one machine to the next."""
     try:
+        if path.is_dir():
+            names = sorted(name for name in os.listdir(path) if not name.startswith("."))
+            return hashlib.sha256(repr(names).encode()).hexdigest()[:16]
         with path.open("rb") as file:
             start, rest = file.read(_MOST_HASHED), max(path.stat().st_size - _MOST_HASHED, 0)
     except OSError:
@@ -119,10 +134,13 @@ def _add_hook() -> None:
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in ("open", "os.rename", "os.remove") or not _watching:
+    if event not in ("open", "os.rename", "os.remove", "os.listdir", "os.scandir") or not _watching:
         return
     with suppress(OSError, TypeError, ValueError, RuntimeError):  # an error here would fail the user's own call
         path = os.path.abspath(os.fsdecode(arguments[event == "os.rename"]))
         writing = event != "open" or bool(arguments[2] & (os.O_WRONLY | os.O_RDWR))
         for reads in list(_watching):
-            reads.opened(path, writing=writing)
+            if event in ("os.listdir", "os.scandir"):
+                reads.listed(path)
+            else:
+                reads.opened(path, writing=writing)
