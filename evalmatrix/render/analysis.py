@@ -9,6 +9,7 @@ from rich.console import Console
 
 from evalmatrix.render.corrections import correction_sentence
 from evalmatrix.render.exploration import NO_PASS_RATE, Exploration
+from evalmatrix.render.scores import score_section
 from evalmatrix.render.sections import MOST_ROWS, Section, cell_text, print_sections, sections_html, table_section
 from evalmatrix.render.wording import cost_sentence, dollars
 from evalmatrix.results.analysis import AnalysisData, analyze
@@ -144,6 +145,7 @@ def _sections(analysis: Analysis) -> list[Section]:
         _rates(f"Pass rate by {by}", analysis.groups),
         _rates(f"Goal achieved by {by}", analysis.goal_groups, "achieved", "not achieved"),
         _rates("Criteria met", analysis.criteria, "met", "broken"),
+        score_section(analysis.scores),
         _reliability(analysis.reliability),
         _group_reliability(by, analysis.group_reliability),
         table_section("Flaky cells", analysis.flaky_cells, most=10),

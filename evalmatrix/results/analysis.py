@@ -13,6 +13,7 @@ from evalmatrix.errors import InputError
 from evalmatrix.results.correction import corrected_pass_rate
 from evalmatrix.results.coverage import CoverageData, coverage_of
 from evalmatrix.results.formatting import json_data
+from evalmatrix.results.scores import ScoreAnalysis, analyze_scores
 from evalmatrix.results.snapshot import Snapshot
 from evalmatrix.results.summary import Summary
 from evalmatrix.results.tables import (
@@ -60,6 +61,7 @@ class AnalysisData:
     cost: dict[str, Any]
     effects: list[Effect]
     interactions: list[Interaction]
+    scores: ScoreAnalysis
     confounded: Confounding | None
     coverage: CoverageData
 
@@ -105,6 +107,7 @@ def analyze(results: Snapshot, by: str | Sequence[str] | None = None) -> Analysi
         cost=_cost(results.summary),
         effects=effects,
         interactions=interactions(cells, design) if design else [],
+        scores=analyze_scores(tables, design, grouping),
         confounded=confounded,
         coverage=coverage_of(tables, criteria),
     )
