@@ -101,6 +101,17 @@ def test_a_row_with_no_input_is_the_agent_speaking_first():
     assert said(logged) == [("assistant", "Hello"), *SAID]
 
 
+def test_a_user_who_types_json_stays_in_the_conversation():
+    [logged] = load_recorded(save("a.csv", 'session,input,output\ns,"{""a"": 1}",Yes\ns,When?,I promise Friday.'))
+    assert said(logged) == [("user", '{"a": 1}'), ("assistant", "Yes"), *SAID]
+
+
+def test_a_time_is_kept_if_it_has_one_reading():
+    times = ["01.03.2026 09:00", "Mar 1, 2026 9:00 AM", "2026/03/01 09:00:00", 1_772_355_600_000, "01/03/2026 09:00"]
+    logged = load_recorded(save("a.jsonl", [{"timestamp": time, "input": "a", "output": "b"} for time in times]))
+    assert [str(each.messages[0].sent_at) for each in logged] == ["2026-03-01 09:00:00+00:00"] * 4 + ["None"]
+
+
 def test_parquet_is_read_like_the_json_it_was_made_from():
     save("a.jsonl", [{"id": "x", "channel": "web", "messages": CHAT}])
     duckdb.sql("COPY (FROM 'a.jsonl') TO 'a[1].parquet'")

@@ -12,7 +12,7 @@ from typing import Any
 from evalmatrix.errors import InputError
 from evalmatrix.files.exchanges import INPUT_KEYS, OUTPUT_KEYS, first, history_key, is_unprompted
 from evalmatrix.files.locations import Location
-from evalmatrix.files.log_fields import TIME
+from evalmatrix.files.log_fields import CLOCKS, DAYS, TIME
 from evalmatrix.files.spool import Spool
 from evalmatrix.messages.dialects import is_message, speaker_of
 from evalmatrix.messages.values import plain_key, structure_in
@@ -32,8 +32,6 @@ _SESSION = re.compile(
 _COUNTER = re.compile(
     r"(turn|message|msg|step)(index|idx|number|no|num|order)|turn(id)?|seq(uence)?(no|number)?|step|position|index"
 )
-_DAYS = ("%m/%d/%Y", "%d/%m/%Y", "%d.%m.%Y", "%Y/%m/%d", "%m/%d/%y", "%d/%m/%y", "%d-%m-%Y", "%b %d %Y", "%d %b %Y", "")
-_CLOCKS = ("%H:%M:%S", "%H:%M", "%H:%M:%S.%f", "%I:%M:%S %p", "%I:%M %p", "")
 _DAY = 86_400
 
 
@@ -82,9 +80,12 @@ def _is_turn_row(row: Any) -> bool:
     """One question with its answer. A row whose input is a list of messages holds the earlier turns already."""
     if not isinstance(row, dict) or history_key(row) or row.keys() & {"history", "chat_history"}:
         return False
-    return (is_unprompted(row) or isinstance(structure_in(first(row, INPUT_KEYS)), str)) and bool(
-        row.keys() & set(OUTPUT_KEYS)
-    )
+    if row.keys().isdisjoint(OUTPUT_KEYS):
+        return False
+    data = structure_in(asked := first(row, INPUT_KEYS))
+    if isinstance(data, list | dict) and isinstance(asked, str) and asked != row.get("request"):  # a user may type JSON
+        return not (any(map(is_message, data)) if isinstance(data, list) else is_message(data) or history_key(data))
+    return isinstance(data, str) or is_unprompted(row)
 
 
 def _columns(rows: Sequence[Row]) -> list[str]:
@@ -190,7 +191,7 @@ def _times(rows: list[Row], key: str) -> list[float] | None:
     with suppress(ValueError):
         return [_seconds(datetime.fromisoformat(text.removesuffix(" UTC"))) for text in texts]
     readings = []
-    for form in (f"{day} {clock}".strip() for day in _DAYS for clock in _CLOCKS):
+    for form in (f"{day} {clock}".strip() for day in DAYS for clock in CLOCKS):
         with suppress(ValueError):
             readings.append([_seconds(datetime.strptime(text, form)) for text in texts])
     # Of day first and month first, the reading that keeps a conversation together.

@@ -18,6 +18,9 @@ TRUTH_KEYS = ("ground_truth", "policy", "context", "contexts", "retrieval_contex
 # These are matched against plain keys.
 TIME = re.compile(r"date|(message|event)?(timestamp|datetime|time|ts)(utc|ms)?|(created?|sent)(at|on|time)?")
 _LATENCY = re.compile(r"(?:latency|responsetime)(ms|millis|milliseconds|s|sec|seconds)")
+DAYS = ("%m/%d/%Y", "%d/%m/%Y", "%d.%m.%Y", "%Y/%m/%d", "%m/%d/%y", "%d/%m/%y", "%d-%m-%Y", "%b %d %Y", "%d %b %Y", "")
+CLOCKS = ("%H:%M:%S", "%H:%M", "%H:%M:%S.%f", "%I:%M:%S %p", "%I:%M %p", "")
+_CLOCK = re.compile(r"\d+:\d")
 _HOLDERS = ("metadata", "meta")
 _LONGEST_FIELD, _MOST_FIELDS = 200, 50
 
@@ -44,7 +47,7 @@ def stamp(messages: Sequence[Message], item: Any, *, every: bool = True) -> None
 
 
 def _moment(value: Any) -> datetime | None:
-    """Of ISO 8601 text, or of a count since 1970. A date such as 1/2/2026 has two readings, and so gets none."""
+    """Of a date and time, or of a count since 1970. One with no zone is taken as UTC."""
     with suppress(TypeError, ValueError, OverflowError):
         number = float(value)
         seconds = next((number / unit for unit in (1, 1e3, 1e6, 1e9) if 1e8 < number / unit < 1e10), None)
@@ -52,7 +55,21 @@ def _moment(value: Any) -> datetime | None:
     with suppress(ValueError, OverflowError):
         moment = datetime.fromisoformat(str(value).removesuffix(" UTC"))
         return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
-    return None
+    text = " ".join(str(value)[:60].replace(",", " ").split())
+    at = found.start() if (found := _CLOCK.search(text)) else len(text)
+    day = _only_reading(text[:at].strip(), DAYS[:-1])
+    clock = day and _only_reading(text[at:], CLOCKS)
+    return datetime.combine(day.date(), clock.time(), UTC) if day and clock else None
+
+
+@lru_cache(maxsize=100_000)
+def _only_reading(text: str, forms: tuple[str, ...]) -> datetime | None:
+    """A date such as 1/2/2026 has two, and so gets none."""
+    readings = set()
+    for form in forms:
+        with suppress(ValueError):
+            readings.add(datetime.strptime(text, form))
+    return readings.pop() if len(readings) == 1 else None
 
 
 def ground_truth_of(records: Sequence[Record]) -> str | None:

@@ -104,7 +104,7 @@ def _read_chat(message: Item, transcript: Transcript) -> None:
         transcript.add(speaker, as_text(text))  # nearly every message, so it is worth a short way
         return
     keys, named = filled(message), message.get("role") or _type_as_role(message)
-    content_keys = _CONTENT_KEYS if named else _CONTENT_KEYS[:2]
+    content_keys = _CONTENT_KEYS if named or speaker == "" else _CONTENT_KEYS[:2]
     known = (*content_keys, *_CALL_KEYS, "toolscalled", "refusal", "audio")
     if speaker_of(message) != "tool" and not any(plain_key(key) in known for key in message):
         transcript.fail(why_broken(message))
