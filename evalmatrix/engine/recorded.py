@@ -1,6 +1,6 @@
 """Conversations that are over, from a log or a stored run: the source of `audit`."""
 
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, fields, replace
 from functools import cache, partial
@@ -61,6 +61,7 @@ class Subject:
     conversation: Conversation
     scenario: Scenario
     carried: Sequence[CriterionResult] = ()
+    kept_scores: Collection[str] = ()
 
 
 @dataclass
@@ -93,6 +94,8 @@ class AuditSource(Source):
         for criterion in (criterion for scenario in found.to_decide for criterion in scenario.criteria):
             if not judge and not criterion.check:
                 raise InputError(f"criterion {criterion.id!r} needs a judge: add --judge MODEL, or give it a `check`")
+        for name in (name for s in found.to_decide for name, score in s.scores.items() if score.rubric and not judge):
+            raise InputError(f"the score {name!r} needs a judge: add --judge MODEL")
         self.models = Models(found.folder)
         self.auditors = Auditors(self.models, judge, found.to_decide, found.options.redact, found.resolved.get("tools"))
         given = found.options.model_dump(mode="json", fallback=name_of, exclude={"concurrency"})
@@ -120,7 +123,10 @@ class AuditSource(Source):
         conversation, clean = subject.conversation, self.auditors.redactor.data
         scenario = with_own_truth(subject.scenario, conversation)
         conversation.fields, conversation.ground_truth = clean(conversation.fields), clean(conversation.ground_truth)
-        await judge_finished(conversation, scenario, self.auditors, self._record, self.run.run_id, subject.carried)
+        run_id, kept = self.run.run_id, subject.kept_scores
+        await judge_finished(
+            conversation, scenario, self.auditors, self._record, run_id, subject.carried, kept_scores=kept
+        )
 
 
 def open_input(
@@ -173,6 +179,7 @@ def _from_file(
     shared = standards.shared if standards else [_REWARD] if by_reward else []
     truth = standards.ground_truth if standards else truth
     template = Scenario(name="recorded", goal="recorded", criteria=shared, ground_truth=truth)
+    template.scores = standards.experiment.scores if standards and standards.experiment else {}
 
     def scenario_of(entry: Entry) -> Scenario:
         """Made afresh each time, since a large log has more of them than memory should hold."""
@@ -181,20 +188,21 @@ def _from_file(
 
     written, kinds = {}, {}
     for scenario in map(scenario_of, entries):
-        if not scenario.criteria and not scenario.has_goal and standards:
+        if not (scenario.criteria or scenario.scores or scenario.has_goal) and standards:
             raise InputError(f"the experiment has no shared `criteria`, and no scenario named {scenario.name!r}")
         is_own = standards and scenario.name in standards.own
         kinds[scenario.name if is_own else "", bool(scenario.goal)] = scenario
         brief = {"name": scenario.name, "goal": scenario.goal}
         written[scenario.name] = _written(brief, scenario, shared, truth) if is_own else brief
     folder = (standards and standards.folder) or Path.cwd()
-    has_code = any(check.python for scenario in kinds.values() for check in scenario.checks)
+    has_code = any(scenario.functions for scenario in kinds.values())
     by_case = cache(lambda: {recorded_identity(e.name, e.trial, e.agent)["case_id"]: e for e in entries})
     return AuditInput(
         name=Path(path.resolve().name.removesuffix(".gz")).stem,
         options=settings,
         resolved={
             "criteria": _as_stored(shared),
+            "scores": _stored_scores(template),
             "ground_truth": truth,
             "scenarios": list(written.values()),
             "tools": _tools(standards.criteria if standards else []),
@@ -266,7 +274,14 @@ def _from_run(
         ids = {id_ for id_ in now if now[id_] == before.get(id_) and check_name(name, id_) not in outdated}
         if standards and not truth and not old.goal_check and not scenario.goal_check:
             ids.add(GOAL)
+        ids |= {
+            id_
+            for id_, score in scenario.scores.items()
+            if score.is_given_like(old.scores.get(id_))
+            and (check_name(name, id_) not in outdated if score.python else options.judge is None and not truth)
+        }
         update: dict[str, Any] = {"criteria": [c for c in scenario.criteria if c.id not in ids]}
+        update["scores"] = {id_: score for id_, score in scenario.scores.items() if id_ not in ids}
         to_decide.append(
             scenario.model_copy(update=update | ({"goal": None, "goal_check": None} if GOAL in ids else {}))
         )
@@ -277,12 +292,17 @@ def _from_run(
         if stored.redacted is None:  # format 1 did not record it
             masked = any(MASK in as_text(message.to_chat()) for message in stored.messages)
             stored.redacted = masked or bool(run.resolved.get("redact"))
-        return Subject(stored, scenarios[stored.scenario], carried)
+        return Subject(stored, scenarios[stored.scenario], carried, standing[stored.scenario])
 
     if standards:
         truth = standards.ground_truth or resolved.get("ground_truth")
         written = [_written(each, scenarios[each["name"]], standards.shared, truth) for each in resolved["scenarios"]]
-        resolved |= {"scenarios": written, "criteria": _as_stored(standards.shared), "ground_truth": truth}
+        resolved |= {
+            "scenarios": written,
+            "criteria": _as_stored(standards.shared),
+            "scores": {},
+            "ground_truth": truth,
+        }
         resolved["tools"] = listed_tools or _tools(standards.criteria)
     cases = results.coverage[[item.name for item in fields(PlannedCase)]].to_dict("records")
     stated = results.fields_by_case if choice.get("filters") else {}
@@ -310,12 +330,13 @@ def _exact(scenario: Scenario) -> dict[str, Any]:
 def _digests_today(scenario: Scenario, folder: Path) -> dict[str, str]:
     """Of the Python checks that can be imported. A lambda cannot, nor can the checks of a store from elsewhere."""
     digests: dict[str, str] = {}
-    alone: list[dict[str, Any]] = [{"criteria": [], "goal_check": scenario.goal_check}]
-    for update in alone + [
-        {"criteria": [c], "goal_check": None} for c in scenario.criteria if c.check and c.check.python
-    ]:
+    alone: list[dict[str, Any]] = [{"goal_check": scenario.goal_check}]
+    alone += [{"criteria": [c]} for c in scenario.criteria if c.check and c.check.python]
+    alone += [{"scores": {name: score}} for name, score in scenario.scores.items() if score.python]
+    bare = scenario.model_copy(update={"criteria": [], "goal_check": None, "scores": {}})
+    for update in alone:
         with suppress(InputError):
-            digests |= function_digests([scenario.model_copy(update=update)], folder)
+            digests |= function_digests([bare.model_copy(update=update)], folder)
     return digests
 
 
@@ -325,6 +346,7 @@ def _written(stored: dict[str, Any], scenario: Scenario, shared: list[Criterion]
     goal_check = scenario.goal_check and _as_stored([scenario.goal_check])[0]
     held = {
         "criteria": own,
+        "scores": _stored_scores(scenario),
         "goal_check": goal_check,
         "control": scenario.control,
         "ground_truth": (scenario.ground_truth or "").removeprefix(truth or "").strip() or None,
@@ -340,6 +362,10 @@ def _refuse_unlisted(criteria: list[Criterion], tools: list[str]) -> None:
 
 def _tools(criteria: list[Criterion]) -> list[str]:
     return list(dict.fromkeys(name for c in criteria if c.check for name in c.check.tool_names))
+
+
+def _stored_scores(scenario: Scenario) -> dict[str, Any]:
+    return {name: score.model_dump(mode="json", fallback=name_of) for name, score in scenario.scores.items()}
 
 
 def _as_stored(criteria: Sequence[Criterion | Check]) -> list[dict[str, Any]]:

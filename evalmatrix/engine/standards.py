@@ -14,7 +14,7 @@ from evalmatrix.spec.criterion import Criterion
 from evalmatrix.spec.experiment import ExperimentSpec
 from evalmatrix.spec.scenario import Scenario
 
-_OF_A_SCENARIO = ("criteria", "goal_check", "control", "ground_truth")
+_OF_A_SCENARIO = ("criteria", "scores", "goal_check", "control", "ground_truth")
 
 
 @dataclass
@@ -45,7 +45,7 @@ class Standards:
             c for c in scenario.criteria if c.type == "must_hold" and c.check and c.check.python and c.id not in ids
         ]
         update = {"criteria": self.shared + end_states, "ground_truth": self.ground_truth or scenario.ground_truth}
-        return scenario.model_copy(update=update)
+        return scenario.model_copy(update=update | ({"scores": self.experiment.scores} if self.experiment else {}))
 
 
 def with_own_truth(scenario: Scenario, conversation: Conversation) -> Scenario:
