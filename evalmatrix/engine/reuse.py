@@ -22,6 +22,7 @@ from evalmatrix.spec.criterion import GOAL
 from evalmatrix.spec.experiment import SOLE_AGENT
 from evalmatrix.spec.matrix import Case
 from evalmatrix.spec.scenario import Scenario
+from evalmatrix.spec.score import stored_scores
 
 if TYPE_CHECKING:
     from evalmatrix.results.snapshot import Snapshot
@@ -32,7 +33,7 @@ Play = Callable[[Case], Coroutine[Any, Any, None]]
 _ALL = "*"
 # Keys that choose or label cases, and change none. Any key that is not listed here or below has its cases played.
 _HARMLESS = ("name", "repeat", "variations", "sweep", "tags", "personas", "model")
-_OF_JUDGING = ("judge", "ground_truth", "tools", "control", "scores")
+_OF_JUDGING = ("judge", "ground_truth", "tools", "control")
 
 
 @dataclass
@@ -102,12 +103,15 @@ class Reuse:
             if result.criterion_id not in outdated
             and (_ALL not in outdated or _is_python(result.criterion_id, scenario))
         ]
-        auditors = self._setup.participants.auditors
+        kept = {
+            n for n, score in scenario.scores.items() if n not in outdated and (_ALL not in outdated or score.python)
+        }
+        auditors, stored = self._setup.participants.auditors, replace(stored, reused="rejudged")
         try:
-            await judge_finished(replace(stored, reused="rejudged"), scenario, auditors, judged.append, run_id, carried)
+            await judge_finished(stored, scenario, auditors, judged.append, run_id, carried, kept_scores=kept)
         finally:
             for conversation in judged:
-                if _stopped_too_early(conversation, {result.criterion_id for result in carried}):
+                if _stopped_too_early(conversation, scenario, kept | {result.criterion_id for result in carried}):
                     conversation.discarded = "it stopped too early for today's criteria"
                 conversation.cost = cost_of(conversation.calls)
                 record(conversation)
@@ -136,7 +140,7 @@ class Reuse:
     def _only_checks_use(self, file: str) -> bool:
         """Whether it is a module that checks are named in, and that no other code mentions."""
         experiment, module = self._setup.experiment, file.removesuffix(".py").replace("/", ".")
-        checks = (check.python for scenario in self._setup.scenarios.values() for check in scenario.checks)
+        checks = (check.python for scenario in self._setup.scenarios.values() for check in scenario.functions.values())
         if not any(isinstance(name, str) and name.startswith(f"{module}:") for name in checks):
             return False
         roles = [self._setup.run.resolved.get(key) for key in ("agent", "agents", "model", "user", "redact")]
@@ -158,6 +162,7 @@ def _edits(old: Run, new: Run) -> _Edits:
         edits.criteria[_ALL].add(_ALL)
     for scenario in new.resolved["scenarios"] if code else ():
         ids = (GOAL, *(criterion["id"] for criterion in (*scenario["criteria"], *new.resolved["criteria"])))
+        ids += tuple(stored_scores(new.resolved, scenario))
         edits.criteria[scenario["name"]] |= {id_ for id_ in ids if check_name(scenario["name"], id_) in code}
     return edits
 
@@ -169,9 +174,11 @@ def _with_roles(resolved: dict[str, Any]) -> dict[str, Any]:
 def _sort(change: Change, edits: _Edits) -> None:
     scenario, path = (change.path[1], change.path[2:]) if change.path[0] == "scenarios" else (_ALL, change.path)
     match path:
-        case ("criteria", id_, *_):
+        case ("scores", name, "min"):  # the score stands, and only the verdict is drawn again
+            edits.criteria[scenario].add(f"{name} min")
+        case ("criteria" | "scores", id_, *_):
             edits.criteria[scenario].add(id_)
-        case ("criteria",):  # one side has none
+        case ("criteria" | "scores",):  # one side has none
             edits.criteria[scenario].update(change.before or change.after)
         case ("goal_check", *_):
             edits.criteria[scenario].add(GOAL)
@@ -197,15 +204,22 @@ def _is_python(id_: str, scenario: Scenario) -> bool:
     return bool(check and check.python)
 
 
-def _stopped_too_early(conversation: Conversation, carried: set[str]) -> bool:
+def _stopped_too_early(conversation: Conversation, scenario: Scenario, carried: set[str]) -> bool:
     """Under today's criteria it would have gone on, or a check needs the agent or the text that was redacted."""
     c = conversation
     if c.discarded or c.ending == "cut":
         return False
-    fresh = [result for result in c.criteria if result.criterion_id not in carried]
+    functions = (name for name, score in scenario.scores.items() if score.python and name not in carried)
+    if any((c.scores or {}).get(name) is None for name in functions):
+        return True
+    critical = {result.status for result in c.criteria if result.severity == "critical"}
+    if c.ending == "violation" and "unknown" in critical and "broken" not in critical:
+        return True
+    deciding = [result for result in c.criteria if result.severity != "minor"]
+    fresh = [r for r in deciding if r.criterion_id not in carried and r.criterion_id not in scenario.scores]
     if c.ending == "goal":
         waiting = [r for r in fresh if r.type == "must_hold" or (r.type == "must_happen" and r.status != "met")]
-        failed_anyway = any(r.status == "broken" and r not in waiting for r in c.criteria)
+        failed_anyway = any(r.status == "broken" and r not in waiting for r in deciding)
         if (waiting or c.goal_achieved is False) and not failed_anyway:
             return True
     undecided_check = any(r.decided_by == "check" and r.status == "unknown" for r in fresh)
