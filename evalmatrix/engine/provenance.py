@@ -10,7 +10,6 @@ from typing import Any
 
 from evalmatrix.records import Run, RunDetails
 from evalmatrix.spec.changes import changes, check_name, edited
-from evalmatrix.spec.criterion import GOAL
 from evalmatrix.spec.model import Model
 from evalmatrix.spec.scenario import Scenario
 from evalmatrix.usercode.fingerprint import fingerprint
@@ -38,11 +37,10 @@ def differences(before: Run, after: Run) -> list[str]:
 
 
 def function_digests(scenarios: Iterable[Scenario], folder: Path, **roles: Model | None) -> dict[str, str]:
-    """Of each Python check, and of each role that a function plays."""
+    """Of each Python check and score, and of each role that a function plays."""
     code = {f"the {role}": model.function for role, model in roles.items() if model and model.function}
     for scenario in scenarios:
-        checks = {GOAL: scenario.goal_check} | {criterion.id: criterion.check for criterion in scenario.criteria}
-        code |= {check_name(scenario.name, id_): c.python for id_, c in checks.items() if c and c.python}
+        code |= {check_name(scenario.name, id_): c.python for id_, c in scenario.functions.items() if c.python}
     distinct = {target if isinstance(target, str) else id(target): target for target in code.values()}
     digests = {key: fingerprint(resolve(target, folder, "check")) for key, target in distinct.items()}
     return {name: digests[target if isinstance(target, str) else id(target)] for name, target in code.items()}

@@ -16,6 +16,7 @@ from evalmatrix.spec.experiment import SOLE_AGENT, ExperimentSpec
 from evalmatrix.spec.matrix import case_id
 from evalmatrix.spec.model import ModelLike
 from evalmatrix.spec.scenario import Scenario
+from evalmatrix.spec.score import Score, stored_scores
 from evalmatrix.spec.strict import Code, Count, Fraction, Strict, is_import_name
 from evalmatrix.text import as_text
 
@@ -46,6 +47,7 @@ def _scenario(written: dict[str, Any], resolved: dict[str, Any]) -> Scenario:
     truths = [truth for owner in (resolved, written) if (truth := owner.get("ground_truth"))]
     parts: dict[str, Any] = {
         "criteria": [Criterion.model_construct(**data | {"check": check(data["check"])}) for data in listed],
+        "scores": {name: Score.model_construct(**data) for name, data in stored_scores(resolved, written).items()},
         "goal_check": check(written.get("goal_check")),
         "ground_truth": "\n\n".join(truths) or None,
     }

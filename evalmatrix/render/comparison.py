@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 from rich.console import Console
 
+from evalmatrix.render.scores import score_changes
 from evalmatrix.render.sections import MOST_ROWS, Section, print_sections, sections_html, table_section
 from evalmatrix.results.comparison import ComparisonData
 from evalmatrix.results.formatting import change_text, json_data, percent, points
@@ -72,6 +73,7 @@ def _sections(comparison: Comparison) -> list[Section]:
     sections = [
         Section("Comparison", lines),
         Section("Warnings", [f"{warning[0].upper()}{warning[1:]}." for warning in comparison.warnings]),
+        score_changes(comparison.scores),
         _moves("Scenarios that moved", comparison.scenarios.query("change < 0 or change > 0")),
         _moves("Criteria that moved", comparison.criteria),
         _moves("Cells that moved", comparison.cells),

@@ -9,8 +9,8 @@ from evalmatrix.text import as_text, shorten
 Path = tuple[str, ...]
 
 _ANY = "*"  # in a pattern, a name that the user chose
-_NAMED = ("agents", "personas", "scenarios", "criteria")
-_USERS_DATA = ("setup", "args", "result", "params", "traits", "body", "headers", "sweep", "redacted")
+_NAMED = ("agents", "personas", "scenarios", "criteria", "scores")
+_USERS_DATA = ("setup", "with", "args", "result", "params", "traits", "body", "headers", "sweep", "redacted")
 _MODELS = (("model",), ("user",), ("judge",), ("agent", "model"), ("agents", _ANY, "model"))
 _MODEL_SETTINGS = (
     *("base_url", "api_key_env", "api_key_header", "timeout", "retries", "price"),
@@ -70,7 +70,7 @@ def _compare(before: Any, after: Any, path: Path, pattern: Path, ignored: set[Pa
     for key in before | after:
         old, new = before.get(key), after.get(key)
         # A key that only one version of evalmatrix knows is no change, as long as it is unset.
-        if is_data or old or new or key == "result":  # a check's `result: false` is set
+        if is_data or old or new or key in ("result", "min"):  # `result: false` and `min: 0` are set
             yield from _compare(old, new, (*path, key), (*pattern, _ANY if is_data or is_named else key), ignored)
 
 
