@@ -53,6 +53,12 @@ class LiveSource(Source):
             scenarios = list(setup.scenarios.values())
             self._runner = ClusterRunner(participants, scenarios, self.run.run_id, self._record, self.limits, shards)
             self._start_workers = self._runner.started
+        self._traces = None
+        if options.get("otel"):
+            from evalmatrix.engine.trace_export import trace_export  # OpenTelemetry
+
+            self._traces = trace_export(self.run.experiment)
+            self._runner.traced = self._traces is not None
 
     def rounds(self, outcomes: Outcomes) -> Iterator[Round]:
         for cases in self._rounds(outcomes):
@@ -70,6 +76,8 @@ class LiveSource(Source):
             stack.callback(self._setup.reads.close)
             stack.callback(self._note_files)
             stack.enter_context(self._wordings.billing(journal))
+            if self._traces:
+                await stack.enter_async_context(self._traces.sending())
             if self._start_workers:
                 await stack.enter_async_context(self._start_workers(*self._cluster))
             yield
@@ -93,6 +101,8 @@ class LiveSource(Source):
         if self._note_files():  # first, so that no result outlives a crash without the files that it rests on
             self._journal.write(self.run)
         self._sink(conversation)
+        if self._traces:
+            self._traces.add(conversation)
 
     def _note_files(self) -> bool:
         """Whether the code has read or written any more of them."""
