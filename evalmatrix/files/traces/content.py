@@ -26,6 +26,7 @@ _OUTPUT_KEYS = (
     *("message", "content", "text", "raw"),
 )
 _MESSAGES_START = re.compile(r'[\s\[]*\{\s*"(role|messages|parts|content|choices|generations)"')
+_PRINTED = re.compile(r"""content=["'[].* additional_kwargs=""", re.DOTALL)  # a LangChain message, as Python prints it
 _CUT = "its messages are not whole JSON, as when a limit on the length of attributes cuts them short"
 _MADE_ID = re.compile(r"call_\d+_\d+_\d+")  # by the reader, for a call that has none
 
@@ -116,7 +117,7 @@ def _asked(value: Any) -> list[Any] | None:
     if is_empty(data):
         return []
     if isinstance(data, str):
-        return [{"role": "user", "content": data}]
+        return None if _PRINTED.match(data) else [{"role": "user", "content": data}]
     if messages := _messages(data):
         return messages
     if isinstance(data, list):

@@ -5,6 +5,7 @@ calls that go on from one another form a *thread*, and the thread that ends in t
 threads are inner calls, such as a router's: their words are not the agent's, though the tools that they ran are.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -52,10 +53,11 @@ class History:
     _last: _Step | None = None  # the latest model call, if no run was around it
 
     def add_trace(self, roots: list[Span]) -> None:
+        every_step = _without_doubles(_steps(roots))
         runs = in_time_order([run for root in roots for run in _runs(root, is_root=len(roots) == 1)])
         inside = {id(span) for run in runs for span in run.walk()}
         rest = [span for root in roots for span in root.walk() if id(span) not in inside]
-        steps = [step for step in _steps(roots) if id(step.span) not in inside]
+        steps = [step for step in every_step if id(step.span) not in inside]
         if not runs:
             self._add_bare(steps, rest)
         elif all(run.kind == "turn" for run in runs):
@@ -63,6 +65,7 @@ class History:
                 self._add_stated(run)
         else:
             self._add_runs(runs, steps, rest)
+        self._fail(next((root.error for root in roots if root.error and root.kind in ("agent", "other")), None))
 
     def _add_stated(self, run: Span) -> None:
         asked, said = read_input(run.input).checked(), read_output(run.output)
@@ -74,7 +77,9 @@ class History:
 
     def _add_runs(self, runs: list[Span], steps: list[_Step], rest: list[Span]) -> None:
         beside = [step for step in steps if not step.in_tool]
-        if beside and any(run.kind != "agent" for run in runs):
+        # What comes before an agent cannot be its reply. What comes after it may be a judge, or the reply reworded.
+        is_before = all((step.span.end or math.inf) <= (runs[0].start or 0) for step in beside)
+        if beside and not (is_before and all(run.kind == "agent" for run in runs)):
             raise InputError(_UNCLEAR.format(f"`{runs[0].name}` and `{beside[0].span.name}` both call a model"))
         for position, run in enumerate(runs):
             own_steps, spans = list(_steps([run])), list(run.walk())[1:]
@@ -92,7 +97,7 @@ class History:
         asked, said = read_input(run.input, run.system), read_output(run.output)
         if said.problem and steps and "messages" in (output := mapping_in(run.output)):  # the model calls tell the same
             shorter = read_output({key: value for key, value in output.items() if key != "messages"})
-            said = shorter if shorter.reply else said
+            said = shorter if shorter.reply else Content()
         thread, said = _agents_thread(_threads(steps), said, has_failed=bool(run.error))
         first = thread[0].asked if thread else Content()
         self.system = self.system or asked.system or first.system
@@ -111,6 +116,10 @@ class History:
         _refuse_hidden_turns(thread, opening, spans)
         turn = _turn(opening[last_user(opening) + 1 :], steps, thread, spans, has_reply=bool(said.reply))
         self._fail(run.error or said.failure or (_failure(thread[-1], has_reply=bool(said.reply)) if thread else None))
+        if not said.reply:  # the error may be on the span just beneath, since Langfuse's traces have none
+            self._fail(
+                next((span.error for span in run.children if span.error and span.kind in ("agent", "other")), None)
+            )
         return opening, _with_output(turn, said.last_turn)
 
     def _add_bare(self, steps: list[_Step], spans: list[Span]) -> None:
@@ -148,7 +157,7 @@ class History:
             self._add_turn(opening, turn, own, replace(first.span, end=thread[-1].span.end))
         if not turns:
             self._add_tools(spans)
-        self._fail(next((span.error for span in spans if span.kind == "agent" and not _is_in_tool(span, spans)), None))
+        self._fail(next((s.error for s in spans if s.kind == "agent" and s.error and not _is_in_tool(s, spans)), None))
 
     def _add_tools(self, spans: list[Span]) -> None:
         """A tool may run in a trace of its own, after the one in which the model asked for it."""
@@ -183,7 +192,7 @@ class History:
 
 
 def _runs(span: Span, *, is_root: bool = False) -> Iterator[Span]:
-    if span.kind in ("aside", "tool") or (span.kind == "model" and not _wraps_model(span)):
+    if span.kind in ("aside", "tool") or (span.kind == "model" and not _wraps_calls(span)):
         return
     has_content = not (is_empty(span.input) and is_empty(span.output))
     works = is_root or span.kind == "agent" or any(inner.kind in ("model", "tool") for inner in span.walk())
@@ -204,26 +213,51 @@ def _wraps_model(span: Span) -> bool:
     )
 
 
+def _wraps_calls(span: Span) -> bool:
+    """Whether a model span stands for several calls, as one around an agent's whole loop does."""
+    return _wraps_model(span) and sum(not step.in_tool for step in _steps([span])) > 1
+
+
 def _steps(spans: list[Span]) -> list[_Step]:
     tools = [inner for span in spans for inner in span.walk() if inner.kind == "tool"]
 
-    def found(span: Span, in_tool: bool, in_model: bool) -> Iterator[_Step]:
+    def found(span: Span, parent: Span, in_tool: bool, in_model: bool) -> Iterator[_Step]:
         if is_step := span.kind == "model" and not in_model and not _wraps_model(span):
             said = read_output(span.output)
             if said.data is not None:  # structured output
                 said = read_output([{"role": "assistant", "content": as_text(said.data)}])
-            yield _Step(span, read_input(span.input, span.system), said, in_tool or _runs_during(span, tools))
+            yield _Step(span, read_input(span.input, span.system), said, in_tool or _runs_during(span, parent, tools))
         for child in span.children if span.kind != "aside" else ():
-            yield from found(child, in_tool or span.kind == "tool", (in_model or is_step) and span.kind != "tool")
+            yield from found(child, span, in_tool or span.kind == "tool", (in_model or is_step) and span.kind != "tool")
 
-    return _in_order([step for span in spans for step in found(span, False, False)])
+    return _in_order([step for span in spans for step in found(span, span, False, False)])
 
 
-def _runs_during(span: Span, tools: list[Span]) -> bool:
+def _without_doubles(steps: list[_Step]) -> list[_Step]:
+    """Two libraries may record one call side by side. The inner record becomes an aside."""
+    kept: list[_Step] = []
+    for step in steps:
+        outer = kept[-1] if kept else None
+        if outer and step.span.end and step.span.end <= (outer.span.end or 0) and _is_same_call(step, outer):
+            step.span.kind, step.span.cost = "aside", None
+        else:
+            kept.append(step)
+    return kept
+
+
+def _is_same_call(step: _Step, other: _Step) -> bool:
+    if step.span.start == other.span.start or user_texts(step.asked.entries) != user_texts(other.asked.entries):
+        return False
+    return bool(step.said.entries) and all(_twin(entry, other.said.entries) for entry in step.said.entries)
+
+
+def _runs_during(span: Span, parent: Span, tools: list[Span]) -> bool:
     """Some frameworks put an agent that is called as a tool beside that tool's span, and not beneath it."""
     start, end = span.start or 0, span.end or 0
-    return start < end and any(
-        tool.parent != span.parent and (tool.start or end) <= start and end <= (tool.end or 0) for tool in tools
+    return (
+        start < end
+        and parent is not span
+        and any((tool.start or end) <= start and end <= (tool.end or 0) and tool not in parent.walk() for tool in tools)
     )
 
 
@@ -337,7 +371,7 @@ def _turn(
         has_calls = any(isinstance(entry, Call) for entry in made)
         speaks = is_own and (has_calls or not (is_draft or (has_reply and not following)))
         for position, entry in enumerate(entry for entry in made if speaks or isinstance(entry, Call)):
-            turn.append(entry := replace(entry, time=step.span.end))
+            turn.append(entry := replace(entry, time=step.span.start))
             if isinstance(entry, Call):
                 entry.joins &= position > 0
                 inner += [] if is_own or not thread else [entry]
