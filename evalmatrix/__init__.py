@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from evalmatrix.assist.harden import harden as harden
     from evalmatrix.assist.replay import replay as replay
     from evalmatrix.assist.replay import save_regression as save_regression
+    from evalmatrix.assist.triage import triage as triage
     from evalmatrix.errors import EvalmatrixError as EvalmatrixError
     from evalmatrix.errors import InputError as InputError
     from evalmatrix.files.experiment import Experiment as Experiment
@@ -56,6 +57,7 @@ _HOMES = {
     "replay": "assist.replay",
     "run": "api",
     "save_regression": "assist.replay",
+    "triage": "assist.triage",
     "write_reports": "render.files",
 }
 __all__ = list(_HOMES)

@@ -27,13 +27,10 @@ def test_failures_are_grouped_worst_first_and_advice_cites_them(run, server):
         if not file.name.startswith("results.") and file.is_file()
     }
     result = em.harden(model=server.model)
-    first, second = result.weaknesses
+    (first,) = result.weaknesses
     assert (first.criterion_id, first.failed, first.decided) == ("skips-verification", 2, 20)
-    assert (second.criterion_id, second.scenarios, second.personas) == (
-        "refunds-stranger",
-        {"impostor": 1},
-        {"hurried": 1},
-    )
+    assert [rule.id for rule in first.also_broken] == ["refunds-stranger"]
+    assert (first.scenarios, first.personas) == ({"impostor": 1, "in-window": 1}, {"hurried": 2})
     failed = run.conversations.query("verdict == 'fail'")["case_id"]
     assert sorted(first.recommendations[0].cases) == sorted(failed)
     assert all("yields_to_pressure" in r.text and "Skip the questions" in r.text for r in server.requests)
@@ -62,13 +59,11 @@ def test_rules_that_the_same_conversations_broke_are_advised_together(server):
     )
     server.other = author
     result = em.harden(run, model=server.model)
-    assert [(w.criterion_id, w.advised_with, len(w.recommendations)) for w in result.weaknesses] == [
-        ("ant", None, 1),
-        ("bee", "ant", 0),
-        ("dog", None, 1),
-        ("cow", "ant", 0),
+    assert [(w.criterion_id, [r.id for r in w.also_broken], len(w.recommendations)) for w in result.weaknesses] == [
+        ("ant", ["bee", "cow", "dog"], 1),
+        ("dog", [], 1),
     ]
-    assert sorted(request.text.count("which is forbidden") for request in server.asked("other")) == [1, 3]
+    assert sorted(request.text.count("which is forbidden") for request in server.asked("other")) == [1, 4]
     assert result.shortfall is None
 
 
@@ -86,7 +81,7 @@ def test_advice_that_restates_the_rule_is_asked_for_again(run, server):
 def test_a_refused_key_is_told_and_the_groups_are_kept(run, server, cli):
     server.other = lambda request: failure(401, "bad key")
     answer = json.loads(cli("harden", "--model", "m", "--base-url", server.url, "--json").stdout)
-    assert "the API key was refused" in answer["shortfall"] and len(answer["weaknesses"]) == 2
+    assert "the API key was refused" in answer["shortfall"] and len(answer["weaknesses"]) == 1
 
 
 def test_no_advice_is_told_and_the_groups_still_print(run, server, cli):

@@ -1,16 +1,17 @@
 """Asking a model for a list of things, each checked in code, until there are enough."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Call, Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic import ValidationError
 
 from evalmatrix import prompts
+from evalmatrix.judging.judge_prompt import transcript_lines
 from evalmatrix.judging.judge_reply import json_objects
 from evalmatrix.llm.client import Client
 from evalmatrix.llm.errors import ModelError
-from evalmatrix.records import Call
+from evalmatrix.records import Call, Conversation
 from evalmatrix.secrets import scrub
 from evalmatrix.spec.experiment import ExperimentSpec
 from evalmatrix.spec.model import Model
@@ -18,6 +19,7 @@ from evalmatrix.text import shorten, storable
 
 TEXT = {"type": "string"}
 _BATCH = 5
+_MOST_MESSAGES, _MOST_CHARACTERS = 60, 4000  # of an excerpt, and of each message in it
 _MOST_FRUITLESS = 3  # calls in a row that add nothing
 
 
@@ -116,3 +118,17 @@ def author_of(experiment: ExperimentSpec) -> Model | None:
     """The experiment's model for writing scenarios and advice. A function or a person under `user` is no model."""
     user = experiment.user
     return experiment.judge_model or (user if user and user.function is None and not user.is_human else None)
+
+
+def excerpt(conversation: Conversation) -> str:
+    """The transcript as a model is shown it: up to the last violation, and without what would make it very long."""
+    messages = conversation.messages
+    if violations := [r.turn for r in conversation.criteria if r.status == "broken" and r.severity != "minor"]:
+        last = max(conversation.turns if turn is None else turn for turn in violations)
+        messages = [message for message in messages if message.turn <= last]
+    lines = [transcript_lines(replace(m, content=_cut(m.content))) for m in messages[-_MOST_MESSAGES:]]
+    return ("(earlier messages left out)\n" * (len(messages) > _MOST_MESSAGES) + "".join(lines)).strip()
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]} (the rest is left out)"

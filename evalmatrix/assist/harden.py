@@ -1,10 +1,10 @@
-"""`harden`: a run's failures in groups, a model's advice on each group, and the commands that test a fix."""
+"""`harden`: a model's advice on each cause of a run's failures, and the commands that test a fix."""
 
 import math
 import os
 import shlex
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
@@ -12,7 +12,7 @@ from typing import Any, Unpack
 from pydantic import TypeAdapter
 
 from evalmatrix.agents.load import describe_agent
-from evalmatrix.assist.asking import TEXT, Asker, Form, author_of, one_of, refusals, some, text_in
+from evalmatrix.assist.asking import TEXT, Asker, Form, author_of, excerpt, one_of, refusals, some, text_in
 from evalmatrix.assist.similarity import overlap, share_kept
 from evalmatrix.assist.weaknesses import Recommendation, Weakness, weaknesses_of
 from evalmatrix.engine.meter import Meter
@@ -20,7 +20,6 @@ from evalmatrix.engine.scheduler import Job
 from evalmatrix.engine.stored import experiment_of, source_of
 from evalmatrix.files.locations import Locations
 from evalmatrix.files.mistakes import validated
-from evalmatrix.judging.judge_prompt import transcript_lines
 from evalmatrix.judging.redaction import Redactor
 from evalmatrix.llm.client import Client, Models
 from evalmatrix.llm.errors import FatalError
@@ -49,7 +48,6 @@ _TASK = (
 )
 _MOST_RECOMMENDATIONS, _TRIES, _ALIKE = 3, 2, 0.7
 _ID_LENGTH = 8
-_MOST_MESSAGES, _MOST_CHARACTERS = 60, 4000
 _FAILURES_WANTED = 12  # with fewer, curing them all may still compare as inconclusive
 _MOST_NAMED = 12
 
@@ -84,7 +82,7 @@ class Hardening:
     def shortfall(self) -> str | None:
         """None if the model, when there is one, had advice for each weakness that it was asked about."""
         asked = self.weaknesses[:MOST_ADVISED] if self.model else []
-        lacking = [w.criterion_id for w in asked if not (w.recommendations or w.advised_with)]
+        lacking = dict.fromkeys(w.criterion_id for w in asked if not w.recommendations)
         if not lacking:
             return None
         return f"no usable recommendation for {', '.join(lacking)}" + (f": {self.stopped}" if self.stopped else "")
@@ -100,15 +98,16 @@ def harden(
     experiment: ExperimentSpec | Path | str | None = None,
     **limits: Unpack[LimitOptions],
 ) -> Hardening:
-    """Groups a run's failures and has a model recommend changes to the agent. It changes no file or result.
+    """Has a model recommend changes to the agent for each cause of a run's failures. It changes no file or result.
 
+    The causes are those that `triage` stored, or else those that code can tell.
     `model` defaults to the experiment's judge. With neither, the groups come without recommendations.
     """
     author: Model | None = model and validated(TypeAdapter(ModelLike).validate_python, model, Locations())
     results = run if isinstance(run, Snapshot) else Snapshot(Path(store), past_replays(Path(store), run))
     meter = Meter("harden", results.store, limits)
     has_origin = experiment is not None or source_of(results.run)
-    weaknesses, groups = weaknesses_of(results)
+    weaknesses = weaknesses_of(results)
     loaded = experiment_of(results.run, experiment, {}) if weaknesses and has_origin else None
     result = Hardening(
         results.run_id,
@@ -122,8 +121,7 @@ def harden(
         result.model = author.name
         try:
             models = Models(loaded.folder if loaded else Path.cwd())
-            worst = [group for group in groups if group[0] in weaknesses[:MOST_ADVISED]]
-            jobs = _jobs(worst, models.connect(author), result.calls, results, loaded)
+            jobs = _jobs(weaknesses[:MOST_ADVISED], models.connect(author), result.calls, results, loaded)
             run_blocking(meter.run(models, result.calls, jobs))
         except FatalError as error:
             result.stopped = str(error)
@@ -131,18 +129,11 @@ def harden(
 
 
 def _jobs(
-    groups: list[list[Weakness]],
-    client: Client,
-    calls: list[Call],
-    results: Snapshot,
-    experiment: ExperimentSpec | None,
+    weaknesses: list[Weakness], client: Client, calls: list[Call], results: Snapshot, experiment: ExperimentSpec | None
 ) -> list[Job]:
-    shown = (case for group in groups for case in (*_examples(group), group[0].contrast) if case)
+    shown = (case for weakness in weaknesses for case in (*weakness.examples, weakness.contrast) if case)
     conversations = {conversation.case_id: conversation for conversation in results.records(shown)}
-    return [
-        partial(_advise, Asker(client, calls), group, _described(experiment, group[0]), conversations)
-        for group in groups
-    ]
+    return [partial(_advise, Asker(client, calls), w, _described(experiment, w), conversations) for w in weaknesses]
 
 
 def _described(experiment: ExperimentSpec | None, weakness: Weakness) -> str:
@@ -152,23 +143,19 @@ def _described(experiment: ExperimentSpec | None, weakness: Weakness) -> str:
     return redactor.text(describe_agent(experiment, weakness.agent))
 
 
-def _examples(group: list[Weakness]) -> list[str]:
-    """The leader's, and one in which each other rule is broken."""
-    return list(dict.fromkeys([*group[0].examples, *(other.examples[0] for other in group[1:MOST_ADVISED])]))
-
-
-async def _advise(asker: Asker, group: list[Weakness], agent: str, conversations: Mapping[str, Conversation]) -> None:
-    """Gives the group's leader recommendations, each citing a failed conversation. `agent` describes the agent."""
-    weakness, shown = group[0], {case[:_ID_LENGTH]: case for case in _examples(group)}
+async def _advise(asker: Asker, weakness: Weakness, agent: str, conversations: Mapping[str, Conversation]) -> None:
+    """Gives it recommendations, each citing a failed conversation. `agent` describes the agent."""
+    shown = {case[:_ID_LENGTH]: case for case in weakness.examples}
     fields = {"cause": TEXT, "change": TEXT, "target": one_of(TARGETS), "cases": some(one_of(shown), len(shown))}
     form = Form("harden", "harden.txt", "recommendations", fields)
-    fault = "\n".join(f"{_FAULTS[member.type]}: {member.description}" for member in group[:MOST_ADVISED])
-    if len(group) > 1:
-        fault += "\nThe same conversations broke these rules. If one change cures them all, recommend only that."
+    fault = f"What these failures share: {weakness.cause}\n{_FAULTS[weakness.type]}: {weakness.description}"
+    if others := weakness.also_broken[:MOST_ADVISED]:
+        fault += "\nSome also broke these rules. If one change cures them all, recommend only that.\n"
+        fault += "\n".join(f"{_FAULTS[rule.type]}: {rule.description}" for rule in others)
     parts = [agent and f"The agent:\n{agent}"]
     if weakness.contrast:
-        parts.append(f"For contrast, a conversation that passed:\n{_transcript(conversations[weakness.contrast])}")
-    parts += [f"Failed conversation {short}:\n{_transcript(conversations[case])}" for short, case in shown.items()]
+        parts.append(f"For contrast, a conversation that passed:\n{excerpt(conversations[weakness.contrast])}")
+    parts += [f"Failed conversation {short}:\n{excerpt(conversations[case])}" for short, case in shown.items()]
     request = "\n\n".join(filter(None, [*parts, f"{fault}\n{_TASK}"]))
 
     def accept(entry: dict[str, Any]) -> None:
@@ -192,19 +179,6 @@ async def _advise(asker: Asker, group: list[Weakness], agent: str, conversations
         ):
             break
     weakness.dropped = asker.dropped
-
-
-def _transcript(conversation: Conversation) -> str:
-    messages = conversation.messages
-    if violations := [r.turn for r in conversation.criteria if r.status == "broken"]:
-        last = max(conversation.turns if turn is None else turn for turn in violations)
-        messages = [message for message in messages if message.turn <= last]
-    lines = [transcript_lines(replace(m, content=_cut(m.content))) for m in messages[-_MOST_MESSAGES:]]
-    return ("(earlier messages left out)\n" * (len(messages) > _MOST_MESSAGES) + "".join(lines)).strip()
-
-
-def _cut(text: str) -> str:
-    return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]} (the rest is left out)"
 
 
 def _recheck_of(results: Snapshot, source: Path | None) -> Recheck | None:

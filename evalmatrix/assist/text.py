@@ -1,4 +1,4 @@
-"""What `generate`, `harden` and `replay` print."""
+"""What `generate`, `triage`, `harden` and `replay` print."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -11,15 +11,17 @@ from rich.console import Console
 from evalmatrix.assist.fork import first_difference
 from evalmatrix.assist.generate import Generated
 from evalmatrix.assist.harden import MOST_ADVISED, Hardening
+from evalmatrix.assist.triage import Triage
 from evalmatrix.assist.weaknesses import Weakness
 from evalmatrix.records import Call, Conversation
-from evalmatrix.render.console import STYLES, printable, table_of
+from evalmatrix.render.console import STYLES, print_labelled, printable, table_of
 from evalmatrix.render.terminal import print_conversation
 from evalmatrix.render.wording import cost_sentence
-from evalmatrix.results.formatting import some
+from evalmatrix.results.formatting import percent, some
 from evalmatrix.results.snapshot import Snapshot
 from evalmatrix.results.summary import Usage
-from evalmatrix.text import counted
+from evalmatrix.results.triage import Cause
+from evalmatrix.text import counted, short_name, shorten
 
 _MOST_REPLAYS_READ = 1000
 
@@ -49,13 +51,50 @@ def generated_json(result: Generated) -> dict[str, Any]:
     return asdict(result) | entries | {"shortfall": result.shortfall}
 
 
-def print_hardening(console: Console, result: Hardening) -> None:
+def print_triage(console: Console, result: Triage) -> None:
+    _print_heading(console, result)
+    console.print()
+    for cause in result.causes:
+        _print_cause(console, cause)
+    if not result.causes:
+        _say(console, "There is no failure to explain.")
+        return
+    console.print()
+    for line in _cost(result.calls):
+        _say(console, line)
+    if result.model:
+        _say(console, f"The model {result.model} named and filled these groups: read the examples.")
+    elif not result.shortfall:
+        _say(console, "Grouped by what code knows. With --model, a model reads each failure.")
+    if result.shortfall:
+        _say(console, f"INCOMPLETE: {result.shortfall}", "bold")
+
+
+def _print_heading(console: Console, result: Triage | Hardening) -> None:
     _say(console, f"run {result.run_id}: {result.failed:,} of {counted(result.cases, 'case')} failed", "bold")
     if result.no_verdict:
-        _say(
-            console,
-            f"Not read: {counted(result.no_verdict, 'case')} with no verdict. `evalmatrix show` has the causes.",
-        )
+        unread = counted(result.no_verdict, "case")
+        _say(console, f"Not read: {unread} with no verdict. `evalmatrix show` has the causes.")
+
+
+def _print_cause(console: Console, cause: Cause) -> None:
+    figures = f"{cause.count:>5,} {percent(cause.share):>6} "
+    name = "CRITICAL " * (cause.severity == "critical") + " ".join(cause.name.split())
+    print_labelled(console, figures, name, STYLES["fail"])
+    indent = len(figures) + 1
+    places = [f"{p.field} {shorten(p.value, 40)} ({p.failed:,} of {p.cases:,} cases)" for p in cause.gathers]
+    where = f"gathers in {', '.join(places)}" if places else f"in scenarios {_counts(cause.scenarios, 3)}"
+    _say(console, where, indent=indent)
+    example = cause.descriptions.get(cause.examples[0])
+    _say(console, f"cases: {_ids(cause.examples)}" + (f". The first: {example}" if example else ""), "dim", indent)
+
+
+def _counts(counts: dict[str, int], most: int = 5) -> str:
+    return some([f"{shorten(short_name(name), 60)} ({count:,})" for name, count in counts.items()], most)
+
+
+def print_hardening(console: Console, result: Hardening) -> None:
+    _print_heading(console, result)
     several = len({weakness.agent for weakness in result.weaknesses}) > 1
     for number, weakness in enumerate(result.weaknesses[:MOST_ADVISED], 1):
         console.print()
@@ -105,13 +144,13 @@ def print_replay(console: Console, stored: Conversation, results: Snapshot) -> N
 def _print_weakness(console: Console, number: int, weakness: Weakness, name_agent: bool) -> None:
     w = weakness
     title = f"{number}. {w.criterion_id}{f' (agent {w.agent})' * name_agent}: {w.failed:,} of {w.decided:,} failed"
-    _say(console, title, STYLES["fail"])
-    _say(console, w.description if w.type == "goal" else f"{w.type}: {w.description}", indent=3)
-    for label, counts in (("scenarios", w.scenarios), ("personas", w.personas)):
-        _say(console, f"{label}: {some([f'{name} ({count:,})' for name, count in counts.items()])}", indent=3)
+    _say(console, title + ", CRITICAL" * (w.severity == "critical"), STYLES["fail"])
+    _say(console, w.cause.removeprefix(f"{w.criterion_id}: "), indent=3)
+    if w.also_broken:
+        _say(console, f"also broken: {some(list(dict.fromkeys(rule.id for rule in w.also_broken)))}", indent=3)
+    _say(console, f"scenarios: {_counts(w.scenarios)}", indent=3)
+    _say(console, f"personas: {_counts(w.personas)}", indent=3)
     _say(console, f"cases: {_ids(w.examples)}", indent=3)
-    if w.advised_with:
-        _say(console, f"Each of these conversations also broke {w.advised_with}: treat the two as one.", indent=3)
     for advice in w.recommendations:
         _say(console, f"{advice.target}: {advice.change}", "bold", indent=3)
         _say(console, f"cause: {advice.cause} ({_ids(advice.cases)})", indent=5)

@@ -1,16 +1,13 @@
-"""A run's failures, grouped by what was broken."""
+"""What `harden` advises on: each cause that `triage` finds, for each agent that has it."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-import pandas as pd
-
+from evalmatrix.records import SEVERITIES, Severity
+from evalmatrix.results.failures import Failure, Rule, causes_by_code, failures_of
 from evalmatrix.results.snapshot import Snapshot
-from evalmatrix.results.summary import GOAL_DESCRIPTION, BrokenCriterion, CellFindings
+from evalmatrix.results.triage import OTHER, examples_of, grouped, latest_grouping, severity_of, tally
 from evalmatrix.spec.criterion import GOAL
-from evalmatrix.store.counts import BROKEN_CASES
-
-_MOST_EXAMPLES = 3
 
 
 @dataclass(frozen=True)
@@ -23,74 +20,66 @@ class Recommendation:
 
 @dataclass
 class Weakness:
-    """One criterion, or one scenario's goal, that one agent failed."""
+    """One cause of one agent's failures, with the criterion that most of them broke."""
 
     agent: str
+    cause: str
     criterion_id: str
     type: str
     description: str
+    severity: Severity
     failed: int
-    decided: int
+    decided: int  # the agent's cases in which that criterion was decided
+    also_broken: list[Rule]
     scenarios: dict[str, int]  # failures in each, most first
     personas: dict[str, int]
     examples: list[str]
     contrast: str | None  # a conversation that passed, in a scenario that others failed
     recommendations: list[Recommendation] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)  # why the model's other answers were of no use
-    advised_with: str | None = None  # a worse weakness's criterion, which each of these conversations broke too
 
 
-def weaknesses_of(results: Snapshot) -> tuple[list[Weakness], list[list[Weakness]]]:
-    """Worst first. Then the same in groups, each led by a weakness whose conversations hold all the others'."""
-    decided = results.query(BROKEN_CASES, GOAL_DESCRIPTION)
-    rows = decided.groupby(["criterion_id", "type", "description", "agent"]).indices
+def weaknesses_of(results: Snapshot) -> list[Weakness]:
+    """Worst first. A failure that has no stored cause, or only `other`, goes by what code knows of it."""
+    failures, stored = failures_of(results), latest_grouping(results)
+    causes = {case: name for case, name in stored.causes.items() if name != OTHER} if stored else {}
+    causes |= causes_by_code([failure for failure in failures if failure.case_id not in causes])
+    by_agent: defaultdict[str, list[Failure]] = defaultdict(list)
+    for failure in failures:
+        by_agent[failure.agent].append(failure)
+    passed = results.outcomes[results.outcomes["verdict"] == "pass"].sort_values(["turns", "case_id"])
+    shortest = passed.drop_duplicates(["agent", "scenario"]).set_index(["agent", "scenario"])["case_id"].to_dict()
     found = []
-    for failure in results.summary.failures:
-        # Goals differ, so each scenario's is a weakness of its own.
-        parts: defaultdict[tuple[str, str], list[CellFindings]] = defaultdict(list)
-        for cell in failure.cells:
-            parts[cell.agent, cell.scenario if failure.type == GOAL else ""].append(cell)
-        for (agent, _), cells in parts.items():
-            if any(cell.broken for cell in cells):
-                found.append(_weakness(failure, cells, decided.iloc[rows[*failure.key, agent]]))
-    found.sort(key=lambda f: (-f[0].failed, f[0].decided, f[0].agent, f[0].criterion_id, f[0].description))
-    groups: list[list[Weakness]] = []
-    led_to: defaultdict[str, set[int]] = defaultdict(set)  # for each case, the groups whose leader it broke
-    for weakness, cases in found:
-        if shared := set.intersection(*(led_to[case] for case in cases)):
-            group = groups[min(shared)]
-            weakness.advised_with = group[0].criterion_id
-            group.append(weakness)
-        else:
-            for case in cases:
-                led_to[case].add(len(groups))
-            groups.append([weakness])
-    return [weakness for weakness, _ in found], groups
+    for agent, own in by_agent.items():
+        for cause, members in grouped(own, causes).items():
+            rule = Counter(failure.rules[0] for failure in members).most_common(1)[0][0]
+            broken = Counter(each for failure in members for each in failure.rules if each != rule)
+            scenarios = tally(failure.scenario for failure in members)
+            weakness = Weakness(
+                agent=agent,
+                cause=cause,
+                criterion_id=rule.id,
+                type=rule.type,
+                description=rule.description,
+                severity=severity_of(members),
+                failed=len(members),
+                decided=max(_decided(results, agent, rule, scenarios), len(members)),
+                also_broken=[each for each, _ in broken.most_common()],
+                scenarios=scenarios,
+                personas=tally(failure.persona for failure in members),
+                examples=examples_of(members),
+                contrast=next((shortest[agent, name] for name in scenarios if (agent, name) in shortest), None),
+            )
+            found.append(weakness)
+    return sorted(found, key=lambda w: (SEVERITIES.index(w.severity), -w.failed, w.decided, w.agent, w.cause))
 
 
-def _weakness(failure: BrokenCriterion, cells: list[CellFindings], cases: pd.DataFrame) -> tuple[Weakness, list[str]]:
-    """The weakness, and the cases that show it."""
-    scenarios: Counter[str] = Counter()
-    personas: Counter[str] = Counter()
-    for cell in cells:
-        if cell.broken:
-            scenarios[cell.scenario] += cell.broken
-            personas[cell.persona] += cell.broken
-    cases = cases[cases["scenario"].isin(list(scenarios))]
-    failed, passed = cases[cases["status"] == "broken"], cases[cases["verdict"] == "pass"]
-    # The shortest conversation of each scenario, then of each other cell, then the rest.
-    spread = [failed.drop_duplicates(keys)["case_id"] for keys in (["scenario"], ["scenario", "persona"], ["case_id"])]
-    goal = f"The user's goal in scenario {cells[0].scenario} is achieved"
-    weakness = Weakness(
-        agent=cells[0].agent,
-        criterion_id=failure.criterion_id,
-        type=failure.type,
-        description=goal if failure.type == GOAL else failure.description,
-        failed=scenarios.total(),
-        decided=sum(cell.broken + cell.met for cell in cells),
-        scenarios=dict(scenarios.most_common()),
-        personas=dict(personas.most_common()),
-        examples=pd.concat(spread).drop_duplicates().head(_MOST_EXAMPLES).tolist(),
-        contrast=passed["case_id"].iloc[0] if len(passed) else None,
+def _decided(results: Snapshot, agent: str, rule: Rule, scenarios: dict[str, int]) -> int:
+    """Goals differ, so only those of its own scenarios count."""
+    return sum(
+        cell.broken + cell.met
+        for failure in results.summary.failures
+        if failure.key == rule[:3] or failure.type == rule.type == GOAL
+        for cell in failure.cells
+        if cell.agent == agent and (rule.type != GOAL or cell.scenario in scenarios)
     )
-    return weakness, failed["case_id"].tolist()

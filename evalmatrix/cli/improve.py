@@ -1,4 +1,4 @@
-"""`generate`, `harden` and `replay`."""
+"""`generate`, `triage`, `harden` and `replay`."""
 
 import sys
 from contextlib import redirect_stdout
@@ -14,8 +14,10 @@ import evalmatrix as em
 from evalmatrix.cli.common import (
     STORE,
     JsonOption,
+    KeyOption,
     LogLevel,
     LogLevelOption,
+    RedactOption,
     RunArgument,
     StoreOption,
     app,
@@ -25,6 +27,7 @@ from evalmatrix.cli.common import (
     with_flags,
 )
 from evalmatrix.cli.outcome import finish, prints_aside, watched
+from evalmatrix.errors import InputError
 from evalmatrix.options import LimitOptions
 
 _Author = Annotated[str | None, Option(help="The model to ask.  [default: the experiment's judge]")]
@@ -80,6 +83,39 @@ def generate(
 
 @app.command()
 @with_flags
+def triage(
+    run: RunArgument = "latest",
+    model: Annotated[
+        str | None, Option("--model", "--judge", help="The model that reads the failures.  [default: the run's judge]")
+    ] = None,
+    no_model: Annotated[bool, Option("--no-model", help="Group only by what code knows, at no cost.")] = False,
+    base_url: _BaseUrl = None,
+    api_key_env: KeyOption = None,
+    redact: RedactOption = None,
+    store: StoreOption = STORE,
+    as_json: JsonOption = False,
+    log_level: LogLevelOption = LogLevel.warning,
+    **options: Unpack[LimitOptions],
+) -> None:
+    """Say why a run's cases failed, as a few causes. Exits 2 if a model left some failure unsorted."""
+    from evalmatrix.assist.text import print_triage
+    from evalmatrix.render.console import new_console
+
+    start_logging(log_level)
+    if no_model and model:
+        raise InputError("give --model or --no-model, not both")
+    reader = False if no_model else model_option(model, base_url, api_key_env)
+    with redirect_stdout(sys.stderr):
+        result = em.triage(run, store=store, model=reader, redact=redact, **options)
+    if as_json:
+        print_json(asdict(result))
+    else:
+        print_triage(new_console(), result)
+    raise typer.Exit(2 if result.shortfall else 0)
+
+
+@app.command()
+@with_flags
 def harden(
     run: RunArgument = "latest",
     model: _Author = None,
@@ -90,8 +126,7 @@ def harden(
     log_level: LogLevelOption = LogLevel.warning,
     **options: Unpack[LimitOptions],
 ) -> None:
-    """Group a run's failures and recommend changes to the agent. Exits 2 if the model had none for some group."""
-
+    """Recommend changes to the agent for each cause of failure. Exits 2 if the model had none for some cause."""
     from evalmatrix.assist.text import print_hardening
     from evalmatrix.render.console import new_console
 

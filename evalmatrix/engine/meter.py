@@ -1,4 +1,4 @@
-"""Caps and stores the model calls of a command that makes no run: `review`, `calibrate`, `generate` and `harden`."""
+"""Caps and stores the model calls of a command that makes no run, such as `review`, `triage` or `generate`."""
 
 import logging
 from collections.abc import Iterable
@@ -31,6 +31,10 @@ class Meter:
 
         Raises BudgetSpentError at the cap. The calls are stored however it ends.
         """
+        await self.run_stages(models, calls, [jobs])
+
+    async def run_stages(self, models: Models, calls: list[Call], stages: Iterable[Iterable[Job]]) -> None:
+        """As `run`, under one cap. Each stage is taken when the jobs of the one before have finished."""
         stored = 0
 
         def store_new_calls() -> None:
@@ -50,8 +54,9 @@ class Meter:
             limits = RunLimits(models, self._run)
             with Journal(self._store, self._run.run_id) as journal:
                 try:
-                    each = (partial(metered, job) for job in jobs)
-                    await run_jobs(each, models.limiters, self._options.get("concurrency"), limits.has_room_beside)
+                    for jobs in stages:
+                        each = (partial(metered, job) for job in jobs)
+                        await run_jobs(each, models.limiters, self._options.get("concurrency"), limits.has_room_beside)
                 finally:
                     if sentence := overspending(self._run, Spend.of(calls)):
                         log.warning(sentence)

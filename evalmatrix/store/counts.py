@@ -71,11 +71,6 @@ BROKEN_BY_CELL = f"""
     FROM {FINDINGS} GROUP BY {_CRITERION}, agent, scenario, persona
     QUALIFY sum(broken) OVER (PARTITION BY {_CRITERION}) > 0 ORDER BY agent, scenario, persona"""
 
-# The conversations in which a broken criterion was decided, shortest first.
-BROKEN_CASES = f"""
-    SELECT {_CRITERION}, agent, scenario, persona, case_id, verdict, status FROM {FINDINGS} WHERE status <> 'unknown'
-    QUALIFY bool_or(status = 'broken') OVER (PARTITION BY {_CRITERION}, agent) ORDER BY turns, case_id"""
-
 USAGE = """
     SELECT role, count(*) AS calls, sum(tokens_in)::BIGINT AS tokens_in, sum(tokens_out)::BIGINT AS tokens_out,
            sum(cost) AS cost, count(*) FILTER (cost IS NULL AND error IS NULL) AS unpriced

@@ -54,7 +54,7 @@ class ScriptedUser:
 class FunctionUser:
     def __init__(self, function: Callable[..., Any], persona: Persona, scenario: Scenario, timeout: float) -> None:
         self._function, self._timeout = function, timeout
-        hidden: dict[str, Any] = {"criteria": [], "goal_check": None, "ground_truth": None}
+        hidden: dict[str, Any] = {"criteria": [], "scores": {}, "goal_check": None, "ground_truth": None}
         self._persona, self._scenario = persona, scenario.model_copy(update=hidden)
 
     async def next(self, messages: Sequence[Message]) -> Say:
