@@ -1,6 +1,6 @@
 """Asking a model for a list of things, each checked in code, until there are enough."""
 
-from collections.abc import Call, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 

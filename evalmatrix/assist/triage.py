@@ -18,7 +18,7 @@ from evalmatrix.records import Annotation, Call
 from evalmatrix.render.cases import broken
 from evalmatrix.results.failures import Failure, causes_by_code, failures_of
 from evalmatrix.results.snapshot import Snapshot
-from evalmatrix.results.triage import Cause, Grouping, causes_of, latest_grouping, stored_texts
+from evalmatrix.results.triage import OTHER, Cause, Grouping, causes_of, latest_grouping, stored_texts
 from evalmatrix.store.journal import Journal
 from evalmatrix.store.reader import DEFAULT_STORE, past_replays
 from evalmatrix.store.triage import CAUSE, DESCRIPTION
@@ -70,7 +70,9 @@ def triage(
             grouping, resolved = None, results.run.resolved
             if model is not False and (options.judge or resolved.get("judge") or resolved.get("model")):
                 grouping = _ask(results, failures, with_stored_judge(options, resolved), meter, journal, result)
-        grouping = grouping or Grouping(None, causes_by_code(failures))
+        grouping = grouping or Grouping(
+            None, dict.fromkeys((f.case_id for f in failures), OTHER) | causes_by_code(failures)
+        )
         if grouping != latest_grouping(results):
             _keeper(results, journal, grouping.model or "")(CAUSE, grouping.causes)
     result.causes, result.model = causes_of(results, failures, grouping), grouping.model

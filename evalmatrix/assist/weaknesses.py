@@ -44,6 +44,7 @@ def weaknesses_of(results: Snapshot) -> list[Weakness]:
     failures, stored = failures_of(results), latest_grouping(results)
     causes = {case: name for case, name in stored.causes.items() if name != OTHER} if stored else {}
     causes |= causes_by_code([failure for failure in failures if failure.case_id not in causes])
+    causes = {failure.case_id: causes.get(failure.case_id, failure.causes[0]) for failure in failures}
     by_agent: defaultdict[str, list[Failure]] = defaultdict(list)
     for failure in failures:
         by_agent[failure.agent].append(failure)

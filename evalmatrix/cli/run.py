@@ -43,6 +43,9 @@ def run(
     repeat: Annotated[int | None, Option(help="Attempts for each cell.")] = None,
     variations: Annotated[int | None, Option(help="Wordings of each brief: as written, then by a model.")] = None,
     max_turns: Annotated[int | None, Option(help="The most turns in one conversation.")] = None,
+    audit_at: Annotated[
+        str | None, Option(metavar="turn|end", help="Judge after every turn, or once at the end with no early stop.")
+    ] = None,
     sweep: Annotated[
         list[str] | None, Option(metavar="TRAIT=LEVELS", help="TRAIT=0.1,0.5 or TRAIT=FROM:TO:STEP. Repeatable.")
     ] = None,
@@ -79,6 +82,7 @@ def run(
         "repeat": repeat,
         "variations": variations,
         "max_turns": max_turns,
+        "audit_at": audit_at,
         "min_pass_rate": min_pass_rate,
         "sweep": parse_sweep_options(sweep or [], sample, seed) or None,
     }

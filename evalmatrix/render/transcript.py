@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
+from evalmatrix.judging.verdict import worst_first
 from evalmatrix.messages import Message, ToolCall
 from evalmatrix.records import Conversation, CriterionResult
 from evalmatrix.render.cases import broken, cause_of_case, requirements
@@ -43,19 +44,26 @@ def headline(conversation: Conversation) -> str:
 
 def _why(conversation: Conversation) -> str:
     if conversation.verdict == "pass":
+        if minor := [result for result in conversation.criteria if result.status != "met"]:
+            return f"Passed, with minor criteria not met: {', '.join(result.criterion_id for result in minor)}."
         return "All criteria met." if conversation.criteria else "The goal was achieved."
     if conversation.verdict == "unknown":
         return f"{cause_of_case(conversation)}."
-    return "; ".join(map(_statement, broken(conversation))) or "The conversation failed."
+    return "; ".join(map(_statement, worst_first(broken(conversation)))) or "The conversation failed."
 
 
 def conversation_text(conversation: Conversation, *, longest: int) -> str:
     """What was broken or left open, with its evidence, and then the transcript. Each text is cut at `longest`."""
     findings: list[tuple[str, str | None]] = []
-    for result in requirements(conversation):
+    for result in worst_first(requirements(conversation)):
         if result.status != "met":
             findings += [(result.status, _statement(result)), ("quote", result.evidence), ("reason", result.reason)]
     findings += [("overridden", line) for line in override_lines(conversation)]
+    for name, value in (conversation.scores or {}).items():
+        reason = (conversation.score_reasons or {}).get(name)
+        findings.append(
+            ("score", f"{name} {'not given' if value is None else f'{value:g}'}" + f": {reason}" * bool(reason))
+        )
     findings.append(("ended", conversation.reason))
     found = "\n".join(_row(label, text, longest) for label, text in findings if text)
     return "\n\n".join(filter(None, (found, transcript_text(conversation.messages, longest=longest))))
@@ -68,7 +76,10 @@ def transcript_text(messages: Iterable[Message], *, longest: int) -> str:
 
 def _statement(result: CriterionResult) -> str:
     turn = "" if result.turn is None else f", turn {result.turn}"
-    return f"{result.criterion_id} ({result.type.replace('_', ' ')}{turn}): {shorten(result.description, 300)}"
+    severity = f"{result.severity}, " * (result.severity in ("critical", "minor"))
+    return (
+        f"{result.criterion_id} ({severity}{result.type.replace('_', ' ')}{turn}): {shorten(result.description, 300)}"
+    )
 
 
 def _row(label: str, text: str, longest: int) -> str:

@@ -67,7 +67,10 @@ def failures_of(results: Snapshot) -> list[Failure]:
 
 
 def causes_by_code(failures: list[Failure]) -> dict[str, str]:
-    """By case id. The rarest details are given up until few causes are left, but two rules are never joined."""
+    """By case id. The rarest details are given up until few causes are left, but two rules are never joined.
+
+    A failure that loses all its details, while others of its rule keep theirs, has no cause unless it is critical.
+    """
     paths = {failure.case_id: failure.causes for failure in failures}
     fewest = 2
     while len(times := Counter(paths.values())) > MOST_CAUSES and fewest <= max(_KEPT_SHARE * len(paths), 3):
@@ -76,7 +79,13 @@ def causes_by_code(failures: list[Failure]) -> dict[str, str]:
         paths = {case: path[:-1] if len(path) == deepest and path in rare else path for case, path in paths.items()}
         fewest += not rare
     split = {path[:-1] for path in times} | {path[:1] for path in times if len(path) > 1}
-    return {case: path[-1] + " (the rest)" * (path in split) for case, path in paths.items()}
+    causes = {}
+    for failure in failures:
+        path = paths[failure.case_id]
+        is_stray = path in split and len(path) == 1 < len(failure.causes)
+        if not is_stray or failure.rules[0].severity == "critical":
+            causes[failure.case_id] = path[-1] + " (the rest)" * (path in split)
+    return causes
 
 
 def _causes(rule: Rule, finding: dict[str, Any]) -> tuple[str, ...]:
@@ -107,7 +116,7 @@ def _details(finding: dict[str, Any]) -> list[str]:
         return [*([f"the agent called {wrong[1]} with wrong arguments"] if wrong else []), f"the agent {match[1]}"]
     if reason.startswith("the agent called "):  # the rule's own words say more, unless it names several tools
         return [f"{shorten(finding['description'], 200)} ({reason.removeprefix('the agent ')})"]
-    return [] if not reason or _SAYS_NOTHING.match(reason) else [_without_values(reason)]
+    return [] if not reason or _SAYS_NOTHING.match(reason) else [_without_values(reason.partition("\n")[0])]
 
 
 def _tool_failed(tool: str, error: str | None) -> list[str]:
