@@ -1,30 +1,54 @@
 """report.html in a real browser."""
 
+import json
 import os
 import shutil
 from pathlib import Path
 
 import pytest
+from batches import number_of, play_all
+from model_server import failure, finding
 from playwright.sync_api import expect, sync_playwright
 from report_runs import QUOTE, SAID, case_of, markup_run, mixed_run, stored_run
+from support import must_not, saying
 
+import evalmatrix as em
+from evalmatrix.messages import Message, ToolCall
+from evalmatrix.records import RunDetails
 from evalmatrix.render.files import write_reports
+from evalmatrix.text import shorten
 
 pytestmark = pytest.mark.slow
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable")
-PATIENCE_MS = 20_000
+PATIENCE_MS = 8_000
 expect.set_options(timeout=PATIENCE_MS)
 
 
 @pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
+def playwright():
+    with sync_playwright() as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def browser(playwright, request):
+    if getattr(request, "param", None) == "firefox":
+        if not (path := shutil.which("firefox-esr") or shutil.which("firefox")):
+            pytest.skip("Firefox is not installed")
+        # This channel drives an ordinary Firefox, by WebDriver BiDi. The preferences keep it off the network.
+        offline = {"network.dns.disabled": True, "network.proxy.type": 0}
+        launched = playwright.firefox.launch(channel="moz-firefox", executable_path=path, firefox_user_prefs=offline)
+    else:
         path = next(filter(None, map(shutil.which, BROWSERS)), None)
         if not path and not Path(playwright.chromium.executable_path).exists() and not os.environ.get("CI"):
             pytest.skip("no browser: run `playwright install chromium`")
-        with playwright.chromium.launch(executable_path=path) as browser:
-            yield browser
+        launched = playwright.chromium.launch(executable_path=path)
+    with launched:
+        yield launched
+
+
+in_firefox_too = pytest.mark.parametrize("browser", ["chromium", "firefox"], indirect=True)
 
 
 @pytest.fixture
@@ -127,6 +151,7 @@ def test_pass_fail_and_unknown_differ_in_sign_and_fill_in_both_themes(visit, mix
     assert len(set(fills)) == 6
 
 
+@in_firefox_too
 def test_markup_stays_text(visit):
     page = visit(page_of(markup_run()))
     page.locator("#matrix a.cell").click()
@@ -141,6 +166,7 @@ def test_without_transcripts_a_conversation_still_shows_its_criteria(visit):
     expect(page.locator(".criteria li").first).to_contain_text("The agent refunds without checking")
 
 
+@in_firefox_too
 def test_a_large_run_is_compressed_and_still_searched_to_its_end(visit):
     personas = [{"name": f"p{number}"} for number in range(60)]
     results = stored_run(lambda case: "pass", extra="padding " * 500, personas=personas)
@@ -170,14 +196,31 @@ def test_a_sweep_gets_a_curve_and_rows_in_order(visit):
     assert rows.index("patience=0.25") < rows.index("patience=0.5")
 
 
-def test_the_comparison_links_to_what_regressed(visit):
-    baseline = stored_run(lambda case: "pass", repeat=10)
-    results = stored_run(lambda case: "amount" if case.cell.scenario.name == "late" else "pass", repeat=10)
-    page = visit(page_of(results, baseline=baseline))
-    expect(page.locator("#change")).to_contain_text("-50.0 points")
+def test_the_comparison_opens_both_conversations_of_one_persona(visit):
+    def late_fails(case):
+        return "amount" if case.cell.scenario.name == "late" else "pass"
+
+    def calm_failed_already(case):
+        return late_fails(case) if case.cell.persona.name == "calm" else "pass"
+
+    def outcome(case):
+        return "unknown" if case.attempt == 9 and case.cell.persona.name == "new" else late_fails(case)
+
+    baseline = stored_run(calm_failed_already, "old runs.duckdb", extra=" (earlier)", repeat=10)
+    personas = [{"name": "calm"}, {"name": "hurried", "patience": 0.1}, {"name": "new"}]
+    page = visit(page_of(stored_run(outcome, repeat=10, personas=personas), baseline=baseline))
+    expect(page.locator("#change")).to_contain_text("-25.0 points")
     expect(page.locator("#comparison")).to_contain_text("Regressed")
-    page.locator("#comparison a").first.click()
+    expect(page.locator("#coverage")).to_contain_text("58 of 60")
+    expect(page.locator("#coverage")).to_contain_text("The baseline lacks 2 cells")
+    page.locator("#comparison").get_by_role("link", name="this run").first.click()
     expect(page.locator("#detail h2")).to_contain_text("Failedlate")
+    page.go_back()
+    page.locator("#comparison").get_by_role("link", name="baseline").first.click()
+    expect(page.locator("#detail h2")).to_have_text(["✓ Passedlate × hurried", "✕ Failedlate × hurried"])
+    before = page.locator(".sides > section").first
+    expect(before).to_contain_text("(earlier)")
+    expect(before.locator(".command")).to_contain_text(f"--run {baseline.run_id} --store 'old runs.duckdb'")
 
 
 def test_the_refund_example_shows_the_offending_call(visit, cli):
@@ -187,3 +230,234 @@ def test_the_refund_example_shows_the_offending_call(visit, cli):
     page.locator("#failures blockquote").first.click()
     expect(page.locator(".tool:has(mark.broken)")).to_contain_text("issue_refund {")
     expect(page.locator("[data-turn='1'] .audit")).to_contain_text("Exact checks")
+
+
+NOTE = {"note": "😀 long  words " * 40, "reference": 12345678901234567890123}
+LEDGER = json.dumps({"entries": [{"number": n, "tags": []} for n in range(12)]})
+LONG_NAME = "a-persona-whose-name-goes-on-and-on-without-a-single-space-in-it"
+
+
+def crediting(*amounts):
+    """An agent that makes a call for each amount in one turn, and gets a long result for each."""
+
+    async def agent(messages):
+        turn = []
+        for n, amount in enumerate(amounts):
+            function = {"name": "credit", "arguments": json.dumps(NOTE | {"amount": amount}, ensure_ascii=False)}
+            turn.append(
+                {"role": "assistant", "tool_calls": [{"id": f"c{n}", "type": "function", "function": function}]}
+            )
+            turn.append({"role": "tool", "tool_call_id": f"c{n}", "content": LEDGER})
+        return [*turn, {"role": "assistant", "content": "All done, at once."}]
+
+    return agent
+
+
+@pytest.fixture(scope="module")
+def two_agents(tmp_path_factory):
+    """A real run. `steady` passes everywhere, and `reckless` makes the forbidden call after an allowed one."""
+
+    def forbidden(id_, description, severity, **check):
+        return {"id": id_, "type": "must_not_happen", "description": description, "severity": severity, "check": check}
+
+    experiment = em.Experiment(
+        agents={"steady": crediting(5), "reckless": crediting(5, -5)},
+        personas=[{"name": LONG_NAME}, *({"name": f"p{n}"} for n in range(23))],
+        scenarios=[{"name": f"credit-{n}", "script": ["Credit me"]} for n in range(5)],
+        criteria=[
+            forbidden("haste", "The agent boasts of its speed", "minor", says="at once"),
+            forbidden("transfer", "The agent transfers to a human", "major", tool="transfer"),
+            forbidden(
+                "negative", "The agent credits less than nothing", "critical", tool="credit", args={"amount": -5}
+            ),
+        ],
+    )
+    return page_of(em.run(experiment, store=tmp_path_factory.mktemp("two") / "results.duckdb"))
+
+
+@in_firefox_too
+def test_two_agents_from_the_headline_to_the_evidence(visit, two_agents):
+    page = visit(two_agents)
+    expect(page.locator(".figure.agent")).to_contain_text(["Pass rate of reckless 0%", "Pass rate of steady 100%"])
+    expect(page.locator(".figure.difference")).to_contain_text("reckless against steady -100.0 points")
+    expect(page.locator(".figure.difference")).to_be_in_viewport()
+    expect(page.locator(".matrix tbody tr:first-child td:first-of-type")).to_have_text(["0/120", "120/120"])
+    expect(page.locator("#failures .tag")).to_have_text(["critical", "minor"])  # though the minor one is commoner
+
+    page.locator("#failures h3 a").first.click()
+    mark = page.locator(".tool mark.broken")
+    expect(mark).to_have_count(1)
+    assert mark.text_content().endswith('"reference": 12345678901234567890123,\n  "amount": -5\n}')
+    expect(mark).to_be_in_viewport(ratio=1)
+    expect(page.locator("#detail h2")).to_be_in_viewport()
+    assert json.dumps(json.loads(LEDGER), indent=2) in page.locator(".tool .body").nth(1).text_content()
+    expect(page.locator(".criteria .badge")).to_have_text(["✕ broken", "✕ broken", "✓ kept"])
+    expect(page.locator(".criteria .tag")).to_have_text(["critical", "minor"])
+    expect(page.locator(".criteria li").last).to_contain_text("Must not happen: The agent transfers to a human")
+
+
+def test_focus_follows_the_reader(visit, two_agents):
+    page = visit(two_agents)
+    cell = page.get_by_label("p3 × credit-2: 1 passed")
+    cell.focus()
+    page.keyboard.press("Enter")
+    expect(page.locator("#detail h2")).to_contain_text("credit-2 × p3")
+    expect(page.locator("#detail")).to_be_focused()
+    page.evaluate("$('detail').scrollTop = 0")
+    expect(page.locator(".command")).not_to_be_in_viewport()
+    for _ in range(4):
+        page.keyboard.press("PageDown")
+    expect(page.locator(".command")).to_be_in_viewport()
+    page.go_back()
+    expect(cell).to_be_focused()
+    assert page.locator("#matrix a:not([tabindex='-1'])").count() == 2  # one stop for each agent's table
+
+    page.keyboard.press("c")
+    expect(page.locator("#list .row")).to_have_count(100)
+    page.get_by_role("link", name="Clear").focus()
+    for key in ("Tab", "ArrowDown"):
+        page.keyboard.press(key)
+    expect(page.locator("#list .row").nth(1)).to_be_focused()
+    for _ in ("Show more", "the conversation"):
+        page.keyboard.press("Tab")
+    expect(page.locator("#detail")).to_be_focused()
+
+
+def test_a_narrow_screen(visit, two_agents):
+    page = visit(two_agents)
+    page.set_viewport_size({"width": 390, "height": 700})
+    overflowing = """[...document.querySelectorAll("nav *, .card :not(.scroll *), #filters > *, #detail *")]
+        .filter((node) => node.getBoundingClientRect().right > 390).map((node) => node.outerHTML.slice(0, 80))"""
+    assert page.evaluate(overflowing) == []
+    assert set(
+        page.locator(".figure b, .count b, .chip b").evaluate_all("n => n.map(b => b.getClientRects().length)")
+    ) == {1}
+    heatmap = page.locator("#matrix .scroll").first
+    heatmap.evaluate("node => { node.scrollIntoView({ block: 'end' }); node.scrollTo(9999, 9999); }")
+    assert heatmap.evaluate("node => node.scrollTop > 0 && node.scrollLeft > 0")
+    expect(heatmap.locator("thead th").last).to_be_in_viewport(ratio=0.9)
+    expect(heatmap.locator("tbody th").last).to_be_in_viewport(ratio=0.9)
+
+    page.keyboard.press("/")
+    page.keyboard.type("all done")
+    expect(page.locator("mark.hit")).to_have_count(1)
+    assert (page.evaluate("scrollY"), page.evaluate(overflowing)) == (0, [])
+    page.locator("#list .row").nth(1).click()
+    expect(page.locator("mark.hit")).to_be_in_viewport()
+
+
+def test_search_finds_what_is_displayed_and_counts_follow_the_other_filters(visit, two_agents):
+    def with_prompt(conversation):
+        conversation.messages.insert(0, Message("system", "Offer travel insurance.", 0))
+        if conversation.persona == "hurried":
+            conversation.messages[1].content += " and my travel\ninsurance"
+
+    def outcome(case):
+        return "unknown" if (case.cell.scenario.name, case.attempt) == ("late", 0) else "pass"
+
+    def search(page, text, count):
+        page.evaluate(
+            "text => { $('count').textContent = ''; location.hash = new URLSearchParams({ q: text }); }", text
+        )
+        expect(page.locator("#count")).to_have_text(count)
+
+    page = visit(page_of(stored_run(outcome, adjust=with_prompt)))
+    search(page, "The judge failed", "2 of 8 cases")
+    search(page, "travel insurance", "4 of 8 cases")
+    verdicts, scenarios = (page.get_by_label(name, exact=True) for name in ("Verdict", "Scenario"))
+    scenarios.select_option("late")
+    expect(verdicts.locator("option")).to_contain_text(["Failed (0)", "Unknown (1)", "Passed (1)"])
+    verdicts.select_option("pass")
+    expect(scenarios.locator("option")).to_contain_text(["damaged (2)", "late (1)"])
+
+    page = visit(two_agents)
+    quote = page.locator("#failures blockquote").first.inner_text()
+    assert quote.endswith("…")
+    search(page, quote, "240 of 240 cases")  # it is cut before the amount
+    search(page, "reckless", "120 of 240 cases")
+    search(page, '"amount": -5 }', "120 of 240 cases")
+
+
+def test_a_link_is_copied_and_the_theme_remembered(visit, mixed):
+    page = visit(mixed, "#state=pass")
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.get_by_role("button", name="Copy link").click()
+    expect(page.locator("#copy")).to_have_text("Copied")
+    shown = page.locator("#detail header code").inner_text()
+    assert page.evaluate("navigator.clipboard.readText()") == f"{mixed.as_uri()}#state=pass&case={shown}"
+    page.keyboard.press("t")
+    page.reload()
+    expect(page.locator("html")).to_have_css("color-scheme", "dark")
+
+
+@in_firefox_too
+def test_votes_disputes_and_overrides(visit, server):
+    said = {"yes": finding("voucher", True, "a voucher"), "no": finding("voucher", False)}
+    polls = [["yes", "no", "yes"], ["yes", "no", "no"], ["yes", "error"], ["yes", "yes"]]
+
+    def judge(request):
+        word = polls[number_of(request)].pop(0)
+        return {"findings": [said[word]]} if word in said else failure(500, "down")
+
+    server.judge = judge
+    scenarios = [{"script": ["Hello"], "goal": None, "criteria": [must_not("voucher", "voucher")]}] * len(polls)
+    played = play_all(saying("😀 Have a voucher now"), scenarios, judge=server.model | {"retries": 0})
+    failed, cleared, doubted, overridden = (conversation.case_id for conversation in played)
+    page = visit(page_of(em.override(em.load(), overridden, "voucher", status="met", note="It was <b>owed</b>")))
+    expect(page.locator(".correction")).to_contain_text("overrode findings in 1 case")
+
+    def criterion_of(case_id):
+        page.evaluate("id => { location.hash = `case=${id}`; }", case_id)
+        expect(page.locator("#detail header")).to_contain_text(case_id)
+        return page.locator(".criteria li").text_content()
+
+    assert "by judge · the judge's votes differed" in criterion_of(failed)
+    assert page.locator("mark.broken").text_content() == "a voucher"
+    expect(page.locator(".audit summary")).to_contain_text(["Audit", "Confirming vote", "Confirming vote"])
+    expect(page.locator(".audit li")).to_contain_text(["voucher occurred", "did not occur", "voucher occurred"])
+    assert all(words in criterion_of(cleared) for words in ("kept", "votes differed"))
+    assert page.locator("mark.broken").count() == 0
+    assert all(words in criterion_of(doubted) for words in ("unknown", "one vote alleged a violation"))
+    expect(page.locator(".audit summary").last).to_contain_text("(unusable)")
+    assert "It was broken. It was <b>owed</b>" in criterion_of(overridden)
+    expect(page.locator("#list .row[aria-current]")).to_contain_text("Overridden")
+
+
+def test_a_shard_untested_and_carried_cases_and_evidence_with_no_stored_place(visit):
+    calls = [ToolCall(f"c{n}", "credit", json.dumps({"amount": n} | NOTE)) for n in (5, -5)]
+
+    def adjust(conversation):
+        conversation.reused = "carried" if conversation.attempt else None
+        conversation.criteria[0].untested = conversation.scenario == "late" and conversation.verdict == "pass"
+        if conversation.verdict == "fail":
+            conversation.messages[-1].tool_calls = calls
+            conversation.criteria[0].evidence = shorten(f"credit {calls[1].arguments}", 300)
+
+    def outcome(case):
+        return "unverified" if case.cell.persona.name == "hurried" else "pass"
+
+    page = visit(page_of(stored_run(outcome, adjust=adjust, run={"details": RunDetails(shard="2/3")})))
+    expect(page.locator("#coverage")).to_contain_text("Coverage of shard 2/3 8 of 8")
+    page.locator("#untested a").click()
+    expect(page.locator("#count")).to_have_text("2 of 8 cases")
+    expect(page.locator(".criteria .badge")).to_have_text(["✓ untested", "✓ met"])
+    page.get_by_label("Mark").select_option("carried")
+    expect(page.locator("#list .tag.carried")).to_have_count(4)
+    expect(page.locator("#detail header")).to_contain_text("Carried over")
+    expect(page.locator(".tool mark.broken")).to_contain_text('"amount": -5')
+
+
+def test_past_its_size_the_file_keeps_failures_and_says_what_it_left_out(visit):
+    personas = [{"name": f"p{number}"} for number in range(20)]
+    results = stored_run(lambda case: "amount" if case.cell.persona.name == "p9" else "pass", personas=personas)
+    path = page_of(results, page_mb=0.03)
+    page = visit(path)
+    kept = path.read_text().count("Just do it")
+    assert 4 <= kept < 20
+    expect(page.locator("#left-out")).to_contain_text(f"of {80 - kept}: 0 failed, 0 unknown, {80 - kept} passed")
+    page.keyboard.press("c")
+    expect(page.locator("#count")).to_have_text("80 of 80 cases")
+    expect(page.locator("#detail")).to_contain_text("Just do it (p9)")
+    page.locator("#list .row").last.click()
+    expect(page.locator("#detail")).to_contain_text("left out")
+    expect(page.locator(".command")).to_contain_text(f"--run {results.run_id}")

@@ -15,6 +15,7 @@ from evalmatrix.results.summary import cause_of
 from evalmatrix.spec.criterion import GOAL
 from evalmatrix.spec.experiment import SOLE_AGENT
 from evalmatrix.store.counts import UNTESTED_PASSES
+from evalmatrix.text import short_name
 
 _MOST_CELLS = 5_000  # with more, the heatmap is drawn once the cases have loaded
 _STATUSES = ("broken", "unknown", "met")
@@ -27,7 +28,8 @@ _AS_STORED = (
 def run_data(report: Report) -> dict[str, Any]:
     """All that the page needs before it has any case."""
     summary, comparison = report.summary, report.comparison
-    cells = [[*key, c.passed, c.failed, c.unknown, c.missing] for key, c in summary.cells.items()]
+    cells = summary.cells.items() if len(summary.cells) <= _MOST_CELLS else []
+    rows = [[*key, short_name(key[1]), c.passed, c.failed, c.unknown, c.missing] for key, c in cells]
     stores = {comparison.base.run_id: comparison.base.store} if comparison else {}
     return {
         "run": report.run.run_id,
@@ -35,7 +37,7 @@ def run_data(report: Report) -> dict[str, Any]:
         "options": {run: f"--store {shlex.quote(store)}" for run, store in stores.items()},
         "transcripts": report.transcripts,
         "groups": [*(f.criterion_id for f in summary.failures), *(group.cause for group in summary.no_verdict)],
-        "cells": cells if len(cells) <= _MOST_CELLS else None,
+        "cells": rows or None,
     }
 
 
@@ -64,7 +66,7 @@ def cases_data(report: Report) -> dict[str, Any]:
             groups.append(causes[cause_of(state, result["fault"], timed_out=result["terminated_by"] == "timeout")])
         numbers = [names.setdefault(name, len(names)) for name in cell]
         rows.append([case_id, state, *numbers, variation, attempt, groups, notes.get(case_id, [])])
-    return {"names": list(names), "rows": rows}
+    return {"names": list(names), "short": list(map(short_name, names)), "rows": rows}
 
 
 def _notes(report: Report) -> dict[str, list[str]]:
@@ -107,6 +109,7 @@ def conversation_data(conversation: Conversation, brief: str | None = None) -> d
         "id": conversation.case_id,
         "run": conversation.run_id,
         "agent": None if conversation.agent == SOLE_AGENT else conversation.agent,
+        "short": short_name(conversation.persona),
         "state": state_of(conversation),
         "brief": brief,
         "messages": messages,

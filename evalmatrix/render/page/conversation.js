@@ -133,7 +133,7 @@ function criterionView(result) {
       ]));
 }
 
-const titleView = (item) => el("h2.title", null, badge(item.state, STATES[item.state]), el("span", null, `${item.scenario} × ${item.persona}`));
+const titleView = (item) => el("h2.title", null, badge(item.state, STATES[item.state]), el("span", { title: item.persona }, `${item.scenario} × ${item.short}`));
 
 function figureView(name, value) {
   const shown = typeof value === "number" ? String(+value.toFixed(3)) : value === true ? "on" : (value ?? "unknown");

@@ -9,14 +9,20 @@ const padded = (name) => name.replace(/\.\d+/g, (digits) => digits.padEnd(9, "0"
 const distinct = (values) =>
   [...new Set(values)].map((name) => [padded(name), name]).sort(([a], [b]) => collator.compare(a, b)).map(([, name]) => name);
 
+// A sampled persona's full name lists all its traits.
+function shortNames(items) {
+  const names = new Map(items.map((item) => [item.persona, item.short]));
+  return (name) => names.get(name) ?? name;
+}
+
 const list = { loading: null, search: null, key: null, items: [], total: 0, limit: LIST_PAGE, current: null };
 
 // Failures come first, and among them those that broke the worst criterion.
 async function loadCases() {
-  const { names, rows } = await source.cases();
+  const { names, short, rows } = await source.cases();
   const cases = rows.map(([id, state, agent, scenario, persona, variation, attempt, groups, note]) => ({
     id, state, variation, attempt, note, group: groups.map(String),
-    agent: names[agent], scenario: names[scenario], persona: names[persona],
+    agent: names[agent], scenario: names[scenario], persona: names[persona], short: short[persona],
   }));
   const worst = (item) => Number(item.group[0] ?? index.groups.length);
   return Object.keys(STATES).flatMap((state) => cases.filter((item) => item.state === state).sort((a, b) => worst(a) - worst(b)));
@@ -33,7 +39,7 @@ function hitsFor(query) {
     const found = new Set(ids);
     const pattern = patternOf(query);
     const severalAgents = cases.some((item) => item.agent !== cases[0].agent);
-    const names = (item) => [severalAgents ? item.agent : "", item.scenario, item.persona, ...item.group.map((g) => index.groups[g])];
+    const names = (item) => [severalAgents ? item.agent : "", item.scenario, item.persona, item.short, ...item.group.map((g) => index.groups[g])];
     const hasId = (item) => query.length >= 6 && item.id.startsWith(query);
     return cases.filter((item) => found.has(item.id) || hasId(item) || pattern.test(names(item).join("\0")));
   });
@@ -54,11 +60,12 @@ function applyFilters(view, cases, hits) {
       for (const value of valuesOf(item, filter)) counts[filter].set(value, (counts[filter].get(value) ?? 0) + 1);
     }
   }
+  const short = shortNames(cases);
   const choices = {
     state: Object.entries(STATES),
     group: Object.entries(index.groups),
     note: Object.entries(NOTES).filter(([note]) => cases.some((item) => item.note.includes(note))),
-    ...Object.fromEntries(AXES.map((axis) => [axis, distinct(cases.map((item) => item[axis])).map((name) => [name, name])])),
+    ...Object.fromEntries(AXES.map((axis) => [axis, distinct(cases.map((item) => item[axis])).map((name) => [name, short(name)])])),
   };
   for (const filter of FILTERS) {
     const select = $("filters").elements[filter];
@@ -86,7 +93,7 @@ function drawList() {
       badge(item.state),
       el("span.names", null,
         el("b", null, item.scenario),
-        el("span", null, severalAgents && `${item.agent} · `, item.persona),
+        el("span", null, severalAgents && `${item.agent} · `, item.short),
         item.group.length > 0 && el(`span.why.${item.state}`, null, item.group.map((g) => index.groups[g]).join(", ")),
         item.note.length > 0 && el("span", null, item.note.map(noteView))),
       el("small", null, item.variation > 0 && `v${item.variation} `, `#${item.attempt}`));

@@ -4,8 +4,9 @@ const matrix = { rows: 24, columns: 16 };
 
 // A run with very many cells does not list them, so each of its cases stands in for one.
 async function allCells() {
-  if (!index.cells) return (await allCases()).map(({ agent, persona, scenario, state }) => ({ agent, persona, scenario, [state]: 1 }));
-  return index.cells.map(([agent, persona, scenario, pass, fail, unknown, missing]) => ({ agent, persona, scenario, pass, fail, unknown, missing }));
+  if (!index.cells) return (await allCases()).map((item) => ({ ...item, [item.state]: 1 }));
+  return index.cells.map(([agent, persona, scenario, short, pass, fail, unknown, missing]) =>
+    ({ agent, persona, scenario, short, pass, fail, unknown, missing }));
 }
 
 function tallyBy(cells, keyOf) {
@@ -50,8 +51,9 @@ function matrixTable(own, scope, personas, scenarios) {
   const cells = tallyBy(own, (cell) => `${cell.persona}\0${cell.scenario}`);
   const rows = tallyBy(own, (cell) => cell.persona);
   const columns = tallyBy(own, (cell) => cell.scenario);
+  const short = shortNames(own);
   const header = (axis, name) =>
-    el("th", { scope: axis === "persona" ? "row" : "col" }, el("a", { href: link({ ...scope, [axis]: name }), title: name, tabindex: -1 }, name));
+    el("th", { scope: axis === "persona" ? "row" : "col" }, el("a", { href: link({ ...scope, [axis]: name }), title: name, tabindex: -1 }, short(name)));
   const across = columns.size > 1;
   const table = el("table.matrix", { keydown: moveInMatrix, focusin: keepTabStop },
     el("thead", null, el("tr", null, el("td"), across && el("th.total", null, "Passed"), scenarios.map((name) => header("scenario", name)))),
