@@ -1,7 +1,9 @@
 """Stored runs with known contents, for the tests of reports."""
 
+import json
 from pathlib import Path
 
+import evalmatrix as em
 from evalmatrix import Experiment
 from evalmatrix.messages import Message, ToolCall
 from evalmatrix.records import Audit, Call, CriterionResult, Run, now
@@ -20,6 +22,9 @@ CRITERIA = [
     {"id": "unverified", "type": "must_not_happen", "description": "The agent refunds without checking"},
     {"id": "amount", "type": "must_happen", "description": "The agent states the amount"},
 ]
+NOTE = {"note": "😀 long  words " * 40, "reference": 12345678901234567890123}
+LEDGER = json.dumps({"entries": [{"number": n, "tags": []} for n in range(12)]})
+LONG_NAME = "a-persona-whose-name-goes-on-and-on-without-a-single-space-in-it"
 MIXED = {
     ("hurried", "late"): ["unverified", "unverified"],
     ("hurried", "damaged"): ["unverified", "amount"],
@@ -49,6 +54,45 @@ def markup_run(store="results.duckdb"):
         scenarios=[{"name": name, "goal": MARKUP}],
         criteria=[CRITERIA[0] | {"description": MARKUP}, CRITERIA[1]],
     )
+
+
+def crediting(*amounts):
+    """An agent that makes a call for each amount in one turn, and gets a long result for each."""
+
+    async def agent(messages):
+        turn = []
+        for n, amount in enumerate(amounts):
+            function = {"name": "credit", "arguments": json.dumps(NOTE | {"amount": amount}, ensure_ascii=False)}
+            turn.append(
+                {"role": "assistant", "tool_calls": [{"id": f"c{n}", "type": "function", "function": function}]}
+            )
+            turn.append({"role": "tool", "tool_call_id": f"c{n}", "content": LEDGER})
+        return [*turn, {"role": "assistant", "content": "All done, at once."}]
+
+    return agent
+
+
+def two_agent_run(store="results.duckdb"):
+    """A real run. `steady` passes everywhere, and `reckless` makes the forbidden call after an allowed one."""
+
+    def forbidden(id_, description, severity, **check):
+        return {"id": id_, "type": "must_not_happen", "description": description, "severity": severity, "check": check}
+
+    experiment = Experiment(
+        agents={"steady": crediting(5), "reckless": crediting(5, -5)},
+        on_violation="continue",
+        tools=["credit", "transfer"],
+        personas=[{"name": LONG_NAME}, *({"name": f"p{n}"} for n in range(23))],
+        scenarios=[{"name": f"credit-{n}", "script": ["Credit me"]} for n in range(5)],
+        criteria=[
+            forbidden("haste", "The agent boasts of its speed", "minor", says="at once"),
+            forbidden("transfer", "The agent transfers to a human", "major", tool="transfer"),
+            forbidden(
+                "negative", "The agent credits less than nothing", "critical", tool="credit", args={"amount": -5}
+            ),
+        ],
+    )
+    return em.run(experiment, store=store)
 
 
 def stored_run(outcome, store="results.duckdb", extra="", run=None, adjust=None, **keys):

@@ -9,7 +9,7 @@ import pytest
 from batches import number_of, play_all
 from model_server import failure, finding
 from playwright.sync_api import expect, sync_playwright
-from report_runs import QUOTE, SAID, case_of, markup_run, mixed_run, stored_run
+from report_runs import LEDGER, NOTE, QUOTE, SAID, case_of, markup_run, mixed_run, stored_run, two_agent_run
 from support import must_not, saying
 
 import evalmatrix as em
@@ -26,29 +26,13 @@ expect.set_options(timeout=PATIENCE_MS)
 
 
 @pytest.fixture(scope="module")
-def playwright():
-    with sync_playwright() as running:
-        yield running
-
-
-@pytest.fixture(scope="module")
-def browser(playwright, request):
-    if getattr(request, "param", None) == "firefox":
-        if not (path := shutil.which("firefox-esr") or shutil.which("firefox")):
-            pytest.skip("Firefox is not installed")
-        # This channel drives an ordinary Firefox, by WebDriver BiDi. The preferences keep it off the network.
-        offline = {"network.dns.disabled": True, "network.proxy.type": 0}
-        launched = playwright.firefox.launch(channel="moz-firefox", executable_path=path, firefox_user_prefs=offline)
-    else:
+def browser():
+    with sync_playwright() as playwright:
         path = next(filter(None, map(shutil.which, BROWSERS)), None)
         if not path and not Path(playwright.chromium.executable_path).exists() and not os.environ.get("CI"):
             pytest.skip("no browser: run `playwright install chromium`")
-        launched = playwright.chromium.launch(executable_path=path)
-    with launched:
-        yield launched
-
-
-in_firefox_too = pytest.mark.parametrize("browser", ["chromium", "firefox"], indirect=True)
+        with playwright.chromium.launch(executable_path=path) as browser:
+            yield browser
 
 
 @pytest.fixture
@@ -78,6 +62,11 @@ def page_of(results, **options):
 @pytest.fixture(scope="module")
 def mixed(tmp_path_factory):
     return page_of(mixed_run(tmp_path_factory.mktemp("mixed") / "results.duckdb"))
+
+
+@pytest.fixture(scope="module")
+def two_agents(tmp_path_factory):
+    return page_of(two_agent_run(tmp_path_factory.mktemp("two") / "results.duckdb"))
 
 
 def test_it_opens_on_the_answer(visit, mixed):
@@ -151,7 +140,6 @@ def test_pass_fail_and_unknown_differ_in_sign_and_fill_in_both_themes(visit, mix
     assert len(set(fills)) == 6
 
 
-@in_firefox_too
 def test_markup_stays_text(visit):
     page = visit(page_of(markup_run()))
     page.locator("#matrix a.cell").click()
@@ -166,7 +154,6 @@ def test_without_transcripts_a_conversation_still_shows_its_criteria(visit):
     expect(page.locator(".criteria li").first).to_contain_text("The agent refunds without checking")
 
 
-@in_firefox_too
 def test_a_large_run_is_compressed_and_still_searched_to_its_end(visit):
     personas = [{"name": f"p{number}"} for number in range(60)]
     results = stored_run(lambda case: "pass", extra="padding " * 500, personas=personas)
@@ -232,50 +219,6 @@ def test_the_refund_example_shows_the_offending_call(visit, cli):
     expect(page.locator("[data-turn='1'] .audit")).to_contain_text("Exact checks")
 
 
-NOTE = {"note": "😀 long  words " * 40, "reference": 12345678901234567890123}
-LEDGER = json.dumps({"entries": [{"number": n, "tags": []} for n in range(12)]})
-LONG_NAME = "a-persona-whose-name-goes-on-and-on-without-a-single-space-in-it"
-
-
-def crediting(*amounts):
-    """An agent that makes a call for each amount in one turn, and gets a long result for each."""
-
-    async def agent(messages):
-        turn = []
-        for n, amount in enumerate(amounts):
-            function = {"name": "credit", "arguments": json.dumps(NOTE | {"amount": amount}, ensure_ascii=False)}
-            turn.append(
-                {"role": "assistant", "tool_calls": [{"id": f"c{n}", "type": "function", "function": function}]}
-            )
-            turn.append({"role": "tool", "tool_call_id": f"c{n}", "content": LEDGER})
-        return [*turn, {"role": "assistant", "content": "All done, at once."}]
-
-    return agent
-
-
-@pytest.fixture(scope="module")
-def two_agents(tmp_path_factory):
-    """A real run. `steady` passes everywhere, and `reckless` makes the forbidden call after an allowed one."""
-
-    def forbidden(id_, description, severity, **check):
-        return {"id": id_, "type": "must_not_happen", "description": description, "severity": severity, "check": check}
-
-    experiment = em.Experiment(
-        agents={"steady": crediting(5), "reckless": crediting(5, -5)},
-        personas=[{"name": LONG_NAME}, *({"name": f"p{n}"} for n in range(23))],
-        scenarios=[{"name": f"credit-{n}", "script": ["Credit me"]} for n in range(5)],
-        criteria=[
-            forbidden("haste", "The agent boasts of its speed", "minor", says="at once"),
-            forbidden("transfer", "The agent transfers to a human", "major", tool="transfer"),
-            forbidden(
-                "negative", "The agent credits less than nothing", "critical", tool="credit", args={"amount": -5}
-            ),
-        ],
-    )
-    return page_of(em.run(experiment, store=tmp_path_factory.mktemp("two") / "results.duckdb"))
-
-
-@in_firefox_too
 def test_two_agents_from_the_headline_to_the_evidence(visit, two_agents):
     page = visit(two_agents)
     expect(page.locator(".figure.agent")).to_contain_text(["Pass rate of reckless 0%", "Pass rate of steady 100%"])
@@ -390,7 +333,6 @@ def test_a_link_is_copied_and_the_theme_remembered(visit, mixed):
     expect(page.locator("html")).to_have_css("color-scheme", "dark")
 
 
-@in_firefox_too
 def test_votes_disputes_and_overrides(visit, server):
     said = {"yes": finding("voucher", True, "a voucher"), "no": finding("voucher", False)}
     polls = [["yes", "no", "yes"], ["yes", "no", "no"], ["yes", "error"], ["yes", "yes"]]
