@@ -10,6 +10,7 @@ from evalmatrix.records import SEVERITIES, Conversation, CriterionResult, Place
 from evalmatrix.render.cases import requirements, state_of
 from evalmatrix.render.report import Report
 from evalmatrix.render.transcript import call_text
+from evalmatrix.results.comparison import shown_path
 from evalmatrix.results.frames import rows_of
 from evalmatrix.results.summary import cause_of
 from evalmatrix.spec.criterion import GOAL
@@ -30,11 +31,11 @@ def run_data(report: Report) -> dict[str, Any]:
     summary, comparison = report.summary, report.comparison
     cells = summary.cells.items() if len(summary.cells) <= _MOST_CELLS else []
     rows = [[*key, short_name(key[1]), c.passed, c.failed, c.unknown, c.missing] for key, c in cells]
-    stores = {comparison.base.run_id: comparison.base.store} if comparison else {}
+    runs = [results for results in (report.baseline, report.results) if results]
     return {
         "run": report.run.run_id,
         "baseline": comparison and comparison.base.run_id,
-        "options": {run: f"--store {shlex.quote(store)}" for run, store in stores.items()},
+        "stores": {results.run_id: shlex.quote(shown_path(results.store)) for results in runs},
         "transcripts": report.transcripts,
         "groups": [*(f.criterion_id for f in summary.failures), *(group.cause for group in summary.no_verdict)],
         "cells": rows or None,

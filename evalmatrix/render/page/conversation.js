@@ -59,11 +59,12 @@ function marked({ text, marks = [] }, query) {
 }
 
 function messageView(message, query) {
-  const text = marked(message.role === "tool" ? indented(message) : message, message.role !== "system" && query);
+  const shown = message.role === "tool" ? indented(message) : message;
+  const text = marked(shown, message.role !== "system" && query);
   const line = (kind, who, ...body) => el(`div.message.${kind}`, null, el("span.who", null, who), el("div.body", null, body));
   if (message.role === "tool" || message.role === "system") {
     const who = SPEAKERS[message.role] ?? (message.is_error ? "Error" : "Result");
-    const folded = message.text.length > FOLD_FROM && text.every((piece) => typeof piece === "string");
+    const folded = shown.text.length > FOLD_FROM && text.every((piece) => typeof piece === "string");
     const summary = `${message.text.slice(0, 90)}… (${counted(message.text.length, "character")})`;
     const body = folded ? el("details", null, el("summary", null, summary), text) : text;
     return line(message.is_error ? "tool.failed" : "tool", who, message.name && el("span.muted", null, `${message.name} → `), body);

@@ -3,6 +3,7 @@
 const AXES = ["agent", "scenario", "persona"];
 const FILTERS = ["state", "group", "note", ...AXES];
 const LIST_PAGE = 100;
+const MOST_CHOICES = 1000; // a filter with more offers only some of those that have a case
 
 const collator = new Intl.Collator("en", { numeric: true });
 const padded = (name) => name.replace(/\.\d+/g, (digits) => digits.padEnd(9, "0")); // so that 0.25 comes before 0.5
@@ -15,7 +16,7 @@ function shortNames(items) {
   return (name) => names.get(name) ?? name;
 }
 
-const list = { loading: null, search: null, key: null, items: [], total: 0, limit: LIST_PAGE, current: null };
+const list = { loading: null, choices: null, search: null, key: null, items: [], total: 0, limit: LIST_PAGE, current: null };
 
 // Failures come first, and among them those that broke the worst criterion.
 async function loadCases() {
@@ -24,8 +25,19 @@ async function loadCases() {
     id, state, variation, attempt, note, group: groups.map(String),
     agent: names[agent], scenario: names[scenario], persona: names[persona], short: short[persona],
   }));
-  const worst = (item) => Number(item.group[0] ?? index.groups.length);
-  return Object.keys(STATES).flatMap((state) => cases.filter((item) => item.state === state).sort((a, b) => worst(a) - worst(b)));
+  const shortName = shortNames(cases);
+  list.choices = {
+    state: Object.entries(STATES),
+    group: Object.entries(index.groups),
+    note: Object.entries(NOTES).filter(([note]) => cases.some((item) => item.note.includes(note))),
+    ...Object.fromEntries(AXES.map((axis) => [axis, distinct(cases.map((item) => item[axis])).map((name) => [name, shortName(name)])])),
+  };
+  const comparing = (filter) => {
+    const places = new Map(list.choices[filter].map(([value], place) => [value, place]));
+    const place = (item) => places.get(filter === "group" ? item.group[0] : item[filter]) ?? places.size;
+    return (a, b) => place(a) - place(b);
+  };
+  return ["persona", "scenario", "agent", "group", "state"].reduce((sorted, filter) => sorted.sort(comparing(filter)), cases);
 }
 
 const allCases = () => (list.loading ??= loadCases());
@@ -60,19 +72,14 @@ function applyFilters(view, cases, hits) {
       for (const value of valuesOf(item, filter)) counts[filter].set(value, (counts[filter].get(value) ?? 0) + 1);
     }
   }
-  const short = shortNames(cases);
-  const choices = {
-    state: Object.entries(STATES),
-    group: Object.entries(index.groups),
-    note: Object.entries(NOTES).filter(([note]) => cases.some((item) => item.note.includes(note))),
-    ...Object.fromEntries(AXES.map((axis) => [axis, distinct(cases.map((item) => item[axis])).map((name) => [name, short(name)])])),
-  };
   for (const filter of FILTERS) {
     const select = $("filters").elements[filter];
     const option = ([value, name]) => new Option(`${name} (${number(counts[filter].get(value) ?? 0)})`, value);
-    fill(select, select.options[0], choices[filter].map(option));
+    const choices = list.choices[filter];
+    const offered = choices.filter(([value]) => choices.length <= MOST_CHOICES || counts[filter].has(value) || value === view[filter]);
+    fill(select, select.options[0], offered.filter(([value], place) => place < MOST_CHOICES || value === view[filter]).map(option));
     select.value = view[filter] ?? "";
-    select.hidden = choices[filter].length < (AXES.includes(filter) ? 2 : 1);
+    select.hidden = choices.length < (AXES.includes(filter) ? 2 : 1);
   }
   Object.assign(list, { items, total: cases.length, limit: LIST_PAGE });
 }

@@ -80,7 +80,7 @@ const transcriptView = (record, query) => [
 const leftOutView = () => el("p.empty", null, "This conversation was left out to keep the file small.");
 
 const commandView = (id, run) =>
-  el("p.muted.command", null, "In a terminal: ", el("code", null, `evalmatrix show ${id} --run ${run} ${index.options[run] ?? ""}`.trim()));
+  el("p.muted.command", null, "In a terminal: ", el("code", null, `evalmatrix show ${id} --run ${run} --store ${index.stores[run]}`));
 
 function absentView(item, view) {
   if (!item) return el("p.empty", null, view.case ? "This report has no such conversation." : "No conversation matches these filters.");
