@@ -166,6 +166,16 @@ def test_a_large_run_is_compressed_and_still_searched_to_its_end(visit):
     expect(page.locator("#matrix tbody tr")).to_have_count(61)
 
 
+def test_an_exploration_shows_its_weaknesses_and_no_rate(visit, cli):
+    cli("init", ".")
+    assert cli("explore", ".", "--report", "out").returncode == 1
+    page = visit(Path("out/report.html"))
+    expect(page.locator("#exploration h2")).to_have_text("Where the agent breaks")
+    assert page.locator("#rate, #matrix, #traits, .outcomes .bar, #failures .bar").count() == 0
+    page.locator("#exploration figcaption a").first.click()
+    expect(page.locator("#detail h2")).to_contain_text("Failed")
+
+
 def test_a_sweep_gets_a_curve_and_rows_in_order(visit):
     def outcome(case):
         level = case.cell.persona.patience

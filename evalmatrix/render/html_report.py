@@ -18,11 +18,11 @@ from evalmatrix.records import Conversation
 from evalmatrix.render.cases import broken, every_case, state_of
 from evalmatrix.render.corrections import corrections
 from evalmatrix.render.curves import curves_of
-from evalmatrix.render.page_data import cases_data, conversation_data, run_data
+from evalmatrix.render.page_data import cases_data, conversation_data, run_data, shown_name
 from evalmatrix.render.report import Report
 from evalmatrix.render.wording import SIGNS
 from evalmatrix.results.formatting import json_data, percent, points
-from evalmatrix.text import counted, short_name, shorten
+from evalmatrix.text import counted, shorten
 
 PAGE_MB = 50  # of conversations in report.html, as written there
 TRANSCRIPT_SCRIPTS = ("dom.js", "conversation.js")  # enough for `conversationView` and `sideBySide`
@@ -75,7 +75,7 @@ def _template() -> jinja2.Template:
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_PAGE), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
     )
-    templates.filters.update(number="{:,}".format, counted=counted, shorten=shorten, short_name=short_name)
+    templates.filters.update(number="{:,}".format, counted=counted, shorten=shorten, shown_name=shown_name)
     templates.filters.update(percent=percent, json_data=json_data, points=points)
     templates.globals.update(signs=SIGNS, most_moves=_MOST_MOVES)
     return templates.get_template("report.html")

@@ -19,6 +19,7 @@ from evalmatrix.store.counts import UNTESTED_PASSES
 from evalmatrix.text import short_name
 
 _MOST_CELLS = 5_000  # with more, the heatmap is drawn once the cases have loaded
+_LONGEST_NAME = 60
 _STATUSES = ("broken", "unknown", "met")
 _AS_STORED = (
     *("scenario", "persona", "variation", "attempt", "turns", "traits", "reason", "audits"),
@@ -26,11 +27,16 @@ _AS_STORED = (
 )
 
 
+def shown_name(persona: str) -> str:
+    """The page has more room than a terminal: enough for the levels of a sweep, though not of a sample."""
+    return persona if len(persona) <= _LONGEST_NAME else short_name(persona)
+
+
 def run_data(report: Report) -> dict[str, Any]:
     """All that the page needs before it has any case."""
     summary, comparison = report.summary, report.comparison
     cells = summary.cells.items() if len(summary.cells) <= _MOST_CELLS else []
-    rows = [[*key, short_name(key[1]), c.passed, c.failed, c.unknown, c.missing] for key, c in cells]
+    rows = [[*key, shown_name(key[1]), c.passed, c.failed, c.unknown, c.missing] for key, c in cells]
     runs = [results for results in (report.baseline, report.results) if results]
     return {
         "run": report.run.run_id,
@@ -67,7 +73,7 @@ def cases_data(report: Report) -> dict[str, Any]:
             groups.append(causes[cause_of(state, result["fault"], timed_out=result["terminated_by"] == "timeout")])
         numbers = [names.setdefault(name, len(names)) for name in cell]
         rows.append([case_id, state, *numbers, variation, attempt, groups, notes.get(case_id, [])])
-    return {"names": list(names), "short": list(map(short_name, names)), "rows": rows}
+    return {"names": list(names), "short": list(map(shown_name, names)), "rows": rows}
 
 
 def _notes(report: Report) -> dict[str, list[str]]:
@@ -110,7 +116,7 @@ def conversation_data(conversation: Conversation, brief: str | None = None) -> d
         "id": conversation.case_id,
         "run": conversation.run_id,
         "agent": None if conversation.agent == SOLE_AGENT else conversation.agent,
-        "short": short_name(conversation.persona),
+        "short": shown_name(conversation.persona),
         "state": state_of(conversation),
         "brief": brief,
         "messages": messages,
