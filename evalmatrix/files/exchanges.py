@@ -41,8 +41,8 @@ def first(record: dict[str, Any], keys: tuple[str, ...]) -> Any:
 
 def history_key(record: dict[str, Any]) -> str | None:
     """The key that holds the record's messages. A spreadsheet's cell holds them as text."""
-    for key in HISTORY_KEYS:
-        value = structure_in(record.get(key))
+    for key in filter(record.__contains__, HISTORY_KEYS):
+        value = structure_in(record[key])
         if isinstance(value, list) and (key != "events" or any(map(is_message, value))):
             return key
     return None

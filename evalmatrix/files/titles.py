@@ -253,11 +253,8 @@ def leaves(data: Record, depth: int = _DEEPEST) -> Iterator[tuple[str, Any]]:
 
 def _with_nested_messages(record: Record) -> Record:
     """A record with no conversation of its own may hold one list of messages under any key."""
-    keys = tuple(record)
-    if _among(keys, (*INPUT_KEYS[:8], *OUTPUT_KEYS, *_OUTPUT_TITLES)) or is_message(record):
-        return record
     paths = [path for path, value in leaves(record) if isinstance(value, list) and any(map(_speaks, value))]
-    if not paths:
+    if not paths or _among(tuple(record), (*INPUT_KEYS[:8], *OUTPUT_KEYS, *_OUTPUT_TITLES)) or is_message(record):
         return record
     messages, rest = split_at(record, _only(paths, "messages"))
     beside, others = split_at(rest, paths[0].rpartition(".")[0]) if "." in paths[0] else ({}, rest)
