@@ -146,7 +146,7 @@ def measure(shape, seeds, play):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=60)
-    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--first-seed", type=int, default=2000, help="the search was tuned on lower ones")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=SHAPES)
     parser.add_argument("--product", action="store_true", help="not for `habit`, which needs a model as the user")
     options = parser.parse_args()

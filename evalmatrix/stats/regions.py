@@ -17,8 +17,8 @@ from evalmatrix.stats.intervals import Array
 STEPS, BINS = 1000, 20  # a point's place on a range is one of the steps, and a region ends at the edge of a bin
 _CHAINS, _SWEEPS = 32, 6
 _LOST = 8.0  # a chain whose log probability is this far below the best starts again from a better one
-_INSIDE, _OUTSIDE = (2.0, 1.0), (0.5, 3.0)  # Beta priors of the two failure rates
-_EXPECTED_CONDITIONS = 1.5
+_INSIDE, _OUTSIDE = (5.0, 1.5), (0.5, 3.0)  # Beta priors of the two failure rates
+_EXPECTED_CONDITIONS = 2.2
 
 
 @dataclass(frozen=True)
@@ -88,6 +88,7 @@ class Fit:
 
     region: Array
     evidence: float  # the log of its odds against one rate everywhere
+    prior: float  # the log of its chance before any outcome
     inside: float  # failure rates, which the search's choice of points has biased
     outside: float
     sample: Array
@@ -108,7 +109,17 @@ def fit_region(space: Space, points: Array, failed: Array, rng: Generator) -> Fi
     held = space.holds(region, points)
     inside, outside = ((failed[side].sum() + 0.5) / (side.sum() + 1) for side in (held, ~held))
     evidence = chains.scores[best] - _marginal(_OUTSIDE, failed.sum(), len(failed))
-    return Fit(region, float(evidence), float(inside), float(outside), sample)
+    return Fit(region, float(evidence), float(chains.priors[best].sum()), float(inside), float(outside), sample)
+
+
+def score_of(space: Space, fits: Sequence[Fit], points: Array, failed: Array) -> float:
+    """The log probability of the outcomes with these regions, for comparing one explanation with another."""
+    rest, score = np.ones(len(points), bool), 0.0
+    for fit in fits:
+        held = rest & space.holds(fit.region, points)
+        score += fit.prior + _marginal(_INSIDE, failed[held].sum(), held.sum())
+        rest &= ~held
+    return score + _marginal(_OUTSIDE, failed[rest].sum(), rest.sum())
 
 
 def _marginal(prior: tuple[float, float], failures: int, count: int) -> float:
@@ -128,7 +139,7 @@ class _Chains:
         self._free, self._narrowed = np.log(1 - share), np.log(share)
         self.regions = self._around(self._bins[rng.choice(np.flatnonzero(failed), _CHAINS)])
         self._misses = (~self.regions[:, self._bins]).sum(axis=2)  # on how many axes each point is outside
-        self._priors = np.zeros((_CHAINS, len(space.axes)))
+        self.priors = np.zeros((_CHAINS, len(space.axes)))
         self.scores = np.zeros(_CHAINS)
 
     def _around(self, seeds: Array) -> Array:
@@ -146,7 +157,7 @@ class _Chains:
     def restart_lost(self) -> None:
         lost = self.scores < self.scores.max() - _LOST
         sources = self._rng.choice(np.flatnonzero(~lost), lost.sum())
-        for state in (self.regions, self._misses, self._priors, self.scores):
+        for state in (self.regions, self._misses, self.priors, self.scores):
             state[lost] = state[sources]
 
     def _step(self, index: int, greedy: bool) -> None:
@@ -165,9 +176,9 @@ class _Chains:
         picked = scores.argmax(axis=1) if greedy else choose(self._rng, np.exp(scores - scores.max(axis=1)[:, None]))
         self.regions[:, span] = _RANGES[picked] if self._space.ordered[index] else _subset(current, picked)
         self._misses += ~self.regions[:, own_bins]
-        self._priors[:, index] = 0
-        self.scores = scores[chains, picked] + self._priors.sum(axis=1)
-        self._priors[:, index] = priors[chains, picked]
+        self.priors[:, index] = 0
+        self.scores = scores[chains, picked] + self.priors.sum(axis=1)
+        self.priors[:, index] = priors[chains, picked]
 
     def _subsets(self, tallies: Array, current: Array) -> tuple[Array, Array]:
         """The counts and priors of all values, the current ones, each one alone, and the current with one changed."""

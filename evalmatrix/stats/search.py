@@ -11,16 +11,16 @@ from numpy.random import Generator
 from scipy.special import bdtr, bdtrc, entr, gammaln, logsumexp
 
 from evalmatrix.stats.intervals import ALPHA, Array
-from evalmatrix.stats.regions import BINS, STEPS, Fit, Space, fit_region
+from evalmatrix.stats.regions import BINS, STEPS, Fit, Space, fit_region, score_of
 
 SEVERE, OUTER = 0.8, 0.3  # what is ruled out: a failure rate, where traits are in this outer share of their range
 EVERYWHERE = 0.25  # a region with no outside must be shown to fail more often than this
 _BATCHES, _SMALLEST_BATCH = 15, 10
 _FEWEST_TO_CONFIRM = 8
 _POOL = 24  # points that are drawn for each one that is chosen
-_WORTH_PROBING, _WORTH_CONFIRMING, _SETTLED = -4.0, 1.0, 4.0  # evidence
+_WORTH_PROBING, _WORTH_CONFIRMING, _SETTLED, _SHARP = -4.0, 1.0, 4.0, 20.0  # evidence
 _LEAST_GAP = 0.15  # between the rates inside and outside
-_MOST_KINDS, _MOST_REGIONS = 8, 3  # that are fitted in one batch, and for one kind of failure
+_MOST_KINDS, _MOST_REGIONS = 12, 3  # that are fitted in one batch, and for one kind of failure
 _INSIDE_SHARE, _OUTSIDE_SHARE, _CONFIRMING_SHARE = 0.08, 0.12, 0.45  # of the budget
 
 # For each kind of failure, each point's outcome: 1 if it failed that way, 0 if it did not, and NaN if that is unknown.
@@ -70,13 +70,28 @@ class Search:
         for kind in common[:_MOST_KINDS]:
             failed, known = failures[kind] == 1, ~np.isnan(failures[kind])
             found: list[Fit] = []
-            while len(found) < _MOST_REGIONS and all(fit.evidence > _SETTLED for fit in found):
+            if first := self._fit_beside([], failed, known, rng):
+                found = self._split(first, failed, known, rng)
+            while found and len(found) < _MOST_REGIONS and all(fit.evidence > _SETTLED for fit in found):
                 if not (fit := self._fit_beside(found, failed, known, rng)):
                     break
                 found.append(fit)
             if len(found) > 1 and found[1].evidence > _WORTH_CONFIRMING:  # its failures had blurred the first
                 found[0] = self._fit_beside(found[1:2], failed, known, rng) or found[0]
             yield from ((kind, fit) for fit in found)
+
+    def _split(self, fit: Fit, failed: Array, known: Array, rng: Generator) -> list[Fit]:
+        """The region, or two that explain more: one that spans two weaknesses also holds many passes."""
+        if fit.evidence <= _WORTH_PROBING or fit.inside > 0.75:
+            return [fit]
+        held = known & self._within([fit], self.points)
+        core = self._fit_beside([], failed, held, rng)
+        second = core and self._fit_beside([core], failed, known, rng)
+        first = second and self._fit_beside([second], failed, known, rng)
+        if not (first and second):
+            return [fit]
+        options = [[fit], [first, second]]
+        return max(options, key=lambda fits: score_of(self.space, fits, self.points[known], failed[known]))
 
     def _fit_beside(self, others: list[Fit], failed: Array, known: Array, rng: Generator) -> Fit | None:
         rest = known & ~self._within(others, self.points)
@@ -104,7 +119,7 @@ class Search:
         return bool(np.prod([(region & other)[span].sum() / region[span].sum() for span in self.space.spans]) > 0.7)
 
     def _searching(self, fits: list[tuple[str, Fit]], failures: Failures, count: int, rng: Generator) -> Array:
-        """Up to 30% tries new failures again, about half probes the suspected regions, and the rest scouts."""
+        """Up to 30% tries new failures again, up to 60% probes the suspected regions, and the rest scouts."""
         settled = [(kind, fit) for kind, fit in fits if fit.evidence > _SETTLED]
         unexplained = np.zeros(len(self.points), bool)
         for kind, outcomes in failures.items():
@@ -112,11 +127,19 @@ class Search:
         recent = self.points[-self._size :][unexplained[-self._size :]]
         parts = [self._near(np.tile(rng.permutation(recent), (2, 1))[: int(0.3 * count)], rng)]
         if probed := [fit for _, fit in fits if fit.evidence > _WORTH_PROBING and fit.inside > fit.outside]:
-            share = 0.55 if any(fit.evidence > _WORTH_CONFIRMING for fit in probed) else 0.25
-            turns = np.bincount(rng.integers(len(probed), size=int(share * count)), minlength=len(probed))
+            shares = np.array([self._share_of(fit) for fit in probed])
+            turns = rng.multinomial(int(min(shares.sum(), 0.6) * count), shares / shares.sum())
             parts += [self._probes(fit, turn, rng) for fit, turn in zip(probed, turns, strict=True) if turn]
         scouts = self._scouts([fit for _, fit in settled], count - sum(map(len, parts)), rng)
         return np.vstack([*parts, scouts])
+
+    def _share_of(self, fit: Fit) -> float:
+        """Of a batch. Once the sampled regions agree, there is more to gain from looking elsewhere."""
+        if fit.evidence <= _WORTH_CONFIRMING:
+            return 0.2
+        narrowed = np.array([~fit.sample[:, span].all(axis=1) for span in self.space.spans]).mean(axis=1)
+        doubt = np.minimum(narrowed, 1 - narrowed).sum()  # about which axes matter
+        return 0.2 if fit.evidence > _SHARP and doubt < 0.5 else 0.5
 
     def _near(self, points: Array, rng: Generator) -> Array:
         """The same cells and choices, with each range moved a little."""
@@ -131,7 +154,10 @@ class Search:
         pool = self.space.draw(rng, regions)
         held = self.space.holds(fit.sample, pool).mean(axis=0)
         worth = (entr(held) + entr(1 - held) + 0.1 * held).reshape(count, _POOL)
-        return np.asarray(pool.reshape(count, _POOL, -1)[np.arange(count), worth.argmax(axis=1)])
+        probes = np.asarray(pool.reshape(count, _POOL, -1)[np.arange(count), worth.argmax(axis=1)])
+        # Those lie at the edges. Evenly drawn ones show a condition that every sampled region lacks.
+        probes[1::3] = self.space.draw(rng, fit.region, count)[1::3]
+        return probes
 
     def _scouts(self, settled: list[Fit], count: int, rng: Generator) -> Array:
         """Points that bring together pairs of zones that have seldom met, in their scenario or in any."""
