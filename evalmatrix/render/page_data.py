@@ -43,7 +43,11 @@ def run_data(report: Report) -> dict[str, Any]:
         "baseline": comparison and comparison.base.run_id,
         "stores": {results.run_id: shlex.quote(shown_path(results.store)) for results in runs},
         "transcripts": report.transcripts,
-        "groups": [*(f.criterion_id for f in summary.failures), *(group.cause for group in summary.no_verdict)],
+        "groups": [
+            *(failure.criterion_id for failure in summary.failures),
+            *(group.cause for group in summary.no_verdict),
+            *(cause.name for cause in report.causes[0]),
+        ],
         "cells": rows or None,
     }
 
@@ -56,6 +60,9 @@ def cases_data(report: Report) -> dict[str, Any]:
         for cell in failure.cells
     }
     causes = {group.cause: report.group_number(group) for group in report.summary.no_verdict}
+    triaged: dict[str, int] = {}
+    for cause in report.causes[0]:
+        triaged |= dict.fromkeys(cause.cases, report.cause_number(cause))
     columns = ["case_id", "verdict", "rules_broken", "goal_achieved", "fault", "terminated_by"]
     results = {row["case_id"]: row for row in rows_of(report.results.outcomes[columns])}
     missing: dict[str, Any] = dict.fromkeys(columns) | {"verdict": "missing", "rules_broken": []}
@@ -71,6 +78,8 @@ def cases_data(report: Report) -> dict[str, Any]:
         groups = sorted(broke[cell[1], id_] for id_ in ids if (cell[1], id_) in broke)
         if state in ("unknown", "missing"):
             groups.append(causes[cause_of(state, result["fault"], timed_out=result["terminated_by"] == "timeout")])
+        if case_id in triaged:
+            groups.append(triaged[case_id])
         numbers = [names.setdefault(name, len(names)) for name in cell]
         rows.append([case_id, state, *numbers, variation, attempt, groups, notes.get(case_id, [])])
     return {"names": list(names), "short": list(map(shown_name, names)), "rows": rows}

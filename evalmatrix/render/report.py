@@ -13,6 +13,7 @@ from evalmatrix.results.comparison import ComparisonData, compare
 from evalmatrix.results.gate import Gate
 from evalmatrix.results.snapshot import Snapshot
 from evalmatrix.results.summary import BrokenCriterion, NoVerdict, State, Summary
+from evalmatrix.results.triage import Cause, stored_causes
 
 if TYPE_CHECKING:
     from evalmatrix.render.analysis import Analysis
@@ -57,6 +58,15 @@ class Report:
     def _numbers(self) -> dict[object, int]:
         keys = [*(failure.key for failure in self.summary.failures), *(g.cause for g in self.summary.no_verdict)]
         return {key: number for number, key in enumerate(keys)}
+
+    @cached_property
+    def causes(self) -> tuple[list[Cause], str | None]:
+        """Those of the latest `triage`, and its model. Their words can repeat what was said."""
+        return stored_causes(self.results) if self.transcripts else ([], None)
+
+    def cause_number(self, cause: Cause) -> int:
+        """Its number in the page's links, which follows those of the groups."""
+        return len(self._numbers) + self.causes[0].index(cause)
 
     @cached_property
     def between_agents(self) -> list[ComparisonData]:

@@ -16,6 +16,7 @@ const change = (changes) => location.replace(link({ ...route(), view: "list", ba
 const queryOf = (view) => (view.q ?? "").trim().replace(/^["“]([^"]+)["”]$/, "$1").replace(/(…|\.{3})$/, "").trim();
 
 const overview = { scroll: 0, focus: null }; // as it was left
+let shownAddress; // of the conversation on screen
 let latest; // the newest call of `show`, which overtakes those still waiting
 
 async function show() {
@@ -32,7 +33,7 @@ async function show() {
     (browsing ? $("detail") : overview.focus)?.focus({ preventScroll: true });
     scrollTo(0, browsing ? 0 : overview.scroll);
   }
-  if (!browsing) return;
+  if (!browsing) return (shownAddress = null);
   try {
     await browse(view, () => call !== latest);
   } catch (error) {
@@ -52,9 +53,10 @@ async function browse(view, overtaken) {
   if (key !== list.key) applyFilters(view, cases, hits || cases);
   list.key = key;
   const item = (list.current = view.case ? cases.find(({ id }) => id === view.case) : list.items[0]);
+  const place = `${location.hash} ${item?.id}`;
   const inList = $("list").contains(document.activeElement);
   drawList();
-  revealRow();
+  if (shownAddress !== place) revealRow();
   if (inList) $("list").querySelector("[aria-current]")?.focus({ preventScroll: true });
 
   const [record, base] = await Promise.all([
@@ -64,11 +66,14 @@ async function browse(view, overtaken) {
   if (overtaken()) return;
   const own = record ? transcriptView(record, query) : absentView(item, view);
   const earlier = () => (base ? transcriptView(base, query) : [leftOutView(), commandView(view.base, index.baseline)]);
+  const isRedraw = shownAddress === place; // which keeps the reader's place
+  const scrolled = $("detail").scrollTop;
+  shownAddress = place;
   fill($("detail"), view.base ? sideBySide(["Baseline", earlier()], ["This run", own]) : own);
-  $("detail").scrollTop = 0;
+  $("detail").scrollTop = isRedraw ? scrolled : 0;
   // On a narrow screen the whole page scrolls, which must not take the filters from under the fingers.
   const filtering = $("filters").contains(document.activeElement) && getComputedStyle($("detail")).overflowY === "visible";
-  if (!filtering) revealEvidence($("detail"));
+  if (!filtering && !isRedraw) revealEvidence($("detail"));
 }
 
 const transcriptView = (record, query) => [
