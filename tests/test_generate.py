@@ -190,3 +190,25 @@ def test_mistakes_are_refused_before_any_call(server, options, message):
     with pytest.raises(em.InputError, match=message):
         em.generate(**{"documents": "policy.txt", "model": server.model} | options)
     assert not server.requests
+
+
+def test_a_log_is_shown_without_personal_details_and_none_gets_through(server):
+    said = "My name is Zofia Kowal, zofia.k@mail.example, +1 (415) 555-0134, card 4111 1111 1111 1234. Gate broke."
+    chats = [[{"role": "user", "content": said}, {"role": "assistant", "content": "Sorry, Zofia."}]] * 31
+    Path("chats.jsonl").write_text("\n".join(json.dumps({"id": n, "messages": m}) for n, m in enumerate(chats)))
+    Path("orders.csv").write_text("order,email,phone,card\nA1,zofia.k@mail.example,4155550134,4111111111111234")
+    real = ["Zofia.K@mail.example", "415.555.0134", "4111-1111-1111-1234", "Kowal"]
+    server.other = lambda request: {
+        "scenarios": [*(scenario("gate", context=f"You are {detail}") for detail in real), scenario("gate")],
+        "personas": [*(persona("caller", 1, background=f"Is {detail}") for detail in real), persona("caller", 1)],
+    }
+    personas = em.generate(documents="chats.jsonl", n=1, personas=True, model=server.model)
+    (request,) = server.requests
+    assert request.text.count("Gate broke") == 30
+    assert not [part for part in ("ofia", "Kowal", "415", "0134", "1234") if part in request.text]
+    scenarios = em.generate(documents=["chats.jsonl", "orders.csv"], n=1, model=server.model)
+    assert (personas.personas[0].background, scenarios.scenarios[0].context) == ("Has a caller", "")
+    assert [("personal detail" in reason) for reason in personas.dropped + scenarios.dropped] == [True] * 8
+    Path("torn.jsonl").write_text(Path("chats.jsonl").read_text()[:-9])
+    with pytest.raises(em.InputError, match="torn"):
+        em.generate(documents="torn.jsonl", model=server.model)

@@ -42,7 +42,7 @@ def generate(
     n: Annotated[int, Option("--n", "-n", help="How many, the control included.")] = 5,
     personas: Annotated[bool, Option("--personas", help="Write personas in place of scenarios.")] = False,
     focus: Annotated[str | None, Option(help="What they should be about.")] = None,
-    documents: Annotated[list[Path] | None, Option("--from", help="A policy, a prompt or data. Repeatable.")] = None,
+    documents: Annotated[list[Path] | None, Option("--from", help="A policy, prompt, data or log. Repeatable.")] = None,
     agent: Annotated[str | None, Option(help="The agent to read, as module:attribute.")] = None,
     model: _Author = None,
     base_url: _BaseUrl = None,

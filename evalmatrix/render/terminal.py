@@ -1,7 +1,9 @@
 """A run's summary and a single conversation, as the terminal shows them."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import groupby
+from statistics import fmean
 from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
@@ -14,6 +16,7 @@ from evalmatrix.render.corrections import corrections, override_lines
 from evalmatrix.render.grid import grid_of, has_grid, is_swept, rules_text, scenario_table
 from evalmatrix.render.transcript import transcript_lines
 from evalmatrix.render.wording import cost_sentence
+from evalmatrix.results.formatting import some
 from evalmatrix.results.summary import Counts, Summary, case_name
 from evalmatrix.text import counted, natural, shorten
 
@@ -41,7 +44,7 @@ def print_summary(console: Console, results: "Snapshot") -> None:
         lines = [*corrections(results), "", *found, *lines]
     elif summary.total.missing < summary.total.cases:  # or else the tables would only bury the cause
         head = [*_headline(summary), *corrections(results)]
-        lines = ["", *_rules(summary, width), *_failures(summary, width), *lines, _pointers(summary)]
+        lines = ["", *_rules(summary, width), *_failures(summary, width), *_scores(results), *lines, _pointers(summary)]
         _print_lines(console, head)
         taken = sum(cell_len(line) // (width + 1) + 1 for line in (*head, *lines))
         _print_tables(console, summary, width, height - taken - _OTHER_LINES)
@@ -99,6 +102,20 @@ def _failures(summary: Summary, width: int) -> Iterator[str]:
     for case in summary.failed_examples:
         line = f"{case.case_id[:8]} {case_name(case.agent, case.persona, case.scenario)}: {case.reason}"
         yield f"  {shorten(line, width - 2)}"
+
+
+def _scores(results: "Snapshot") -> Iterator[str]:
+    given: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
+    scored = results.outcomes.dropna(subset="scores")
+    for agent, scores in zip(scored["agent"].tolist(), scored["scores"].tolist(), strict=True):
+        for name, value in scores.items():
+            given[name, agent] += [] if value is None else [value]
+    means = [
+        name + f" ({agent})" * results.summary.several_agents + (f" {fmean(values):.3g}" if values else " not given")
+        for (name, agent), values in sorted(given.items())
+    ]
+    if means:
+        yield f"mean scores: {some(means, 6)}. `evalmatrix analyze` has their intervals"
 
 
 def _pointers(summary: Summary) -> str:
