@@ -236,7 +236,7 @@ def test_harden(cli, model, unchanged):
 
 
 @pytest.mark.slow
-def test_calibrate(answer, model, unchanged):
+def test_calibrate(answer, model):
     assert_holds(answer("calibrate", IDS["judged"])["counts"], OLD["calibration"]["counts"])
 
 

@@ -183,9 +183,10 @@ def test_few_open_files_lose_no_case_and_the_limit_is_given_back():
         process.communicate(timeout=60)
         assert process.returncode == 0
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard))
+    few = len(os.listdir("/dev/fd")) + 240  # other tests' servers and agents keep files open
+    resource.setrlimit(resource.RLIMIT_NOFILE, (few, hard))
     try:
         assert verdicts(em.run(".")) == {"pass": 200}
-        assert resource.getrlimit(resource.RLIMIT_NOFILE) == (256, hard)
+        assert resource.getrlimit(resource.RLIMIT_NOFILE) == (few, hard)
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
