@@ -1,6 +1,9 @@
 """Overrides, run labels and the corrected rate, wherever they show."""
 
 import json
+import re
+from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from support import must, must_not, saying
@@ -78,6 +81,40 @@ def test_an_override_counts_by_the_verdict_rules_and_erases_nothing(cli):
 
 
 @pytest.mark.slow
+def test_an_override_is_marked_wherever_it_shows(cli):
+    _, results = reviewed()
+    silent, sentence = cases(results)["silent"], "overrode findings in 4 cases, which changed 4 verdicts"
+    assert sentence in cli("show").stdout
+    assert f"greets was broken, now met: {NOTE}" in cli("show", silent).stdout
+    assert f"goal was met, now broken: {NOTE}" in cli("show", cases(results)["goal"]).stdout
+    files = {path.name: path.read_text() for path in em.write_reports(results, "out")}
+    assert [name for name, text in files.items() if sentence not in text or "It quoted the user" not in text] == []
+    passed = ElementTree.fromstring(files["junit.xml"]).find(".//testsuite[@name='experiment.silent']/testcase")
+    assert NOTE in passed.findtext("system-out")
+    listed = {each["id"]: each for run in json.loads(files["report.json"])["runs"] for each in run["conversations"]}
+    assert (listed[silent]["overridden_from"], listed[silent]["criteria"][1]["override_note"]) == ("fail", NOTE)
+
+    # A note can quote the conversation, so it goes with the transcripts.
+    em.write_reports(results, "bare", transcripts=False)
+    assert cli("export", "--out", "bare", "--no-transcripts").returncode == 0
+    assert [path.name for path in Path("bare").iterdir() if "It quoted" in path.read_text()] == []
+    assert "overridden_from" in Path("bare/criteria.csv").read_text()
+
+
+@pytest.mark.slow
+def test_severity_and_scores_keep_their_rules():
+    criteria = [GREETS | {"severity": "critical"}, RUDE | {"severity": "minor"}]
+    scores = [{"name": "length", "python": lambda messages: 1, "min": 2}]
+    scenarios = [{"name": "only", "script": ["Hm"]}]
+    results = em.run(em.Experiment(agent=echo, scenarios=scenarios, criteria=criteria, scores=scores, min_pass_rate=0))
+    case, steps = cases(results)["only"], []
+    for criterion, status in [("rude", "broken"), ("greets", "met"), ("length", "met")]:
+        results = em.override(results, case, criterion, status=status, note="So it is")
+        steps.append((verdicts(results)["only"], results.gate().passed))
+    assert steps == [("fail", False), ("fail", True), ("pass", True)]
+
+
+@pytest.mark.slow
 def test_overrides_go_along_with_their_conversations():
     _, results = reviewed()
     em.merge(results.store, store="merged.duckdb")
@@ -88,6 +125,13 @@ def test_overrides_go_along_with_their_conversations():
         assert verdicts(later) == expected
         assert later.outcomes["overridden_from"].notna().sum() == 3
     assert list(em.load(run="all").runs["label"].fillna("")) == ["before the fix", ""]
+
+    # A criterion that has been edited since is decided afresh, and its override goes.
+    edited = experiment()
+    edited.scenarios[2].criteria[0] = em.Criterion(**RUDE | {"description": "Is very rude"})
+    fine = em.run(edited, reuse=results.run_id).conversation(cases(results)["fine"])
+    assert (fine.verdict, fine.reused, fine.overridden_from) == ("pass", "rejudged", None)
+    assert em.audit(results, [RUDE], label="again").runs["label"][0] == "again"
 
 
 @pytest.mark.slow
@@ -110,11 +154,13 @@ def test_the_command_moves_the_gate_and_refuses_what_it_cannot_do(cli):
 
 
 @pytest.mark.slow
-def test_overriding_what_was_labelled_wrong_does_not_flatter_the_judge(server):
+def test_overriding_what_was_labelled_wrong_does_not_flatter_the_judge(server, cli):
     scenario = {"name": "only", "script": ["Hi"], "criteria": [must_not("rude", "idiot"), must("hi", "You")]}
     results = em.run(em.Experiment(agent=saying("You IDIOT"), scenarios=[scenario], judge=server.model, repeat=4))
     em.label(results, lambda *_: [True, True], sample=2)
     before = em.load().analyze().corrected_pass_rate
+    shown = [cli("show").stdout, *(path.read_text() for path in em.write_reports(em.load(), "out"))]
+    assert [re.search("corrected for the judge.{1,6}s errors: 0%", text) is not None for text in shown] == [True] * 5
     for case in set(em.load().annotations["case_id"]):
         results = em.override(results, case, "rude", status="broken", note="Shouted")
     assert (results.analyze().pass_rate.estimate, before["estimate"]) == (0.5, 0)

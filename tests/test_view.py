@@ -161,7 +161,7 @@ def test_runs_over_time_and_side_by_side(served, page):
 
 
 def test_a_reviewer_searches_disagrees_and_labels_blind(served, page):
-    run = served.runs["both"]
+    run = em.run(shop(served.judge, agents={"polite": polite, "rude/2": rude}), store=served.store)
     page.goto(f"{served.address}run?run={run.run_id}#view=list")
     for query, count in [('LOOK_UP {"order":7}', 4), (MARKUP, 6), ("hello,idiot", 4), ("a/b (", 0), ("", 8)]:
         page.fill("#search", query)
@@ -194,6 +194,8 @@ def test_a_reviewer_searches_disagrees_and_labels_blind(served, page):
     expect(page.locator("#verdict")).to_contain_text("Of 8 labelled, 2 passed wrongly")
     page.click("#to-runs")
     expect(page.locator("#runs tr", has_text=run.run_id)).to_contain_text("corrected by labels")
+    page.goto(f"{served.address}compare?base={run.run_id}/polite&new={run.run_id}/rude/2")
+    expect(page.locator("#pairs .row", has_text="Overridden")).to_have_count(1)
 
 
 def test_a_run_in_progress_fills_in(served, page):

@@ -79,6 +79,9 @@ def _overridden(run: Run, stored: Conversation, criterion: str, status: Status, 
     new.goal_overridden_from, new.goal_override_note = results[GOAL].overridden_from, results[GOAL].override_note
     if not keeps_fault and new.ending not in NORMAL_ENDINGS:
         new.fault = None  # it was the early stop that left the rest open
+        if new.verdict == "unknown":
+            advice = ": `run --resume` plays it again" if run.kind == "run" else ""
+            new.reason = f"it was stopped at a violation that a reviewer has cleared{advice}"
     if stored.reason.endswith(REPLAYED) and not new.reason.endswith(REPLAYED):
         new.reason += f"; {REPLAYED}"
     return new

@@ -19,7 +19,9 @@ class Side:
 
     def __post_init__(self) -> None:
         tables = RunTables(self.results)
-        self.cases = tables.cases[tables.cases["agent"] == self.agent]
+        cases, outcomes = tables.cases[tables.cases["agent"] == self.agent], self.results.outcomes
+        overridden = outcomes["case_id"][outcomes["overridden_from"].notna()]
+        self.cases = cases.assign(overridden=cases["case_id"].isin(overridden))
         self.cells = tables.cells[tables.cells["agent"] == self.agent]
 
 
@@ -40,7 +42,7 @@ def _change(old: float | None, now: float | None) -> float | None:
 
 def paired_cases(base: Side, new: Side, scenario: str | None) -> pd.DataFrame:
     """Those that began to fail come first, then the others whose verdicts differ, then those that did not pass."""
-    columns = [*_SAME_CASE, "case_id", "verdict"]
+    columns = [*_SAME_CASE, "case_id", "verdict", "overridden"]
     pairs = base.cases[columns].merge(new.cases[columns], on=_SAME_CASE, suffixes=("_base", "_new"))
     pairs = pairs if scenario is None else pairs[pairs["scenario"] == scenario]
     pairs = pairs.fillna({"verdict_base": "missing", "verdict_new": "missing"})

@@ -48,11 +48,15 @@ def serve(store: Path, port: int, ready: Callable[[str], None]) -> None:
 
 
 def _app(site: Site, key: str, worker: ThreadPoolExecutor) -> web.Application:
+    prepared: list[object] = []
+
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         refusal = _refusal(request, key)
         response = web.Response(status=403, text=refusal) if refusal else await handler(request)
         response.headers.update(_HEADERS)
+        if not refusal and not prepared:  # while the first page is being read
+            prepared.append(worker.submit(site.prepare_latest))
         return response
 
     def page(make: Callable[..., str]) -> Handler:

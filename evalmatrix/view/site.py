@@ -41,6 +41,10 @@ class Site:
             signs=SIGNS, sole_agent=SOLE_AGENT, interval=interval_text, corrections=corrections
         )
 
+    def prepare_latest(self) -> object:
+        """Works out what the latest run's page needs, which for a large run is most of the time that it takes."""
+        return self._runs.load("latest").report
+
     def runs_page(self) -> str:
         version = self._runs.version()
         runs, trends = history.history(self._runs.store)
