@@ -104,7 +104,7 @@ def test_an_override_is_marked_wherever_it_shows(cli):
 @pytest.mark.slow
 def test_severity_and_scores_keep_their_rules():
     criteria = [GREETS | {"severity": "critical"}, RUDE | {"severity": "minor"}]
-    scores = [{"name": "length", "python": lambda messages: 1, "min": 2}]
+    scores = {"length": {"python": lambda messages: 1, "min": 2}}
     scenarios = [{"name": "only", "script": ["Hm"]}]
     results = em.run(em.Experiment(agent=echo, scenarios=scenarios, criteria=criteria, scores=scores, min_pass_rate=0))
     case, steps = cases(results)["only"], []
