@@ -9,6 +9,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 import duckdb
@@ -19,6 +20,7 @@ from support import calling, must_not
 from test_report_page import PATIENCE_MS, browser  # noqa: F401
 
 import evalmatrix as em
+from evalmatrix.store.journal import Journal
 
 pytestmark = pytest.mark.slow
 
@@ -230,3 +232,15 @@ def test_a_run_in_progress_fills_in(served, page):
     expect(page.locator(".conversation[data-read]")).to_be_visible()
     page.get_by_role("button", name="Override", exact=True).click()  # with the note that was typed before
     expect(page.locator("#detail .title")).to_contain_text("Failed")
+
+
+def test_an_exploration_has_no_rate(served, cli):
+    results = em.run(shop(served.judge, agent=rude), store=served.store, label="a search")
+    with Journal(served.store, results.run_id) as journal:
+        journal.write(replace(results.run, kind="explore"))
+    assert em.load(served.store).runs["pass_rate"].isna().all()
+    assert json.loads(cli("runs", "--json", "--store", served.store).stdout)[0]["pass_rate"] is None
+    listed = served.ask("")[1]
+    (row,) = (part for part in listed.split("<tr>") if "shop: a search</b>" in part)
+    assert ("%" in row, listed.count(results.run_id)) == (False, 2)  # its link and its id: no chart, and no side
+    assert "no pass rate" in served.ask(f"compare?base={served.runs['bad'].run_id}/agent&new=latest/agent")[1]
