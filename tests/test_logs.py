@@ -155,6 +155,13 @@ def test_the_judge_sees_the_shared_ground_truth_and_each_records_own(server):
     assert counts[1:] == [[1, 1, 1, 1, 0, 0], [0, 0, 0, 0, 1, 1]]
 
 
+def test_new_ground_truth_for_a_stored_run_leaves_each_scenario_its_own(server):
+    scenario = {"name": "late", "script": ["When?"], "ground_truth": "A1 is late", "criteria": [PROMISE]}
+    run = em.run(em.Experiment(name="x", agent=lambda messages: "Soon", ground_truth="Mondays", scenarios=[scenario]))
+    em.audit(run, [must_not("rude", "idiot")], judge=server.model, ground_truth=save("p.md", "Tuesdays"))
+    assert [str(server.requests).count(text) for text in ("A1 is late", "Tuesdays", "Mondays")] == [1, 1, 0]
+
+
 def test_filters_and_a_seeded_sample_choose_conversations():
     save("a.jsonl", numbered(40, lang=lambda n: "de" if n % 2 else "en", tags=lambda n: ["vip"] * (n < 10)))
 

@@ -40,7 +40,8 @@ def narrowed(stored: Conversation, experiment: ExperimentSpec, repeat: int) -> E
 def fork_of(stored: Conversation, turn: int | None, *, resend: bool) -> Fork:
     """Without a turn: at the first violation, or at the start if the failure has no turn."""
     said = _user_messages(stored)
-    violation = min((r.turn for r in stored.criteria if r.status == "broken" and r.turn is not None), default=None)
+    breaches = (r for r in stored.criteria if r.status == "broken" and r.severity != "minor")
+    violation = min((r.turn for r in breaches if r.turn is not None), default=None)
     turn = max(violation or 1, 1) if turn is None else turn
     if not 1 <= turn <= len(said):
         raise InputError(f"there is no turn {turn}: the conversation has {counted(len(said), 'turn')}, counted from 1")
@@ -90,15 +91,16 @@ def regression_of(stored: Conversation, experiment: ExperimentSpec) -> Scenario:
         by_stored_id = {
             redactor.criterion_id(c.id, c.description): c for c in (*scenario.criteria, *experiment.criteria)
         }
-        if gone := set(stored.rules_broken) - by_stored_id.keys():
+        scores = {name: s for name, s in experiment.complete(scenario).scores.items() if name in stored.rules_broken}
+        if gone := set(stored.rules_broken) - by_stored_id.keys() - scores.keys():
             raise InputError(f"the experiment no longer has the criterion {min(gone)!r}, which the conversation broke")
-        broken = [by_stored_id[id_] for id_ in stored.rules_broken]
+        broken = [by_stored_id[id_] for id_ in stored.rules_broken if id_ not in scores]
         # An agent that no longer does wrong may ask a question that the script never answers.
         kept = [c for c in scenario.criteria if c.type == "must_not_happen" or c in broken]
         # Without them, the scenario would pass in any experiment that does not share these rules.
         kept += [criterion for criterion in experiment.criteria if criterion in broken]
-        changes |= {"criteria": kept, "min_pass_rate": None}
-        if stored.rules_broken:
+        changes |= {"criteria": kept, "scores": scores, "min_pass_rate": None}
+        if stored.criteria_met is False:
             changes |= {"goal": None, "goal_check": None, "control": False}
     return Scenario(**dict(scenario) | changes)
 

@@ -296,6 +296,8 @@ def _from_run(
 
     if standards:
         truth = standards.ground_truth or resolved.get("ground_truth")
+        if truth and not all((scenario.ground_truth or "").startswith(truth) for scenario in scenarios.values()):
+            truth = None  # it is no longer shared
         written = [_written(each, scenarios[each["name"]], standards.shared, truth) for each in resolved["scenarios"]]
         resolved |= {
             "scenarios": written,

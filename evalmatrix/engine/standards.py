@@ -44,7 +44,10 @@ class Standards:
         end_states = [
             c for c in scenario.criteria if c.type == "must_hold" and c.check and c.check.python and c.id not in ids
         ]
-        update = {"criteria": self.shared + end_states, "ground_truth": self.ground_truth or scenario.ground_truth}
+        has_it = (scenario.ground_truth or "").startswith(self.ground_truth or "")  # and perhaps its own beside it
+        update: dict[str, Any] = {"criteria": self.shared + end_states} | (
+            {} if has_it else {"ground_truth": self.ground_truth}
+        )
         return scenario.model_copy(update=update | ({"scores": self.experiment.scores} if self.experiment else {}))
 
 
