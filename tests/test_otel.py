@@ -180,6 +180,7 @@ def test_workers_send_traceparent_and_the_driver_sends_the_spans(receiver, cli_p
     assert (sorted(receiver.parents), len(receiver.spans("case"))) == (sent_parents(receiver), 3)
 
 
+@pytest.mark.slow
 def test_no_trace_of_a_fast_run_is_dropped(receiver):
     em.run(experiment_of(agent=saying("Hi"), scenarios=[SCENARIO], repeat=500), otel=True)
     assert (len(receiver.spans("case")), len(receiver.spans())) == (500, 2500)

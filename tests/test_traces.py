@@ -211,6 +211,19 @@ def test_a_sessions_traces_are_joined_in_time_order():
     assert {c.scenario: outline(c) for c in audit(records[::-1])} == expected
 
 
+def test_traces_with_no_session_are_joined_by_their_history_if_no_other_has_it():
+    first, _, second = refunding()
+    third = chat("c", 20, [*ANSWERED, says("Paid."), user("Thanks")], says("Bye."))
+    greeting, more = chat("a", 1, [user("Hi")], says("Hello")), [user("Hi"), says("Hello"), user("Bye")]
+    spans = [third, first, second, greeting, greeting, chat("b", 5, more, says("Bye."))]
+    assert {c.scenario: outline(c) for c in audit([otlp(f"t{n}", item) for n, item in enumerate(spans)])} == {
+        "t1": f"{REFUNDED} | user: Thanks | Bye.",
+        "t3": "user: Hi | Hello",
+        "t4": "user: Hi | Hello",
+        "t5": "user: Hi | Hello | user: Bye | Bye.",
+    }
+
+
 def test_messages_in_log_records_join_their_span():
     bodies = [("user.message", {"content": "Hi"}), ("choice", {"index": 0, "message": {"content": "Hello"}})]
     listed = [
@@ -247,6 +260,7 @@ def test_a_trace_that_broke_off_does_not_pass():
         ([top(), span("a", 1, {"gen_ai.operation.name": "chat"}), tool("refund", 2)], "without their messages"),
         ([span("a", 1, {"gen_ai.operation.name": "chat", "gen_ai.input.messages": ASKED})], "without its output"),
         ([top("Hi", json.dumps([calls("refund")])[:70])], "not whole JSON"),
+        ([top("Hi", {"output": "Paid.", "steps": [{"tool": "refund", "tool_input": {"order": 7}}]})], "was not read"),
         ([span("a", 0, {}, parent="b"), span("b", 0, {}, parent="a")], "one another's parents"),
         ([span("top", 0, {"http.route": "/"})], "no message and no tool call"),
     ],
@@ -286,6 +300,7 @@ OBSERVATIONS = [
 TRACE = {"id": "t", "timestamp": "2025-06-01T10:00:00Z", "htmlPath": "/t", "input": "Money back", "output": "Paid."}
 
 
+@pytest.mark.slow
 def test_langfuses_downloads_and_exports_agree():
     as_text = [o | {"input": json.dumps(o["input"]), "output": json.dumps(o["output"])} for o in OBSERVATIONS]
     download = {"trace": TRACE | {"input": '"Money back"'}, "observations": as_text}
@@ -309,8 +324,9 @@ def test_times_cost_tags_and_metadata_are_kept():
 
 
 def test_a_trace_without_its_observations_cannot_pass(caplog):
-    (conversation,) = audit({"data": [TRACE | {"observations": ["o1", "o2"]}]}, "traces.json")
-    assert (outline(conversation), conversation.verdict) == ("user: Money back | Paid.", "unknown")
+    traces = [TRACE | {"observations": ["o1", "o2"]}, TRACE | {"id": "counted", "observationCount": 2}]
+    found = [(outline(c), c.verdict) for c in audit({"data": traces}, "traces.json")]
+    assert found == [("user: Money back | Paid.", "unknown")] * 2
     assert "lacks spans" in caplog.text
 
 
@@ -327,6 +343,7 @@ def stored(kind, **fields):
     return {"lc": 1, "type": "constructor", "id": ["langchain", "schema", "messages", kind], "kwargs": fields}
 
 
+@pytest.mark.slow
 def test_langsmiths_runs_flat_nested_and_in_threads():
     human = stored("HumanMessage", content="Money back")
     asks = stored("AIMessage", content="", tool_calls=[{"id": "c1", "name": "refund", "args": {"order": 7}}])

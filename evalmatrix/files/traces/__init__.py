@@ -1,21 +1,24 @@
 """The exports of tracing tools, as conversations.
 
 Each source is a module with `fits` and `spans`, which maps its records to the `Span` of `spans.py`. `rebuild.py` makes
-one history of a session's spans, and `content.py` has their inputs and outputs read as messages.
+one history of a session's spans: `content.py` has their inputs and outputs read as messages, `threads.py` tells which
+model calls are the agent's, and `turns.py` puts each turn together.
 """
 
 import logging
+import os
 import pickle
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import IO, Any
 
 from evalmatrix.errors import InputError
 from evalmatrix.files.limits import too_deep
 from evalmatrix.files.locations import Location
 from evalmatrix.files.traces import langfuse, langsmith, otel
-from evalmatrix.files.traces.content import as_chat, is_user
+from evalmatrix.files.traces.content import as_chat, fingerprint, is_user
 from evalmatrix.files.traces.rebuild import History
 from evalmatrix.files.traces.spans import Span, in_time_order
 from evalmatrix.text import counted, shorten
@@ -27,10 +30,26 @@ _SOURCES = (langsmith, langfuse, otel)
 
 @dataclass(slots=True)
 class _Trace:
+    id: str
     location: Location
     offsets: list[int] = field(default_factory=list)  # of its spans in the scratch file
     session: str | None = None
     session_start: float = float("inf")  # of the span that named it: a sub-agent may have a session of its own
+    record: int | None = None  # the offset of the conversation that it makes alone
+
+
+@dataclass(slots=True)
+class _Scratch:
+    file: IO[bytes]
+
+    def put(self, value: Any) -> int:
+        offset = self.file.seek(0, os.SEEK_END)
+        pickle.dump(value, self.file)
+        return offset
+
+    def get(self, offset: int) -> Any:
+        self.file.seek(offset)
+        return pickle.load(self.file)
 
 
 def is_trace(record: Any) -> bool:
@@ -38,44 +57,70 @@ def is_trace(record: Any) -> bool:
 
 
 def from_traces(rows: Iterable[tuple[Location, Any]]) -> Iterator[tuple[Location, dict[str, Any]]]:
-    """A record for each session, and for each trace that has none. Traces with no agent in them are passed over."""
+    """A record for each conversation. Traces with no agent in them are passed over."""
     # A session's spans may lie anywhere in the file, so they wait on disk and only one session is in memory.
-    with tempfile.TemporaryFile() as scratch:
-        traces: dict[str, _Trace] = {}
+    with tempfile.TemporaryFile() as file:
+        scratch, traces = _Scratch(file), dict[str, _Trace]()
         for location, span in _spans(rows):
-            trace = traces.setdefault(span.trace, _Trace(location))
-            trace.offsets.append(scratch.tell())
-            pickle.dump(span, scratch)
+            trace = traces.setdefault(span.trace, _Trace(span.trace, location))
+            trace.offsets.append(scratch.put(span))
             if span.session and (start := span.start or 0) < trace.session_start:
                 trace.session, trace.session_start = span.session, start
-        sessions: dict[tuple[bool, str], list[_Trace]] = {}
-        for name, trace in traces.items():
-            sessions.setdefault((bool(trace.session), trace.session or name), []).append(trace)
-
-        def load(offset: int) -> Any:
-            scratch.seek(offset)
-            return pickle.load(scratch)
-
         found = partial = 0
-        for (is_session, name), members in sessions.items():
-            location = members[0].location
-            try:
-                record = _conversation(name, [list(map(load, trace.offsets)) for trace in members])
-            except InputError as error:
-                raise InputError(f"{location}: {'session' if is_session else 'trace'} {name}: {error}") from None
-            except RecursionError:
-                raise too_deep(location) from None
+        for members in _conversations(list(traces.values()), scratch):
+            first = members[0]
+            is_built = first.record is not None and len(members) == 1
+            record = scratch.get(first.record or 0) if is_built else _rebuilt(members, scratch)[0]
             if record["messages"]:
                 found, partial = found + 1, partial + record.pop("is_partial")
-                yield location, record
+                yield first.location, record
     if traces and not found:
         raise InputError(f"{location.file}: its spans hold no message and no tool call. Was their content recorded?")
     if partial:
         log.warning(
-            "%s: %s cannot pass, since the file lacks spans that its traces list. Export the traces with all their "
+            "%s: %s cannot pass, since the file lacks spans that its traces had. Export the traces with all their "
             "observations or child runs.",
             *(location.file, counted(partial, "conversation")),
         )
+
+
+def _conversations(traces: list[_Trace], scratch: _Scratch) -> Iterator[list[_Trace]]:
+    """Each session's traces. One with no session goes on from the trace whose whole history it was given, provided
+    that no other trace has, or was given, the same history."""
+    sessions: defaultdict[str, list[_Trace]] = defaultdict(list)
+    ends: defaultdict[bytes, list[_Trace]] = defaultdict(list)
+    starts: defaultdict[bytes, list[_Trace]] = defaultdict(list)
+    for trace in traces:
+        if trace.session:
+            sessions[trace.session].append(trace)
+            continue
+        record, history = _rebuilt([trace], scratch)
+        trace.record = scratch.put(record)
+        if len(history.entries) > len(history.given):
+            ends[fingerprint(history.entries)].append(trace)
+            starts[fingerprint(history.given)].append(trace)
+    following = {ends[key][0].id: later[0] for key, later in starts.items() if len(later) == len(ends[key]) == 1}
+    joined = {trace.id for trace in following.values()}
+    for trace in traces:
+        if trace.session and sessions[trace.session][0] is trace:
+            yield sessions[trace.session]
+        elif not trace.session and trace.id not in joined:
+            chain = [trace]
+            while chain[-1].id in following:
+                chain.append(following[chain[-1].id])
+            yield chain
+
+
+def _rebuilt(traces: list[_Trace], scratch: _Scratch) -> tuple[dict[str, Any], History]:
+    first, history = traces[0], History()
+    try:
+        spans = [list(map(scratch.get, trace.offsets)) for trace in traces]
+        return _record(first.session or first.id, spans, history), history
+    except InputError as error:
+        name = f"session {first.session}" if first.session else f"trace {first.id}"
+        raise InputError(f"{first.location}: {name}: {error}") from None
+    except RecursionError:
+        raise too_deep(first.location) from None
 
 
 def _spans(rows: Iterable[tuple[Location, Any]]) -> Iterator[tuple[Location, Span]]:
@@ -100,17 +145,16 @@ def _spans(rows: Iterable[tuple[Location, Any]]) -> Iterator[tuple[Location, Spa
             raise too_deep(location) from None
 
 
-def _conversation(name: str, traces: list[list[Span]]) -> dict[str, Any]:
+def _record(name: str, traces: list[list[Span]], history: History) -> dict[str, Any]:
     trees = [_tree(spans) for spans in traces]
     by_first = {id(roots[0]): roots for roots in trees}
     roots = [by_first[id(first)] for first in in_time_order([roots[0] for roots in trees])]
-    history = History()
     for each in roots:
         history.add_trace(each)
     tops = [root for each in roots for root in each]
     spans = [span for root in tops for span in root.walk()]
     ids = {span.id for trace in traces for span in trace}
-    is_partial = any(not ids.issuperset(span.expected) and not _lists_messages(span) for span in spans)
+    is_partial = any(_lacks_spans(span, ids) for span in spans)
     system = [{"role": "system", "content": history.system}] if history.system and history.entries else []
     record = {
         "messages": system + as_chat(history.entries),
@@ -148,9 +192,10 @@ def _tree(written: list[Span]) -> list[Span]:
     return roots
 
 
-def _lists_messages(span: Span) -> bool:
-    """Such an output has the tool calls too, so the spans beneath it are not needed."""
-    return isinstance(span.output, dict) and "messages" in span.output
+def _lacks_spans(span: Span, ids: set[str]) -> bool:
+    if isinstance(span.output, dict) and "messages" in span.output:  # these have the tool calls too
+        return False
+    return not ids.issuperset(span.expected) or (span.has_children and not span.children)
 
 
 def _cost(span: Span) -> float:

@@ -1,5 +1,6 @@
 """What a span's input and output hold: words and tool calls, as `evalmatrix.messages` reads them."""
 
+import hashlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from evalmatrix.files.traces.spans import list_in, mapping_in
 from evalmatrix.messages import Chat, Message, Speaker, ToolCall, calls_with_results
 from evalmatrix.messages.dialects import is_message
 from evalmatrix.messages.responses import Response, read_response, transcript_of
-from evalmatrix.messages.values import filled, is_empty, structure_in
+from evalmatrix.messages.values import filled, is_empty, plain_key, structure_in
 from evalmatrix.text import as_text
 
 # In their plain spelling, the keys under which a function's arguments or its result hold messages or words.
@@ -89,6 +90,25 @@ def user_texts(entries: Sequence[Entry]) -> list[str]:
     return [entry.text.strip() for entry in entries if isinstance(entry, Words) and entry.role == "user"]
 
 
+def twin_of(entry: Entry, among: Sequence[Entry]) -> Entry | None:
+    """The same words or the same call, told again. Frameworks drop, change and reuse the ids of calls."""
+    if isinstance(entry, Words):
+        words = (other for other in among if isinstance(other, Words) and other.role == entry.role)
+        return next((other for other in words if other.text.strip() == entry.text.strip()), None)
+    calls = [other for other in among if isinstance(other, Call)]
+    linked = [other for other in calls if entry.id and other.id == entry.id]
+    named = [other for other in calls if other.name == entry.name]
+    arguments = structure_in(entry.arguments) or {}
+    alike = (other for other in linked + named if (structure_in(other.arguments) or {}) == arguments)
+    return next(alike, None) or next(iter(linked), None)
+
+
+def fingerprint(entries: Sequence[Entry]) -> bytes:
+    """Of the words and the calls, without results, which a later telling may add."""
+    told = [(e.role, e.text.strip()) if isinstance(e, Words) else (e.id, e.name) for e in entries]
+    return hashlib.blake2b(repr(told).encode(), digest_size=12).digest()
+
+
 def read_input(value: Any, system: Any = None) -> Content:
     if _is_cut(value):
         return Content(problem=_CUT)
@@ -106,6 +126,18 @@ def read_output(value: Any) -> Content:
     except InputError as error:
         return Content(problem=str(error))
     return Content(data=structure_in(value)) if response is None else _read(response)
+
+
+def refuse_unread(output: Any) -> None:
+    """Raises if an output has tool calls or messages under other keys than its reply's."""
+    data = mapping_in(output)
+    if any(key in filled(data) for key in _OUTPUT_KEYS) and not _is_response(data) and not _messages(data):
+        read = (*_HISTORY_KEYS, *_EARLIER_KEYS, *_INPUT_KEYS, *_OUTPUT_KEYS)
+        transcript_of([Response([], rest={k: value for k, value in data.items() if plain_key(k) not in read})]).check()
+
+
+def _is_response(data: dict[str, Any]) -> bool:
+    return bool(filled(data).keys() & {"choices", "candidates", "toolcalls"}) or data.get("object") == "response"
 
 
 def _is_cut(value: Any) -> bool:
@@ -161,7 +193,7 @@ def _answered(value: Any) -> Response | None:
         return Response(items)
     if "messages" in keys:
         raise InputError("the `messages` of an output are in a form that is not supported")
-    if keys.keys() & {"choices", "candidates", "toolcalls"} or keys.get("object") == "response":
+    if _is_response(data):
         return read_response(data)
     named = [key for key in _OUTPUT_KEYS if key in keys]
     return _answered(keys[named[0]]) if len(named) == 1 else None

@@ -32,7 +32,8 @@ def fits(record: dict[str, Any]) -> bool:
 
 
 def _is_observation(record: dict[str, Any]) -> bool:
-    return str(record.get("type")) in _KINDS and bool({"traceid", "parentobservationid"} & set(map(plain_key, record)))
+    keys = set(map(plain_key, record))
+    return "parentobservationid" in keys or ("traceid" in keys and str(record.get("type")) in _KINDS)
 
 
 def spans(record: dict[str, Any]) -> Iterator[Span]:
@@ -72,6 +73,7 @@ def _trace(trace: dict[str, Any], observations: list[Any]) -> Span:
         metadata=scalars(mapping_in(trace.get("metadata")))
         | scalars({str(score.get("name")): pick(score, "stringvalue", "value") for score in scores})
         | _fields(trace),
+        has_children=any(number(trace.get(key)) for key in ("observationcount", "totalcost", "totaltokens")),
         expected=[item for item in observations if isinstance(item, str)],
     )
 
@@ -81,7 +83,7 @@ def _observation(keys: dict[str, Any], trace: str) -> Span:
     attributes = mapping_in(mapping_in(keys.get("metadata")).get("attributes"))  # if OpenTelemetry brought it
     refuse_tool_events(str(keys.get("name")), attributes)
     tool = pick(attributes, "gen_ai.tool.name", "tool.name", "ai.toolCall.name")
-    kind = _KINDS.get(str(keys.get("type")), "other")
+    kind = _KINDS.get(str(keys.get("type")).upper(), "other")
     if kind == "other":  # older versions of Langfuse have no type for a tool
         kind = _KINDS.get(str(attributes.get("openinference.span.kind")), "tool" if tool else "other")
     given = _value(keys.get("input"))

@@ -52,6 +52,7 @@ def spans(run: dict[str, Any], above: Span | None = None) -> Iterator[Span]:
         cost=number(run.get("total_cost")),
         tags=[] if parent else list(map(str, list_in(run.get("tags")))),
         metadata=scalars({"model": metadata.get("ls_model_name")} | ({} if parent else own | feedback)),
+        has_children=kind == "other" and bool(number(run.get("total_tokens"))),
         expected=list(map(str, list_in(run.get("child_run_ids")))),
     )
     yield span

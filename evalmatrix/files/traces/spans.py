@@ -33,6 +33,7 @@ class Span:
     metadata: dict[str, Any] = field(default_factory=dict)
     stated: dict[str, Any] = field(default_factory=dict)  # keys of the conversation's record, such as `finished`
     expected: list[str] = field(default_factory=list)  # the ids of the spans that it says are beneath it
+    has_children: bool = False  # by its totals, though it does not name them
     is_event: bool = False  # it only adds messages to the span with its id
     children: list["Span"] = field(default_factory=list)
 
