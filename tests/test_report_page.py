@@ -166,6 +166,22 @@ def test_a_large_run_is_compressed_and_still_searched_to_its_end(visit):
     expect(page.locator("#matrix tbody tr")).to_have_count(61)
 
 
+def test_with_very_many_cells_the_heatmap_is_drawn_from_the_cases(visit):
+    personas = [{"name": f"p{number}"} for number in range(101)]
+    scenarios = [{"name": f"s{number}", "goal": "A refund"} for number in range(50)]
+
+    def outcome(case):
+        return {"p77": "amount", "p3": "pass"}.get(case.cell.persona.name, "missing")
+
+    page = visit(page_of(stored_run(outcome, personas=personas, scenarios=scenarios, repeat=1)))
+    assert "p77" not in page.locator("#index").text_content()
+    expect(page.locator("#matrix tbody tr").first).to_contain_text("50/100? 4,950")
+    page.get_by_label("p77 × s0: 1 failed").click()
+    expect(page.locator("#count")).to_have_text("1 of 5,050 cases")
+    page.evaluate("location.hash = 'state=missing'")
+    expect(page.locator("#detail")).to_contain_text("The case has no result")
+
+
 def test_an_exploration_shows_its_weaknesses_and_no_rate(visit, cli):
     cli("init", ".")
     assert cli("explore", ".", "--report", "out").returncode == 1
