@@ -204,7 +204,7 @@ def _is_test(code: CodeType) -> bool:
         (definition,) = ast.parse(textwrap.dedent(inspect.getsource(code))).body
     except (OSError, SyntaxError, ValueError):
         return False
-    nodes = list(ast.walk(definition))
+    nodes = list(ast.walk(definition)) if isinstance(definition, ast.FunctionDef | ast.AsyncFunctionDef) else []
     returns_a_value = any(isinstance(node, ast.Return) and node.value for node in nodes)
     return any(isinstance(node, ast.Assert) for node in nodes) and not returns_a_value
 
