@@ -149,7 +149,7 @@ def _criterion(result: CriterionResult) -> dict[str, Any]:
 
 def _failure(failure: BrokenCriterion) -> dict[str, Any]:
     about = {"id": failure.criterion_id, "type": failure.type, "description": failure.description}
-    about["severity"] = getattr(failure, "severity", "major")  # TEMPORARY
+    about["severity"] = failure.severity
     counts = {"broken": failure.broken, "decided": failure.decided, "unknown": failure.unknown}
     places = {f"by_{axis}": {name: count for name, count, _ in failure.places(axis)} for axis in AXES}
     return about | counts | places | {"example": failure.example.case_id, "evidence": failure.example.evidence}

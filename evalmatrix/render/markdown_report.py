@@ -98,9 +98,7 @@ class MarkdownReport:
 
     def _failure(self, failure: BrokenCriterion) -> str:
         example = failure.example
-        severity = {"critical": "**critical**, ", "minor": "minor, "}.get(
-            getattr(failure, "severity", ""), ""
-        )  # TEMPORARY
+        severity = {"critical": "**critical**, ", "minor": "minor, "}.get(failure.severity, "")
         still_open = f" ({failure.unknown:,} more unknown)" if failure.unknown else ""
         lines = [
             f"**{failure.broken:,} of {failure.decided:,}**{still_open} broke {_code(failure.criterion_id)}, "
