@@ -36,6 +36,7 @@ _FIGURES = (
     "pass_hat_k",
     "effects",
     "interactions",
+    "scores",
     "findings",
     "notes",
 )

@@ -12,6 +12,7 @@ from evalmatrix.render.cases import label_of, state_of
 from evalmatrix.render.console import printable
 from evalmatrix.render.corrections import corrections
 from evalmatrix.render.report import Report
+from evalmatrix.render.scores import score_lines
 from evalmatrix.render.transcript import conversation_text
 from evalmatrix.render.wording import SIGNS
 from evalmatrix.results.formatting import json_data, percent
@@ -68,6 +69,7 @@ class MarkdownReport:
             yield from (_text(line, 500) for line in [*found.findings, *found.remarks, *analysis.notes])
             return
         yield f"Pass rate, with its 95% interval: {analysis.pass_rate}."
+        yield from (_text(line, 300) for line in score_lines(analysis.scores)[: 2 * _LISTED])
         shown = len(analysis.interactions) + sum(each.significant for each in analysis.effects)  # these come first
         yield from (_text(finding, 500) for finding in analysis.findings[: min(shown, 3)] + analysis.notes)
 
