@@ -46,7 +46,7 @@ class LiveSource(Source):
         self.limits = RunLimits(self.models, self.run, participants.agent_caps(), has_workers=any(self._cluster))
         shards = shard_numbers(self.run.details.shard)[1]
         self._runner = CaseRunner(participants, self.run.run_id, self._record, shards)
-        self._start_workers = None
+        self._start_workers, self._broke_critical = None, False
         if any(self._cluster):
             from evalmatrix.engine.cluster import ClusterRunner  # Dask
 
@@ -63,6 +63,8 @@ class LiveSource(Source):
     def rounds(self, outcomes: Outcomes) -> Iterator[Round]:
         for cases in self._rounds(outcomes):
             yield Round((case.planned(self.run.run_id) for case in cases), partial(self._jobs, cases))
+            if self._broke_critical:  # no further round could pass the gate
+                return
 
     def scenario_of(self, conversation: Conversation) -> Scenario:
         return self._setup.scenarios[conversation.scenario]
@@ -98,6 +100,10 @@ class LiveSource(Source):
 
     def _record(self, conversation: Conversation) -> None:
         self._wordings.bill(conversation)
+        if self.run.details.until_decided and not conversation.discarded:
+            self._broke_critical |= any(
+                r.severity == "critical" and r.status == "broken" for r in conversation.criteria
+            )
         if self._note_files():  # first, so that no result outlives a crash without the files that it rests on
             self._journal.write(self.run)
         self._sink(conversation)

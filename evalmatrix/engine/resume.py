@@ -9,6 +9,7 @@ from evalmatrix.records import Conversation, Run
 from evalmatrix.spec.matrix import CellKey
 from evalmatrix.store.reader import find_run, latest_first, querying
 from evalmatrix.store.rebuild import read_executions, read_outcomes, read_planned_ids, read_runs
+from evalmatrix.store.severity import failures_left_unjudged
 
 _MOST_LISTED = 10
 
@@ -76,6 +77,9 @@ def read_progress(store: Path, run: Run, retry_agent_errors: bool) -> Progress:
             elif conversation.fault == "judge" and conversation.ending != "cut":
                 del progress.done[conversation.case_id]
                 progress.unjudged[conversation.case_id] = conversation
+        for conversation in read_executions(db, run.run_id, failures_left_unjudged(db, run.run_id)):
+            del progress.done[conversation.case_id]
+            progress.unjudged[conversation.case_id] = conversation
     return progress
 
 
