@@ -27,7 +27,7 @@ function overrideDialog(record, result, saved) {
       return fill(outcome, problemView(error));
     }
     dialog.close();
-    await saved(record);
+    await saved();
   }
   const dialog = el("dialog.card", { close: () => dialog.remove(), "aria-label": "Override a finding" },
     el("form", { submit: save },
