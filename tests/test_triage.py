@@ -136,6 +136,9 @@ def test_a_model_describes_each_failure_once_and_harden_works_from_its_causes(ru
     assert len(em.triage(model=False).causes) == 1
     assert causes(em.triage(model=server.model)) == causes(em.triage()) == SORTED
     assert len(server.requests) == 51 and em.load().summary.usage.calls == 0
+    em.write_reports(em.load(), "whole")
+    em.write_reports(em.load(), "bare", transcripts=False)
+    assert ["Cause late" in Path(name, "report.html").read_text() for name in ("whole", "bare")] == [True, False]
     weaknesses = em.harden(model=server.model).weaknesses
     assert [w.failed for w in weaknesses] == [9] * 5 + [1] and all(w.recommendations for w in weaknesses)
     assert sum("Cause late" in request.text for request in server.requests[51:]) == 1

@@ -14,7 +14,7 @@ from evalmatrix.assist.harden import MOST_ADVISED, Hardening
 from evalmatrix.assist.triage import Triage
 from evalmatrix.assist.weaknesses import Weakness
 from evalmatrix.records import Call, Conversation
-from evalmatrix.render.console import STYLES, print_labelled, printable, table_of
+from evalmatrix.render.console import STYLES, hanging, print_labelled, printable, table_of
 from evalmatrix.render.terminal import print_conversation
 from evalmatrix.render.wording import cost_sentence
 from evalmatrix.results.formatting import percent, some
@@ -174,4 +174,4 @@ def _cost(calls: list[Call]) -> Iterator[str]:
 
 def _say(console: Console, text: str, style: str | None = None, indent: int = 0) -> None:
     # On one line, so that a model's words cannot pass for a command of ours.
-    console.print(" " * indent + printable(" ".join(text.split())), style=style, soft_wrap=True)
+    console.print(" " * indent + hanging(console, " ".join(text.split()), indent + 1), style=style, soft_wrap=True)

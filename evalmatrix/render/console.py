@@ -11,6 +11,7 @@ from rich.text import Text
 
 # Blue and orange, which stay apart for those who confuse red and green.
 STYLES = {"pass": "blue", "fail": "bold dark_orange", "unknown": "magenta", "missing": "magenta"}
+_NARROWEST = 20  # columns that are worth wrapping text into
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -35,6 +36,12 @@ def table_of(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
 
 
 def print_labelled(console: Console, label: str, text: str, style: str) -> None:
-    # Indented, so that no line of the text can pass for a label.
-    body = printable(text).replace("\n", "\n" + " " * (len(label) + 1))
-    console.print(Text.assemble((printable(label), style), " ", body), soft_wrap=True)
+    console.print(Text.assemble((printable(label), style), " ", hanging(console, text, len(label) + 1)), soft_wrap=True)
+
+
+def hanging(console: Console, text: str, indent: int) -> str:
+    """Printable, with its later lines indented so that none can pass for a label. A terminal gets whole words."""
+    lines = printable(text).split("\n")
+    if console.is_terminal and (room := console.width - indent) >= _NARROWEST:
+        lines = [part.plain.rstrip() for line in lines for part in Text(line).wrap(console, room, overflow="fold")]
+    return f"\n{' ' * indent}".join(lines)
