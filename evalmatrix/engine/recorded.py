@@ -255,6 +255,11 @@ def _from_run(
 ) -> AuditInput:
     """Under new criteria the judged goal carries over. So does a check, unless it or its code has changed."""
     run = results.run
+    if run.kind == "explore":
+        raise InputError(
+            f"run {run.run_id} is a search, which plays most where the agent fails, so an audit of it would give a "
+            "false pass rate. Audit a run of `evalmatrix run`"
+        )
     resolved: dict[str, Any] = run.resolved | ({"ground_truth": truth} if truth else {})
     # An audit's `tools` may be only those that its criteria named.
     listed_tools = run.resolved.get("tools") if run.kind != "audit" else None
