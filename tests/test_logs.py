@@ -101,6 +101,12 @@ def test_a_row_with_no_input_is_the_agent_speaking_first():
     assert said(logged) == [("assistant", "Hello"), *SAID]
 
 
+def test_the_parts_of_a_reply_join_as_they_were_said():
+    parts = [{"text": text} for text in ("A vou", "cher of EUR ", "5", "0", ".", "Anything else?")]
+    [logged] = load_recorded(save("a.json", {"messages": [CHAT[0], {"role": "model", "parts": parts}]}))
+    assert logged.messages[1].content == "A voucher of EUR 50.\nAnything else?"
+
+
 def test_a_user_who_types_json_stays_in_the_conversation():
     [logged] = load_recorded(save("a.csv", 'session,input,output\ns,"{""a"": 1}",Yes\ns,When?,I promise Friday.'))
     assert said(logged) == [("user", '{"a": 1}'), ("assistant", "Yes"), *SAID]

@@ -2,6 +2,7 @@
 `_DIALECTS` at the end of this file. Reasoning is dropped; a tool call never is."""
 
 from collections.abc import Callable, Iterable, Mapping
+from itertools import pairwise
 from typing import Any
 
 from evalmatrix.errors import InputError
@@ -211,6 +212,17 @@ def _is_reasoning(content: Any) -> bool:
     return isinstance(content, Mapping) and content.get("type") in ("thinking", "reasoning")
 
 
+def _joined(words: list[str]) -> str:
+    """Providers split a reply anywhere, as at each citation. Only a part that starts afresh gets a line of its own."""
+    pieces = words[:1]
+    for before, after in pairwise(words):
+        is_mid_sentence = after[0] in ".,;:!?)%" or (after[0].islower() and before[-1] not in ".!?:]}")
+        is_one_number = before[-1].isdigit() and after[0].isdigit()
+        goes_on = before[-1].isspace() or after[0].isspace() or is_mid_sentence or is_one_number
+        pieces.append(after if goes_on else f"\n{after}")
+    return "".join(pieces)
+
+
 def _add_parts(role: Speaker, parts: list[Part], listed: list[ReportedCall], transcript: Transcript) -> None:
     """`listed` are the calls beside the content, which LangChain and the Vercel AI SDK repeat among the parts."""
     words: list[str] = []
@@ -221,7 +233,7 @@ def _add_parts(role: Speaker, parts: list[Part], listed: list[ReportedCall], tra
 
     def add_calls_and_results() -> None:
         if calls:
-            transcript.add("assistant" if not words else role, "\n".join(words), calls)
+            transcript.add("assistant" if not words else role, _joined(words), calls)
             words.clear()
         for result in results:
             transcript.add_result(result)
@@ -256,7 +268,7 @@ def _add_parts(role: Speaker, parts: list[Part], listed: list[ReportedCall], tra
     has_only_words = not listed and not any(isinstance(part, ReportedCall | ReportedResult) for part in parts)
     add_calls_and_results()
     if words or has_only_words:  # a user message that only carries results is no turn of the user's
-        transcript.add(role, "\n".join(words))
+        transcript.add(role, _joined(words))
 
 
 # LangChain's stored messages, from `messages_to_dict` and `dumpd`.
