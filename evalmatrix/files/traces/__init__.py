@@ -6,17 +6,15 @@ model calls are the agent's, and `turns.py` puts each turn together.
 """
 
 import logging
-import os
-import pickle
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import Any
 
 from evalmatrix.errors import InputError
 from evalmatrix.files.limits import too_deep
 from evalmatrix.files.locations import Location
+from evalmatrix.files.spool import Spool
 from evalmatrix.files.traces import langfuse, langsmith, otel
 from evalmatrix.files.traces.content import as_chat, fingerprint, is_user
 from evalmatrix.files.traces.rebuild import History
@@ -32,24 +30,10 @@ _SOURCES = (langsmith, langfuse, otel)
 class _Trace:
     id: str
     location: Location
-    offsets: list[int] = field(default_factory=list)  # of its spans in the scratch file
+    places: list[int] = field(default_factory=list)  # of its spans in their spool
     session: str | None = None
     session_start: float = float("inf")  # of the span that named it: a sub-agent may have a session of its own
-    record: int | None = None  # the offset of the conversation that it makes alone
-
-
-@dataclass(slots=True)
-class _Scratch:
-    file: IO[bytes]
-
-    def put(self, value: Any) -> int:
-        offset = self.file.seek(0, os.SEEK_END)
-        pickle.dump(value, self.file)
-        return offset
-
-    def get(self, offset: int) -> Any:
-        self.file.seek(offset)
-        return pickle.load(self.file)
+    record: int | None = None  # the place of the conversation that it makes alone
 
 
 def is_trace(record: Any) -> bool:
@@ -59,21 +43,20 @@ def is_trace(record: Any) -> bool:
 def from_traces(rows: Iterable[tuple[Location, Any]]) -> Iterator[tuple[Location, dict[str, Any]]]:
     """A record for each conversation. Traces with no agent in them are passed over."""
     # A session's spans may lie anywhere in the file, so they wait on disk and only one session is in memory.
-    with tempfile.TemporaryFile() as file:
-        scratch, traces = _Scratch(file), dict[str, _Trace]()
-        for location, span in _spans(rows):
-            trace = traces.setdefault(span.trace, _Trace(span.trace, location))
-            trace.offsets.append(scratch.put(span))
-            if span.session and (start := span.start or 0) < trace.session_start:
-                trace.session, trace.session_start = span.session, start
-        found = partial = 0
-        for members in _conversations(list(traces.values()), scratch):
-            first = members[0]
-            is_built = first.record is not None and len(members) == 1
-            record = scratch.get(first.record or 0) if is_built else _rebuilt(members, scratch)[0]
-            if record["messages"]:
-                found, partial = found + 1, partial + record.pop("is_partial")
-                yield first.location, record
+    spool, records, traces = Spool(), Spool(), dict[str, _Trace]()
+    for location, span in _spans(rows):
+        trace = traces.setdefault(span.trace, _Trace(span.trace, location))
+        trace.places.append(spool.add(span))
+        if span.session and (start := span.start or 0) < trace.session_start:
+            trace.session, trace.session_start = span.session, start
+    found = partial = 0
+    for members in _conversations(list(traces.values()), spool, records):
+        first = members[0]
+        is_built = first.record is not None and len(members) == 1
+        record = records.take(first.record or 0) if is_built else _rebuilt(members, spool)[0]
+        if record["messages"]:
+            found, partial = found + 1, partial + record.pop("is_partial")
+            yield first.location, record
     if traces and not found:
         raise InputError(f"{location.file}: its spans hold no message and no tool call. Was their content recorded?")
     if partial:
@@ -84,7 +67,7 @@ def from_traces(rows: Iterable[tuple[Location, Any]]) -> Iterator[tuple[Location
         )
 
 
-def _conversations(traces: list[_Trace], scratch: _Scratch) -> Iterator[list[_Trace]]:
+def _conversations(traces: list[_Trace], spool: Spool, records: Spool) -> Iterator[list[_Trace]]:
     """Each session's traces. One with no session goes on from the trace whose whole history it was given, provided
     that no other trace has, or was given, the same history."""
     sessions: defaultdict[str, list[_Trace]] = defaultdict(list)
@@ -94,8 +77,8 @@ def _conversations(traces: list[_Trace], scratch: _Scratch) -> Iterator[list[_Tr
         if trace.session:
             sessions[trace.session].append(trace)
             continue
-        record, history = _rebuilt([trace], scratch)
-        trace.record = scratch.put(record)
+        record, history = _rebuilt([trace], spool)
+        trace.record = records.add(record)  # all before the first yield, since a spool is filled and then read
         if len(history.entries) > len(history.given):
             ends[fingerprint(history.entries)].append(trace)
             starts[fingerprint(history.given)].append(trace)
@@ -111,10 +94,10 @@ def _conversations(traces: list[_Trace], scratch: _Scratch) -> Iterator[list[_Tr
             yield chain
 
 
-def _rebuilt(traces: list[_Trace], scratch: _Scratch) -> tuple[dict[str, Any], History]:
+def _rebuilt(traces: list[_Trace], spool: Spool) -> tuple[dict[str, Any], History]:
     first, history = traces[0], History()
     try:
-        spans = [list(map(scratch.get, trace.offsets)) for trace in traces]
+        spans = [list(map(spool.take, trace.places)) for trace in traces]
         return _record(first.session or first.id, spans, history), history
     except InputError as error:
         name = f"session {first.session}" if first.session else f"trace {first.id}"
