@@ -1,1 +1,1 @@
-"""What to test next and what to fix: generate, harden, replay and variations."""
+"""What to test next and what to fix: explore, triage, generate, harden, replay and variations."""

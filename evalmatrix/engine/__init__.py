@@ -1,1 +1,1 @@
-"""Plays and judges cases, for `run`, `audit` and `replay` alike."""
+"""Plays and judges cases, for `run`, `explore`, `audit` and `replay` alike."""

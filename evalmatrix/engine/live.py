@@ -1,4 +1,4 @@
-"""Conversations that are played now, with the agent: the source of `run` and `replay`."""
+"""Conversations that are played now, with the agent: the source of `run`, `explore` and `replay`."""
 
 import logging
 from collections.abc import AsyncIterator, Callable, Container, Iterable, Iterator

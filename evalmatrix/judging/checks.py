@@ -2,6 +2,7 @@
 
 To add a kind of check, give `Check` in spec/criterion.py a field and list it in `CHECK_KINDS`. Then write a function
 here that returns a `Finding`, and call it from `decide_exactly`. A `python` check goes through `ask_predicate`.
+docs/architecture.md says what else must know of a kind that reads tool calls, or no text.
 """
 
 import ast

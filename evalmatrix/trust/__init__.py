@@ -1,1 +1,1 @@
-"""How far to believe the judge and the simulated user: calibrate, label and review."""
+"""How far to believe the judge and the simulated user: calibrate, label, override and review."""
