@@ -226,3 +226,22 @@ def test_confirming_is_fishers_test_with_the_chance_of_error_shared():
     for inside, outside, tests in np.random.default_rng(0).integers((0, 0, 1), (13, 8, 4), (200, 3)).tolist():
         p = fisher_exact([[inside, 12 - inside], [outside, 20 - outside]], alternative="greater").pvalue
         assert is_confirmed((inside, 12), (outside, 20), tests) == (p <= 0.05 / tests)
+
+
+@pytest.mark.slow
+def test_the_product_plays_the_points_that_the_search_chooses_from_the_same_outcomes():
+    """So the benchmark, which feeds the search directly, measures the product."""
+
+    def fails(scenario, patience, politeness):
+        chance = 0.8 if scenario == 1 and patience < 300 and politeness >= 700 else 0.05
+        return random.Random(patience * 1000 + politeness).random() < chance
+
+    def breaks(said):
+        return fails("ab".index(said["scenario"]), round(said["patience"] * 1000), round(said["politeness"] * 1000))
+
+    search, failed = Search(Space([[0, 0, 0], [1, 0, 0]], [Axis()] * 4), 120, 5), []
+    while batch := search.next_batch({"rule": np.array(failed, float)}).tolist():
+        failed += [fails(point[0], point[3], point[5]) for point in batch]
+    results = em.explore(experiment(breaks), budget=120, seed=5)
+    assert chosen(results) == search.points.tolist()
+    assert results.summary.total.failed == sum(failed) > 10
