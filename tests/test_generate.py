@@ -193,7 +193,7 @@ def test_mistakes_are_refused_before_any_call(server, options, message):
 
 
 def test_a_log_is_shown_without_personal_details_and_none_gets_through(server):
-    said = "My name is Zofia Kowal, zofia.k@mail.example, +1 (415) 555-0134, card 4111 1111 1111 1234. Gate broke."
+    said = "My name is Zofia Kowal, zofia.k@mail.example, +1 (415) 555-0134, card 4111 1111 1111 1234. Gate broke for z_k_4047."
     chats = [[{"role": "user", "content": said}, {"role": "assistant", "content": "Sorry, Zofia."}]] * 31
     Path("chats.jsonl").write_text("\n".join(json.dumps({"id": n, "messages": m}) for n, m in enumerate(chats)))
     Path("orders.csv").write_text("order,email,phone,card\nA1,zofia.k@mail.example,4155550134,4111111111111234")
@@ -205,10 +205,13 @@ def test_a_log_is_shown_without_personal_details_and_none_gets_through(server):
     personas = em.generate(documents="chats.jsonl", n=1, personas=True, model=server.model)
     (request,) = server.requests
     assert request.text.count("Gate broke") == 30
-    assert not [part for part in ("ofia", "Kowal", "415", "0134", "1234") if part in request.text]
+    assert not [part for part in ("ofia", "Kowal", "415", "0134", "1234", "4047") if part in request.text]
     scenarios = em.generate(documents=["chats.jsonl", "orders.csv"], n=1, model=server.model)
     assert (personas.personas[0].background, scenarios.scenarios[0].context) == ("Has a caller", "")
     assert [("personal detail" in reason) for reason in personas.dropped + scenarios.dropped] == [True] * 8
     Path("torn.jsonl").write_text(Path("chats.jsonl").read_text()[:-9])
     with pytest.raises(em.InputError, match="torn"):
         em.generate(documents="torn.jsonl", model=server.model)
+    Path("desk.csv").write_text("conversation_id,speaker,text\n1,Zofia,Call 415 555 0134\n1,Bob,I will")
+    with pytest.raises(em.InputError, match="desk"):
+        em.generate(documents="desk.csv", model=server.model)

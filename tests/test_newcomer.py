@@ -31,7 +31,7 @@ def test_a_service_that_was_never_started_is_the_whole_message(cli):
 
 
 def test_a_failure_can_be_shown_from_what_the_summary_prints(cli):
-    case = re.search(r"`evalmatrix show`: hurried x impostor \((\w+)\)", cli("run", REFUND).stdout)[1]
+    case = re.search(r"(\w+) hurried x impostor: ", cli("run", REFUND).stdout)[1]
     first = em.load()
     assert first.conversation(case).verdict == "fail"
 

@@ -3,6 +3,9 @@
 import io
 import json
 import re
+import signal
+import subprocess
+import sys
 import time
 
 import pytest
@@ -105,3 +108,15 @@ def test_the_end_of_a_persons_input_stops_the_run_and_fails_nothing(monkeypatch)
     assert list(em.load().coverage["state"]) == ["complete", "missing"]
     with pytest.raises(em.InputError, match="one conversation at a time"):
         em.run(".", workers=2)
+
+
+@pytest.mark.slow
+def test_ctrl_c_while_a_person_is_awaited_ends_cleanly():
+    write_experiment(ECHO, scenarios=TYPED)
+    command = [sys.executable, "-m", "evalmatrix", "run", ".", "--user", "human"]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, text=True, **pipes) as process:
+        print("thanks", file=process.stdin, flush=True)
+        assert any("Get two" in line for line in process.stderr)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 2 and "1 of 2 passed" in process.stdout.read()

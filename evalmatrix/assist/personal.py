@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from evalmatrix.assist.facts import Facts
 from evalmatrix.errors import InputError
 from evalmatrix.files.documents import read_text
 from evalmatrix.files.recorded import Log, LoggedConversation
@@ -22,6 +23,7 @@ _DATE = r"\d{4}-\d\d-\d\d(?!\d)"
 _NUMBER = re.compile(rf"(?<!\d)(?!{_DATE})\+?\(?\d(?:[ ()./‐-―-]{{0,3}}\d){{{_DIGITS - 1},}}")
 _NAME_KEY = re.compile(r"(?:first|last|full|given|family|sur|customer|user)_?name$", re.IGNORECASE)
 _INTRODUCTION = re.compile(r"(?i:my name is) ([A-ZÀ-Þ]\w+)(?: ([A-ZÀ-Þ]\w+))?")
+_NEARLY_READ = re.compile("unknown message role|and was not read")  # in the refusal of a log
 _CHAT = re.compile(r'"role"\s*:\s*"assistant"')
 
 
@@ -31,9 +33,9 @@ def log_at(path: Path) -> Log | None:
         return None
     try:
         return Log(path)
-    except InputError:
+    except InputError as error:
         # As plain data it would be sent whole, with every personal detail in it.
-        if path.is_dir() or _CHAT.search(read_text(path)):
+        if path.is_dir() or _NEARLY_READ.search(str(error)) or _CHAT.search(read_text(path)):
             raise
         return None
 
@@ -76,8 +78,9 @@ class PersonalDetails:
 
 
 def _blanked(text: str, names: set[str]) -> str:
+    """Ids and amounts go too, since a scenario could not use them."""
     text = _NUMBER.sub("[FILL IN: a number]", _EMAIL.sub("[FILL IN: an email address]", _plain(text)))
-    return re.sub(r"\w+", lambda word: "[name]" if word[0] in names else word[0], text)
+    return re.sub(r"\w+", lambda word: "[name]" if word[0] in names else word[0], Facts([]).blanked(text))
 
 
 def _plain(text: str) -> str:

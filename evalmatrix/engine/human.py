@@ -1,6 +1,7 @@
 """A person at the keyboard as the user."""
 
 import asyncio
+import inspect
 import sys
 import threading
 from collections.abc import Sequence
@@ -65,7 +66,7 @@ async def _next_line() -> str:
 
     def read() -> None:
         try:
-            line.set_result(f"{input()}\n")
+            line.set_result(_read_line())
         except EOFError:
             line.set_result("")
         except (OSError, ValueError, RuntimeError) as error:
@@ -73,3 +74,11 @@ async def _next_line() -> str:
 
     threading.Thread(target=read, name="evalmatrix-input", daemon=True).start()
     return await asyncio.wrap_future(line)
+
+
+def _read_line() -> str:
+    if sys.stdin is not sys.__stdin__ or sys.stdin.isatty() or not inspect.isbuiltin(input):  # a notebook has its own
+        return f"{input()}\n"
+    # Python aborts at exit if a thread is still waiting in a buffered read of a pipe.
+    with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as pipe:
+        return pipe.readline().decode(sys.stdin.encoding, "replace")
