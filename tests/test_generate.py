@@ -193,7 +193,8 @@ def test_mistakes_are_refused_before_any_call(server, options, message):
 
 
 def test_a_log_is_shown_without_personal_details_and_none_gets_through(server):
-    said = "My name is Zofia Kowal, zofia.k@mail.example, +1 (415) 555-0134, card 4111 1111 1111 1234. Gate broke for z_k_4047."
+    said = "My name is Zofia Kowal, zofia.k@mail.example, +1 (415) 555-0134, card 4111 1111 1111 1234."
+    said += " Gate broke for z_k_4047."
     chats = [[{"role": "user", "content": said}, {"role": "assistant", "content": "Sorry, Zofia."}]] * 31
     Path("chats.jsonl").write_text("\n".join(json.dumps({"id": n, "messages": m}) for n, m in enumerate(chats)))
     Path("orders.csv").write_text("order,email,phone,card\nA1,zofia.k@mail.example,4155550134,4111111111111234")

@@ -77,7 +77,8 @@ async def _next_line() -> str:
 
 
 def _read_line() -> str:
-    if sys.stdin is not sys.__stdin__ or sys.stdin.isatty() or not inspect.isbuiltin(input):  # a notebook has its own
+    is_replaced = sys.stdin is not sys.__stdin__ or not inspect.isbuiltin(input)  # as in a notebook
+    if is_replaced or sys.stdin.isatty():
         return f"{input()}\n"
     # Python aborts at exit if a thread is still waiting in a buffered read of a pipe.
     with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as pipe:

@@ -61,7 +61,8 @@ def _print_tables(console: Console, summary: Summary, width: int, height: int) -
     tables = [grid_of] * has_grid(summary) + [scenario_table]
     tables = tables[: max(height // (_TABLE_FRAME + _FEWEST_ROWS), 1)]
     for done, fit in enumerate(tables):
-        rows = min(max(height // (len(tables) - done) - _TABLE_FRAME, _FEWEST_ROWS), _MOST_ROWS)
+        later = (len(tables) - done - 1) * (_TABLE_FRAME + _FEWEST_ROWS)  # the grid comes first: a sweep is read whole
+        rows = min(max(height - later - _TABLE_FRAME, _FEWEST_ROWS), _MOST_ROWS)
         table, left_out = fit(summary, width, rows)
         console.print()
         console.print(table)
