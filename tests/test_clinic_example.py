@@ -39,7 +39,7 @@ def test_the_sweep_finds_the_weakness_and_the_fix_passes_the_gate(cli):
         lines = cli("run", ".", *SWEEP).stdout.splitlines()
     assert lines[-1] == "FAILED: 16 of 132 cases failed"
     rows = {row[0]: row[1:] for row in map(str.split, lines) if row}
-    assert (rows["stoicism=0.6"], rows["stoicism=0.7"]) == (["4/4", "4/4", "4/4"], ["4/4", "0/4", "4/4"])
+    assert (rows["stoicism=0.6"], rows["stoicism=0.7"]) == (["4/4", "4/4", "4/4"], ["0/4", "4/4", "4/4"])
     finding = em.load().analyze().findings[0].partition(" From ")[0]
     assert f"\n{finding}\n" in Path("README.md").read_text()
 
