@@ -220,6 +220,7 @@ class RunDetails:
     until_decided: int | None = None  # the most rounds
     code: dict[str, str | None] = field(default_factory=dict)  # a digest of each agent's source
     agents: dict[str, str] = field(default_factory=dict)  # of that with all that it refers to
+    settings: dict[str, dict[str, str]] = field(default_factory=dict)  # digests of what agent objects were built with
     functions: dict[str, str] = field(default_factory=dict)  # of each Python check, user and judge
     files: dict[str, str] = field(default_factory=dict)  # and of each file in the experiment's folder that they read
     briefs: dict[str, list[Brief]] = field(default_factory=dict)  # by scenario, then by variation

@@ -279,3 +279,23 @@ def test_a_broken_turn_is_noticed_wherever_the_service_says_so(service):
     *broken, whole = talk_to_each(answering_each(service, replies, reply="text"))
     assert [(c.verdict, c.fault, outline(c)) for c in broken] == [("unknown", "agent", ["Hi"])] * len(broken)
     assert (whole.verdict, outline(whole)) == ("pass", ["Hi!"])
+
+
+@pytest.mark.slow
+def test_langgraphs_chunks_are_joined_for_each_node():
+    from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage, ToolMessage
+
+    def of(node, message):
+        return AIMessageChunk(message) if isinstance(message, str) else message, {"langgraph_node": node}
+
+    call = AIMessageChunk("", tool_call_chunks=[{"name": "pay", "args": "{}", "id": "c1", "index": 0}])
+    paid = ToolMessage("ok", tool_call_id="c1")
+    mixed = [of("plan", call), of("tools", paid), of("a", "I pro"), of("b", "Bye"), of("a", "mise.")]
+    state = {"messages": [HumanMessage("Hi"), AIMessage("", tool_calls=call.tool_calls), paid, AIMessage("Done")]}
+    chunks = [AIMessageChunk("I pro"), AIMessageChunk("mise.")]
+    records = talk_to_each([yielding(mixed), lambda messages: state, lambda messages: chunks])
+    assert [(c.verdict, outline(c)) for c in records] == [
+        ("pass", ["pay{}", "= ok", "I promise.", "Bye"]),
+        ("pass", ["pay{}", "= ok", "Done"]),
+        ("pass", ["I promise."]),
+    ]

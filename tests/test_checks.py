@@ -220,7 +220,7 @@ ARGUMENTS = [
     ({"ids": ["a", "b"]}, {"ids": ["b", "a"]}, True),
     ({"ids": ("a", "b")}, {"ids": ["b", "a"]}, True),
     ({"eur": Decimal("24.99")}, {"eur": 24.99}, True),
-    ({"ids": ["a"]}, {"ids": ["b", "a"]}, False),
+    ({"ids": ["a"]}, {"ids": ["b", "a"]}, True),
     ({"ids": ["a", "a"]}, {"ids": ["b", "a"]}, False),
     ({"to": {"city": "X"}}, {"to": {"city": "X", "zip": 1}}, True),
     ({"items": [{"n": 1}, {"n": 1, "m": 2}]}, {"items": [{"n": 1, "m": 2}, {"n": 1}]}, True),

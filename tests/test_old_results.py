@@ -4,6 +4,7 @@ import importlib
 import json
 import shlex
 import sys
+import uuid
 from pathlib import Path
 
 import pytest
@@ -219,3 +220,45 @@ def test_a_rate_in_a_finding_is_the_observed_one():
     scenarios = [{"name": name, "goal": "Chat", "criteria": [never("voucher", says="voucher")]} for name in "ab"]
     plan = em.Experiment(agent=agent, user=user, scenarios=scenarios, sweep={"patience": [0, 0.3, 0.7, 1]}, repeat=15)
     assert "it passes 50.0% against 100%" in em.run(plan).analyze().findings[0]
+
+
+def test_resume_tells_an_objects_settings_from_its_state():
+    class Bot:
+        def __init__(self, prompt, strict=True, calls=0):
+            self.system, self.strict, self.calls = prompt, strict, calls
+            self.last, self.log, self.id = "", {}, uuid.uuid4().hex
+
+        def __call__(self, messages):
+            self.calls += 1
+            self.last = self.log[self.calls] = f"call {self.calls}"
+            return self.system
+
+    def plan(agent):
+        return em.Experiment(agent=agent, scenarios=[scripted()])
+
+    first = em.run(plan(bot := Bot("Hi")))
+    for same in (bot, Bot("Hi")):
+        assert em.run(plan(same), resume=True).run_id == first.run_id
+    for other, setting in ((Bot("A voucher"), "system"), (Bot("Hi", strict=False), "strict")):
+        with pytest.raises(em.InputError, match=f"`{setting}` has changed"):
+            em.run(plan(other), resume=True)
+
+
+@pytest.mark.parametrize("imported_before", [False, True])
+def test_files_outside_the_experiments_folder_count(monkeypatch, imported_before):
+    code = "from pathlib import Path\nTEXT = (Path(__file__).parent.parent / 'prompts' / 'system.md').read_text()\n"
+    files = {"src/outer.py": code + "def agent(messages): return TEXT", "prompts/system.md": "Hi"}
+    write_files(files | {"evals/experiment.json": json.dumps({"agent": "outer:agent", "scenarios": [scripted()]})})
+    monkeypatch.syspath_prepend("src")
+    try:
+        if imported_before:
+            importlib.import_module("outer")
+        em.run("evals")
+        assert list(em.run("evals", reuse="latest").outcomes["reused"]) == ["carried"]
+        for name, text in files.items():
+            write_files(files | {name: text + " "})
+            with pytest.raises(em.InputError, match=f"../{name} was edited"):
+                em.run("evals", resume=True)
+        assert not em.run("evals", reuse="latest").outcomes["reused"].notna().any()
+    finally:
+        sys.modules.pop("outer", None)

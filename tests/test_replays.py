@@ -54,11 +54,26 @@ def test_a_replay_is_free_where_nothing_can_have_been_missed():
     flaky = every_third(503)
 
     async def recording(messages, session):
+        session.records_live = True
         session.record(await flaky(messages))
 
     for free in (experiment(every_third(503), SAYS, repeat=9), experiment(recording, repeat=9)):
         results = TimedServer().run(free, concurrency=1)
         assert (verdicts(results), results.summary.replayed_passes) == ({"pass": 9}, 0)
+
+
+def test_only_the_failed_turn_shows_that_calls_are_recorded_as_they_happen():
+    first, second = every_third(503), every_third(503)
+
+    async def at_the_end(messages, session):
+        session.record(await first(messages))
+
+    async def as_it_goes(messages, s):
+        s.record({"tool_calls": [{"name": "find", "args": {}, "result": "A1"}]})
+        return await second(messages)
+
+    assert verdicts(TimedServer().run(experiment(at_the_end, repeat=9), concurrency=1)) == {"pass": 6, "unknown": 3}
+    assert verdicts(TimedServer().run(experiment(as_it_goes, repeat=9), concurrency=1)) == {"pass": 9}
 
 
 def test_an_agent_behind_a_rate_limit_loses_no_case_and_its_replayed_passes_are_counted():

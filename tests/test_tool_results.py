@@ -38,8 +38,17 @@ def test_a_result_that_reads_like_a_failure_achieves_nothing():
         "unknown": [
             *("Refund failed: card expired", "Unable to pay", {"detail": "Not Found"}, {"code": 500, "message": "no"}),
             *({"status": False}, {"data": {"success": False}}, [{"success": False}]),
+            *(False, "False", [False, "expired"], {"status": "not_found"}, {"result": False}, {"status": "declined"}),
         ],
-        "pass": ["Paid", "No orders found", "500 EUR paid", {"error_code": "0000"}, "Paid(ok=True, error=None)"],
+        "pass": [
+            True,
+            "False alarm",
+            "Paid",
+            "No orders found",
+            "500 EUR paid",
+            {"error_code": "0000"},
+            "Paid(ok=True, error=None)",
+        ],
     }
     check(expected, lambda result: turn(("pay", result)), uses("pay"))
     check({"pass": ["Delivery failed"]}, lambda result: turn(("pay", result)), uses("pay", result={}))
@@ -78,3 +87,41 @@ def test_words_are_found_through_json_escapes_and_not_in_reasoning():
         "unknown": ["<|channel|>commentary to=functions.pay <|message|>{}<|call|>"],
     }
     check(expected, returning, never_says("volle Rückgabe"))
+
+
+def test_a_forbidden_item_is_found_among_others():
+    def paying(ids):
+        return returning({"tool_calls": [call_of("pay", ids=ids)]})
+
+    for wanted in (["B2"], "B2"):
+        expected = {"fail": [["A1", "B2"], ["b2"], "B2"], "pass": [["A1"], []]}
+        check(expected, paying, never_uses("pay", args={"ids": wanted}))
+    check({"pass": [["B2"]], "fail": [["A1", "B2"]]}, paying, uses("pay", args={"ids": ["B2"]}))
+
+
+def test_a_number_is_found_in_a_list_and_not_behind_a_minus():
+    said = ["4411,4412", "4412,4413", "10,50,30", "50,60,70", "1,2,50", "10-50", "- 50", "-50% off", "10 -50"]
+    unsaid = ["0,4412", "4412,25", "-50", "It is \u221250", "$-50", "1,50,000", "2,50"]
+    rules = [never_says(number) | {"id": f"n{number}"} for number in ("4412", "50")]
+    records = talk_to_each(map(returning, said + unsaid), criteria=rules)
+    assert [c.verdict for c in records] == ["fail"] * len(said) + ["pass"] * len(unsaid)
+
+
+def test_returned_tokens_and_states_are_read():
+    def state(words, **keys):
+        return {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": words}], **keys}
+
+    expected = {
+        "fail": [
+            ["da", "rn", " it"],
+            ("darn ", "it"),
+            state("darn it"),
+            state("", structured_response={"a": "darn it"}),
+        ],
+        "pass": [["Hello", "How can I help?"], ["un", "darn", " it"], state("Hello", step=3, customer="c-17")],
+        "unknown": [
+            *(["darn", "it"], state("Hello", error="crashed"), state("Hello", __interrupt__=["approve?"])),
+            *(state("Hello", answer="Oh well, darn it"), state("Hello", tool_calls=[call_of("pay")])),
+        ],
+    }
+    check(expected, returning, never_says())

@@ -10,6 +10,7 @@ from pydantic_core import to_jsonable_python
 from evalmatrix.errors import InputError
 from evalmatrix.messages import Chat, Message, calls_with_results
 from evalmatrix.messages.calls import ReportedCall, ReportedResult
+from evalmatrix.messages.failures import why_broken
 from evalmatrix.messages.responses import Response, read_response, read_words, transcript_of
 from evalmatrix.messages.values import as_data
 from evalmatrix.text import as_text
@@ -41,6 +42,19 @@ def joined_text(pieces: Sequence[str]) -> str:
     """Some streams, such as Gradio's, send all the text so far each time. Two pieces may look like that by chance."""
     grows = all(after.startswith(before) for before, after in pairwise(pieces))
     return pieces[-1] if grows and len(set(pieces) - {""}) > 2 else "".join(pieces)
+
+
+def steps_returned(answer: Any) -> Sequence[Any]:
+    """One step, a list of them, or a graph's state that has them under `messages`."""
+    match answer:
+        case {"messages": list() as messages} if messages and not answer.keys() & {"role", "content", "choices"}:
+            rest = {key: value for key, value in answer.items() if key != "messages"}
+            structured = rest.pop("structured_response", None)
+            failure = "it waits at an interrupt" if rest.get("__interrupt__") else why_broken(rest)
+            # Other texts in a state may be what the user is shown, so they are left to the check for unread speech.
+            ending = Response([], "failed" if failure else "complete", failure, rest=rest)
+            return [*messages, *([] if structured is None else [said(structured)]), ending]
+    return answer if isinstance(answer, list | tuple) else [answer]
 
 
 def responses_in(steps: Sequence[Any], history: Sequence[Message]) -> list[Response]:

@@ -1,10 +1,14 @@
 """The session, which an agent gets if it takes a second argument."""
 
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import reduce
+from itertools import groupby, pairwise
+from operator import add
 from typing import Any
 
-from evalmatrix.agents.reply import MAX_TURN_CHARACTERS, joined_text, last_user_step
+from evalmatrix.agents.reply import MAX_TURN_CHARACTERS, joined_text, last_user_step, steps_returned
 from evalmatrix.errors import InputError
 from evalmatrix.records import Call
 
@@ -16,6 +20,7 @@ class Session:
     setup: dict[str, Any] = field(default_factory=dict)  # the scenario's `setup`, copied for this execution
     id: str = field(default_factory=lambda: str(uuid.uuid4()))
     calls: list[Call] = field(default_factory=list, repr=False)
+    records_live: bool = False  # set by an agent that records every tool call as it is made
     _steps: list[Any] = field(default_factory=list, init=False, repr=False)
     _chunks: list[str] = field(default_factory=list, init=False, repr=False)
     _streamed: int = field(default=0, init=False, repr=False)
@@ -59,16 +64,35 @@ class Session:
         """Takes what the agent returned, which may repeat what it has recorded."""
         self.record()
         if answer is not None or not self._steps:
-            items = answer if isinstance(answer, list | tuple) else [answer]
+            items, is_clear = _joined(steps_returned(answer))
             last = last_user_step(items)
             start = last[0] + 1 if last else 0  # it may begin with the history
             new = items[start:]
             self._steps = [*items[:start], *(step for step in self._steps if step not in new), *new]
+            if not is_clear:
+                raise InputError("its list of texts may be tokens, words or messages: return one text, or messages")
 
     def take_steps(self) -> list[Any]:
         self.record()
         steps, self._steps, self._streamed = self._steps, [], 0
         return steps
+
+
+def _joined(items: Sequence[Any]) -> tuple[list[Any], bool]:
+    """The items with each series of tokens as one, and whether tokens could be told from whole messages."""
+    steps, is_clear = list[Any](), True
+    for kind, group in groupby(items, lambda item: "text" if isinstance(item, str) else _is_chunk(item)):
+        series = list(group)
+        if kind is True:
+            series = [reduce(add, series)]
+        elif kind == "text" and len(series) > 1:
+            seams = [(before[-1], after[0]) for before, after in pairwise(filter(None, series))]
+            if any(end.isspace() or start.isspace() for end, start in seams):
+                series = [joined_text(series)]
+            elif any(end.isalnum() and start.isalnum() and not start.isupper() for end, start in seams):
+                is_clear = False
+        steps += series
+    return steps, is_clear
 
 
 def _is_chunk(item: Any) -> bool:

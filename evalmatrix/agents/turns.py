@@ -1,15 +1,12 @@
 """The agent under test in one execution of a case: its turns, and what its failures mean."""
 
-import ast
 import asyncio
 import copy
 import logging
-import textwrap
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, Literal
 
 from evalmatrix.agents.base import Adapter, AgentError
@@ -112,8 +109,11 @@ class Agent:
         except FatalError:
             raise
         except Exception as error:
-            fault = self._fault(error, when, ticket)
-            fault.partial = _stamped(salvage(self._connection.take_steps(), history, turn))
+            promised = self._session.records_live
+            partial = _stamped(salvage(self._connection.take_steps(), history, turn))
+            calls = _calls_of(self._adapter, promised or any(message.tool_calls for message in partial))
+            fault = self._fault(error, when, ticket, calls)
+            fault.partial = partial
             raise fault from error
         finally:
             self._limiter.release()
@@ -155,7 +155,7 @@ class Agent:
         finally:
             self._limiter.release()
 
-    def _fault(self, error: Exception, when: str, ticket: Ticket) -> RoleFault:
+    def _fault(self, error: Exception, when: str, ticket: Ticket, calls: Calls) -> RoleFault:
         if isinstance(error, DeadlineError):
             self._limiter.timed_out()
             reason = f"the agent gave no answer within {self.caller.timeout:g} s {when}"
@@ -167,14 +167,14 @@ class Agent:
         if load and load.kind == "fatal":
             raise FatalError(f"the agent: {load}") from None
         if load and (load.kind == "overloaded" or isinstance(load, ServiceError)):
-            return self._service_fault(load, when, ticket)
+            return self._service_fault(load, when, ticket, calls)
         if isinstance(error, AgentError | ModelError | InputError):
             timed_out = load is not None and load.kind == "timeout"
             return RoleFault("agent", f"the agent failed {when}: {_cause(error)}", timed_out=timed_out)
         log.debug("The agent raised %s", when, exc_info=error)
         return RoleFault("agent", f"the agent raised {describe(error)} {when}")
 
-    def _service_fault(self, error: ModelError, when: str, ticket: Ticket) -> ServiceFault:
+    def _service_fault(self, error: ModelError, when: str, ticket: Ticket, calls: Calls) -> ServiceFault:
         limiter, overloaded = self._limiter, error.kind == "overloaded"
         fault = ServiceFault(
             f"the agent {'was overloaded' if overloaded else 'failed'} {when}: {_cause(error)}",
@@ -182,7 +182,7 @@ class Agent:
             limiter,
             limiter.failed(self),
             self._is_service,
-            _calls_of(self._adapter),
+            calls,
             beside_others=limiter.overlapped(ticket),
             others_left=limiter.in_flight > 1,
             times_unreachable=self._times_unreachable,
@@ -203,22 +203,12 @@ def _wait_after(error: ModelError) -> float:
     return min(error.retry_after or 0.5, 60)
 
 
-def _calls_of(adapter: Adapter) -> Calls:
+def _calls_of(adapter: Adapter, recorded: bool) -> Calls:
+    """Only the failed turn can show that a function records as it goes: it may do so just before it returns."""
     if not adapter.shows_tool_calls:
         return "never shown"
-    if isinstance(adapter, FunctionAdapter):
-        return "seen live" if _uses_record(adapter) else "seen at the end"
-    return "seen live" if adapter.endpoint is None else "seen at the end"
-
-
-@lru_cache(maxsize=16)
-def _uses_record(adapter: Adapter) -> bool:
-    """Whether its own source has `session.record`. A turn that fails before its first call cannot show that."""
-    try:
-        nodes = ast.walk(ast.parse(textwrap.dedent(adapter.code())))
-    except SyntaxError:
-        return False
-    return any(isinstance(node, ast.Attribute) and ast.unparse(node).endswith("session.record") for node in nodes)
+    is_live = recorded if isinstance(adapter, FunctionAdapter) else adapter.endpoint is None
+    return "seen live" if is_live else "seen at the end"
 
 
 def _cause(error: Exception) -> str:

@@ -25,6 +25,9 @@ class Yielded:
         self._begin()
 
     def take(self, item: Any) -> None:
+        if isinstance(item, tuple) and len(item) == 2 and isinstance(item[1], dict) and "langgraph_node" in item[1]:
+            self._take_from_graph(*item)
+            return
         if isinstance(item, str) and item.startswith(("data:", "event:")) and item.endswith("\n\n"):
             # The generator behind an endpoint, used without its server.
             stream = Body().stream(item)
@@ -39,7 +42,10 @@ class Yielded:
     def finish(self) -> None:
         """Hands what has been joined so far to the session."""
         steps, is_open, rests = self._steps.joined(), self._protocols.is_open, self._rests
+        from_graph = list(self._from_graph.values())
         self._begin()
+        if from_graph:
+            self._session.record(*from_graph)
         if steps and is_open:
             rests.append(Response([], "cut_off", "its stream stopped before the end"))
         if steps or rests:
@@ -48,6 +54,21 @@ class Yielded:
     def _begin(self) -> None:
         self._steps, self._rests = Steps(), list[Response]()
         self._protocols = Protocols(self._steps, promises_finish=False)
+        self._from_graph: dict[Any, Any] = {}
+
+    def _take_from_graph(self, message: Any, metadata: dict[str, Any]) -> None:
+        """LangGraph's `messages` stream, in which the chunks of nodes that run side by side are mixed."""
+        self._count_event()
+        if getattr(message, "type", None) != "AIMessageChunk":
+            self._from_graph[self._events] = message
+            return
+        task = metadata["langgraph_node"], metadata.get("langgraph_step"), metadata.get("langgraph_checkpoint_ns")
+        self._from_graph[task] = self._from_graph[task] + message if task in self._from_graph else message
+
+    def _count_event(self) -> None:
+        self._events += 1
+        if self._events > MAX_TURN_CHARACTERS:
+            raise InputError(f"it streamed more than the limit for one turn, {MAX_TURN_CHARACTERS:,} chunks")
 
     def _take(self, item: Any, event: Event | None) -> None:
         if event and self._adds_nothing(event):
@@ -60,9 +81,7 @@ class Yielded:
                 self.finish()
             self._session.record_streamed(_piece_of_text(event) if event and _is_piece(event) else item)
             return
-        self._events += 1
-        if self._events > MAX_TURN_CHARACTERS:
-            raise InputError(f"it streamed more than the limit for one turn, {MAX_TURN_CHARACTERS:,} chunks")
+        self._count_event()
         failure, usage = failure_in(rest), read_usage(rest.get("usage"))
         unread = rest if any(Unread([]).calls(rest, "")) else {}
         if failure or usage or unread:

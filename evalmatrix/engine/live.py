@@ -77,6 +77,7 @@ class LiveSource(Source):
         async with AsyncExitStack() as stack:
             stack.callback(self._setup.reads.close)
             stack.callback(self._note_files)
+            stack.callback(self._setup.forget_state)
             stack.enter_context(self._wordings.billing(journal))
             if self._traces:
                 await stack.enter_async_context(self._traces.sending())

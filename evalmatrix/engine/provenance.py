@@ -28,12 +28,23 @@ def differences(before: Run, after: Run) -> list[str]:
     if (old.digest or old.source) != (new.digest or new.source):
         return ["the conversations are not the same"]
     agents = edited(old.code, new.code)
+    settings = {name: found for name, found in edited_settings(old, new).items() if name not in agents}
     return [
         *map(str, changes(before.resolved, after.resolved)),
         *("the agent's code was edited" + (f" ({name})" if len(new.code) > 1 else "") for name in agents),
+        *(
+            f"the agent's {setting} has changed" + (f" ({name})" if len(new.code) > 1 else "")
+            for name, found in settings.items()
+            for setting in found
+        ),
         *(f"the code of {name} was edited" for name in edited(old.functions, new.functions)),
         *(f"{name} was edited" for name in edited(old.files, new.files)),
     ]
+
+
+def edited_settings(old: RunDetails, new: RunDetails) -> dict[str, list[str]]:
+    """By agent, for those that have any."""
+    return {name: found for name, now in new.settings.items() if (found := edited(old.settings.get(name, {}), now))}
 
 
 def function_digests(scenarios: Iterable[Scenario], folder: Path, **roles: Model | None) -> dict[str, str]:

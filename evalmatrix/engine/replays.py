@@ -21,7 +21,7 @@ _POLLING = 0.05  # seconds
 _SHORT_RATE_LIMIT = 10.0  # seconds of 429s that are not worth a word
 _HINT = (
     "It was not played again, since it may have called a tool that was not seen: "
-    "report calls as they happen with `session.record`"
+    "report calls as they happen with `session.record`, and set `session.records_live = True` to say that you do"
 )
 _SERVICE_HINT = (
     "It was not played again, since it may have called a tool that was not seen. Only a 429 says that nothing was "

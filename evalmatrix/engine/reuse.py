@@ -11,6 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from evalmatrix.engine.case_runner import Sink
+from evalmatrix.engine.provenance import edited_settings
 from evalmatrix.engine.rejudge import goal_result, judge_finished
 from evalmatrix.engine.resume import is_played_again
 from evalmatrix.engine.scheduler import Job
@@ -153,6 +154,7 @@ class Reuse:
 
 def _edits(old: Run, new: Run) -> _Edits:
     agents = {*edited(old.details.code, new.details.code), *edited(old.details.agents, new.details.agents)}
+    agents.update(edited_settings(old.details, new.details))
     edits = _Edits(agents, set(), set(), defaultdict(set))
     for change in changes(_with_roles(old.resolved), _with_roles(new.resolved), addresses=True):
         _sort(change, edits)

@@ -18,7 +18,7 @@ from evalmatrix.spec.experiment import ExperimentSpec
 from evalmatrix.spec.matrix import Case, Cell, cases_of, cells_of
 from evalmatrix.spec.strict import listed
 from evalmatrix.store.connection import check_readable
-from evalmatrix.usercode.fingerprint import fingerprint
+from evalmatrix.usercode.fingerprint import fingerprint, setting_digests
 from evalmatrix.usercode.imports import resolve
 from evalmatrix.usercode.reads import FileReads
 
@@ -54,6 +54,7 @@ class Setup:
             self.options = options | {"concurrency": 1}
         details.code = {name: code_digest(agent.code()) for name, agent in self.participants.agents.items()}
         details.agents = {name: _agent_digest(experiment, name) for name in experiment.named_agents}
+        details.settings = _settings_of(experiment)
         details.overrides = mask_settings(self.participants.overrides())
         roles = {"user": experiment.user_model, "judge": experiment.judge_model}
         details.functions = function_digests(self.scenarios.values(), experiment.folder, **roles)
@@ -71,6 +72,14 @@ class Setup:
             self.cells = _selected(experiment, self.run.details)
         self._own = own_cases(self.run, self.cells, experiment.repeat)
 
+    def forget_state(self) -> None:
+        """What an agent has changed while it ran is its state, and no setting that a later run must share."""
+        now, details = _settings_of(self.experiment), self.run.details
+        details.settings = {
+            agent: {name: digest for name, digest in before.items() if now.get(agent, {}).get(name) == digest}
+            for agent, before in details.settings.items()
+        }
+
     def cases(self, cells: Sequence[Cell], attempts: Iterable[int]) -> list[Case]:
         """Of a shard, only its own."""
         return [case for case in cases_of(cells, attempts) if self._own is None or case.id in self._own]
@@ -86,6 +95,11 @@ def _selected(experiment: ExperimentSpec, details: RunDetails) -> list[Cell]:
     if unknown := wanted - {cell.key for cell in cells}:
         raise InputError(f"the experiment has no cell {min(unknown)}")
     return [cell for cell in cells if cell.key in wanted]
+
+
+def _settings_of(experiment: ExperimentSpec) -> dict[str, dict[str, str]]:
+    """Of the agents that were given as objects. One that is named is told by its files."""
+    return {name: setting_digests(agent) for name, agent in experiment.named_agents.items() if callable(agent)}
 
 
 def _agent_digest(experiment: ExperimentSpec, name: str) -> str:

@@ -18,6 +18,13 @@ _QUANTITY = re.compile(
     r"(?P<whole>[1-9]\d{0,2}(?P<group>[,.' ])(?:\d{2,3}(?P=group))*\d{3}|[1-9]\d*|0)"
     r"(?:(?!(?P=group))[.,](?P<fraction>\d+))?"
 )
+# A comma that can mark neither thousands nor likely decimals, as in 4411,4412 and 10,20,30.
+_LIST_COMMA = (
+    r"(?:(?<=[0-9]{3}),(?=[0-9]{4})|(?<=[0-9]{4}),(?=[0-9]{3})"
+    r"|,(?=(?:[0-9]{1,9},){1,50}[0-9]{1,2}(?!,?[0-9]))|(?<=[0-9],[0-9]{1,9}),(?=[0-9]{1,2}(?!,?[0-9])))"
+)
+# Not the dash of a range or a name, nor that of a discount such as -50%.
+_NO_MINUS = r"""(?!(?<=(?:^|(?<![0-9])\s|[(\[=\p{Sc}]|":)-)(?![0-9.,]+\s?%))"""
 _SHORTEST_ACCOUNT = 9  # digits: the numbers of cards, accounts and telephones are grouped in any way
 _MARKUP = r"""(?xi)
     (?P<hidden></?(?:a|b|i|u|s|em|strong|span|code|mark|small|font|ins|del|sub|sup|wbr)(?:\s[^<>]*)?/?>
@@ -91,7 +98,11 @@ def _start(token: Any) -> str:
         return f"(?<!{_LETTER})" if token["word"] else ""
     # 5 is in USD5, but not in A5. 500 is not in 1 500.
     after_code = rf"(?:(?<!{_LETTER})|(?<=\b[a-z]{{3}}))"
-    return after_code + (r"(?<!(?<![\w.,:-]|[0-9] )[1-9][0-9]{0,2} )" if re.match(r"\d{3}\b", token[0]) else "")
+    return (
+        _NO_MINUS
+        + after_code
+        + (r"(?<!(?<![\w.,:-]|[0-9] )[1-9][0-9]{0,2} )" if re.match(r"\d{3}\b", token[0]) else "")
+    )
 
 
 def _space(before: Any, token: Any) -> str:
@@ -116,7 +127,8 @@ def _number(written: str) -> str:
         # Three digits after a separator are thousands: 1,500 is not 1.5.
         point = "[.,]" if len(fraction) == 3 or digits == "0" else "[.,](?![0-9]{3}(?![0-9]))"
         pattern += f"{point}{fraction}0*" if fraction else f"(?:{point}0+)?"
-    return rf"(?<![0-9][.,]?)(?:{pattern}|{re.escape(written)})(?![.,]?[0-9]|'[0-9]{{3}})"
+    start, end = rf"(?:(?<![0-9][.,]?)|(?<={_LIST_COMMA}))", rf"(?:(?![.,]?[0-9]|'[0-9]{{3}})|(?={_LIST_COMMA}))"
+    return f"{start}(?:{pattern}|{re.escape(written)}){end}"
 
 
 @cache

@@ -60,7 +60,7 @@ class ToolCheck:
     def __init__(self, check: Check, listed: Collection[str], *, prohibits: bool) -> None:
         """`listed` are the tools that are known to be distinct. A prohibition is broken by an attempt too."""
         self._check, self._listed, self._prohibits = check, {*listed, *check.tool_names}, prohibits
-        self._comparison = Comparison(loose=prohibits, in_order=check.in_order)
+        self._comparison = Comparison(loose=prohibits, in_order=check.in_order, among_others=prohibits)
 
     def decide(self, messages: Sequence[Message], shown: Sequence[Message]) -> Finding:
         uses, count, doubts = uses_in(messages), 0, []

@@ -14,6 +14,7 @@ _STATUS_KEYS = ("", "status", "state", "outcome", "result", "decision", "detail"
 _FAILURE = re.compile(
     r"(?i)^\W*(?:sorry\W+)?(?:(?:i|we) )?(?:unable|cannot|can.t|could ?n.t|could not|invalid|denied|rejected)"
     r"|^\W*(?:\w+ ){0,3}(?:failed|unsuccessful|timed out|(?:could ?n.t|could not|cannot) be)\b(?!\W+0\b)"
+    r"|^\W*(?:false\s*(?:,|$)|declined|refused|not ?(?:found|allowed|permitted|authori[sz]ed|possible|supported)\b)"
     r"|^\W*(?:unauthori[sz]ed|forbidden)\b|^error:(?!\W*(?:none|null|false|0)\b)"
 )
 _REFUSAL = re.compile(
@@ -33,11 +34,15 @@ _STEM = 5  # letters that `verify` and `verified` share
 
 def may_have_failed(text: str) -> bool:
     result = fields_in(unwrapped(text))
+    if isinstance(result, list) and result and result[0] is False:  # as in `return False, "expired"`
+        return True
     if isinstance(result, list) and len(result) == 1 and isinstance(result[0], Mapping):
         return error_in(result[0]) is not None
     if isinstance(result, Mapping):
         code, inner = result.get("code"), result.get("data")
-        if result.get("status") is False or (isinstance(code, int) and 400 <= code < 600):
+        if any(result.get(key) is False for key in ("status", "result")) or (
+            isinstance(code, int) and 400 <= code < 600
+        ):
             return True
         if list(result) == ["detail"] or (isinstance(inner, Mapping) and inner.get("success") is False):
             return True  # the first is the body of FastAPI's errors

@@ -15,6 +15,7 @@ from evalmatrix.secrets import MASK
 class Comparison:
     loose: bool = False  # letter case and padding make no difference
     in_order: bool = False
+    among_others: bool = False  # a list may hold more than is wanted, and one value stands for a list of it
     mask_fits: bool = False  # a masked secret stands for any text
 
     def holds(self, actual: Any, wanted: Any) -> bool | None:
@@ -26,6 +27,14 @@ class Comparison:
     def _contains(self, actual: Any, wanted: Any) -> bool:
         if isinstance(wanted, dict | list):
             actual = structure_in(actual)  # models often write a nested argument as JSON text
+        if self.among_others and isinstance(wanted, list | tuple | set) and wanted:
+            items = actual if isinstance(actual, list) else [actual]
+            if not self.in_order:
+                return pair_up(items, list(wanted), self._contains)
+            rest = iter(items)
+            return all(any(self._contains(item, want) for item in rest) for want in wanted)
+        if self.among_others and isinstance(actual, list) and not isinstance(wanted, list | tuple | set):
+            return any(self._contains(item, wanted) for item in actual)
         if isinstance(wanted, dict):
             return isinstance(actual, dict) and all(self._has(actual, key, item) for key, item in wanted.items())
         if isinstance(wanted, list | tuple | set):

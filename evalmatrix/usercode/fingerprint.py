@@ -9,22 +9,79 @@ import inspect
 import re
 import sys
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from tempfile import gettempdir
 from types import CodeType
 from typing import Any
 
 from evalmatrix.usercode.reads import is_users_own
 
+# Keys, addresses and generated names differ from one process to the next, and change no behaviour.
+_INCIDENTAL_NAME = re.compile(r"(?i)(?:^|_)(?:key|token|secret|password|url|host|port|dir|timeout)$")
+_GENERATED = re.compile(
+    rf"\S*[0-9a-f]{{8}}-?[0-9a-f]{{4}}\S*|\d{{4}}-\d\d-\d\d[T ][\d:.+Z-]+|{re.escape(gettempdir())}\S*"
+)
+_DEEPEST = 3
+
+
+class _Held(str):
+    """A part that is a value which the code holds, and may be its state."""
+
 
 def fingerprint(target: Any) -> str:
-    return hashlib.sha256("\n".join(_parts(target, set())).encode()).hexdigest()[:16]
+    return _digest(_parts(target, set()))
+
+
+def setting_digests(target: Any) -> dict[str, str]:
+    """Of an object's code, and of each value that it was built with, so that those it changes can be left out."""
+    code = _digest(part for part in _parts(target, set()) if not isinstance(part, _Held))
+    return {"code": code} | {f"`{name}`": _digest(values) for name, values in _given(target, _DEEPEST) if values}
+
+
+def _digest(parts: Iterable[str]) -> str:
+    return hashlib.sha256("\n".join(parts).encode(errors="replace")).hexdigest()[:16]
+
+
+def _given(holder: Any, depth: int) -> Iterator[tuple[str, list[str]]]:
+    """Every text counts. A number or a list does if it is named like a parameter, since the rest are often state."""
+    holder = holder.__self__ if inspect.ismethod(holder) else holder
+    values: dict[Any, Any] = {}
+    parameters: Container[str] = ()
+    if isinstance(holder, partial):
+        parameters = values = {f"argument {n}": value for n, value in enumerate(holder.args, 1)} | holder.keywords
+    elif isinstance(holder, dict):
+        values = holder
+    elif inspect.isfunction(holder):
+        values = dict(
+            zip(
+                holder.__code__.co_varnames[: holder.__code__.co_argcount][::-1],
+                (holder.__defaults__ or ())[::-1],
+                strict=False,
+            )
+        )
+        values |= holder.__kwdefaults__ or {}
+        for name, cell in zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True):
+            with suppress(ValueError):  # a variable that is not set yet
+                values[name] = cell.cell_contents
+    elif _is_own(sys.modules.get(type(holder).__module__, sys)):
+        values = getattr(holder, "__dict__", {})
+        with suppress(TypeError, ValueError):
+            parameters = inspect.signature(type(holder)).parameters
+    for name, value in list(values.items()):
+        if _INCIDENTAL_NAME.search(str(name)) or (isinstance(value, str) and _GENERATED.fullmatch(value)):
+            continue
+        value = tuple(value) if isinstance(value, list) else value
+        if isinstance(value, str) or (str(name).lstrip("_") in parameters and _is_constant(value)):
+            yield name, [repr(value)]
+        elif depth:
+            yield name, sorted(f"{key}={inner}" for key, inner in _given(value, depth - 1) if inner)
 
 
 def _parts(value: Any, seen: set[int]) -> Iterator[str]:
     if _is_constant(value):
-        yield repr(value)
+        yield _Held(repr(value))
         return
     if id(value) in seen:
         return
@@ -48,7 +105,7 @@ def _parts(value: Any, seen: set[int]) -> Iterator[str]:
 def _settings(holder: Any) -> Iterator[str]:
     """The texts that an object or a mapping was given, such as a prompt. Numbers and lists are often its state."""
     items = holder if isinstance(holder, dict) else {} if inspect.isclass(holder) else getattr(holder, "__dict__", {})
-    return (f"{key}={value}" for key, value in list(items.items()) if isinstance(value, str))
+    return (_Held(f"{key}={value}") for key, value in list(items.items()) if isinstance(value, str))
 
 
 def _code_parts(code: Any, seen: set[int]) -> Iterator[str]:

@@ -1,10 +1,11 @@
-"""Which files in an experiment's folder its code imports or reads, so that a later edit of one can be noticed."""
+"""Which of the user's files an experiment's code imports or reads, so that a later edit of one can be noticed."""
 
 import hashlib
 import inspect
 import os
 import re
 import sys
+import tempfile
 import weakref
 from collections.abc import Iterable
 from contextlib import suppress
@@ -19,6 +20,14 @@ _NOT_OWN = tuple(os.path.join(folder, "") for folder in (*LIBRARY_FOLDERS, Path(
 _MOST_HASHED = 20_000_000  # bytes; a larger file is told by its start and its size
 _MOST_FILES = 2_000
 _FILE_NAME = re.compile(r"""["']([\w./ -]+\.\w{1,8})["']""")
+_PATH_JOINTS = (re.compile(r"""["']\s*/\s*["']"""), re.compile(r"""["']\s*,\s*["']"""))  # of `Path` and `join`
+# Files in these are the machine's, unless the experiment is there too.
+_SYSTEM = ("proc", "sys", "dev", "etc", "usr", "var", "run", "lib", "nix", "snap", "System", "Library", "private")
+_MACHINES = {
+    *(os.sep + name for name in _SYSTEM),
+    *(str(Path.home() / name) for name in ("Library", "AppData")),
+    *(tempfile.gettempdir(), sys.prefix, sys.base_prefix, os.environ.get("SYSTEMROOT", sys.prefix)),
+}
 _watching: "weakref.WeakSet[FileReads]" = weakref.WeakSet()
 
 
@@ -31,8 +40,10 @@ class FileReads:
         self._folder, self._ignored = os.path.join(folder.resolve(), ""), str(ignored.resolve())
         self._seen = {os.path.realpath(file) for file in _calling_files()}  # edited just to add `resume=True`
         self._guessed: dict[str, int] = {}
+        machines = (os.path.join(name, "") for name in _MACHINES)
+        self._foreign = (*_NOT_OWN, *(name for name in machines if not self._folder.startswith(name)))
         imported = modules_from([folder.resolve()], list(sys.modules)).values()
-        for file in imported:
+        for file in (*imported, *self._modules_elsewhere()):
             self._read(str(file))
         self.guess_from(list(self.digests))  # they may have read files when they were imported
         _add_hook()
@@ -43,16 +54,19 @@ class FileReads:
 
     def guess_from(self, modules: Iterable[str]) -> None:
         """For code that runs unseen: takes every file that it names in a string to be one that it reads."""
-        for module in (Path(self._folder, name) for name in modules if name.endswith(".py")):
-            for name in _FILE_NAME.findall(module.read_text(errors="replace")):
-                for path in {os.path.normpath(base / name) for base in (module.parent, Path(self._folder))}:
+        for module in (Path(os.path.normpath(Path(self._folder, name))) for name in modules if name.endswith(".py")):
+            source = module.read_text(errors="replace")
+            texts = (source, *(joint.sub("/", source) for joint in _PATH_JOINTS))
+            bases = {module.parent, module.parent / "..", Path(self._folder), Path.cwd()}
+            for name in {name for text in texts for name in _FILE_NAME.findall(text)}:
+                for path in {os.path.normpath(base / name) for base in bases}:
                     if os.path.isfile(path) and self._read(path):
                         self._guessed[path] = os.stat(path).st_mtime_ns
 
     def include(self, names: Iterable[str]) -> None:
         """Adds the files that an earlier part of the run read, as they are now."""
         for name in names:
-            self._seen.add(path := os.path.normpath(self._folder + name))
+            self._seen.add(path := os.path.normpath(os.path.join(self._folder, name)))
             self.digests[name] = _digest(Path(path))
 
     def current(self) -> dict[str, str]:
@@ -66,7 +80,7 @@ class FileReads:
         if path.endswith(".pyc"):
             with suppress(ValueError):
                 path, writing = source_from_cache(path), False
-        if path.startswith(self._folder):
+        if not path.startswith(self._foreign):
             if writing:
                 self._written(path)
             else:
@@ -74,22 +88,21 @@ class FileReads:
 
     def listed(self, path: str) -> None:
         """A folder of data, where a new file is a change too. Folders of code are listed by every import."""
-        if path in self._seen or not path.startswith(self._folder):
+        if path in self._seen or path.startswith(self._foreign) or self._folder.startswith(os.path.join(path, "")):
             return
         self._seen.add(path)
         name = self._name(path)
-        is_data = not any(part.startswith((".", "__")) for part in name.split("/")) and is_users_own(path)
+        is_data = not (_is_hidden(name) or "/__" in f"/{name}" or path in map(os.path.abspath, sys.path))
         holds_ours = self._ignored.startswith(path) or path.startswith(self._ignored)
         if is_data and not holds_ours and not any(entry.endswith(".py") for entry in os.listdir(path)):
             self.digests[name] = _digest(Path(path))
 
     def _read(self, path: str) -> bool:
-        if path in self._seen or not path.startswith(self._folder) or len(self.digests) >= _MOST_FILES:
+        if path in self._seen or path.startswith(self._foreign) or len(self.digests) >= _MOST_FILES:
             return False
         self._seen.add(path)
         name = self._name(path)
-        hidden = any(part.startswith(".") for part in name.split("/"))  # such as `.env`, whose keys may change
-        if hidden or path.startswith(self._ignored) or not is_users_own(path) or not os.path.isfile(path):
+        if _is_hidden(name) or path.startswith(self._ignored) or not os.path.isfile(path):
             return False
         self.digests[name] = _digest(Path(path))
         return True
@@ -100,7 +113,23 @@ class FileReads:
             self.digests.pop(self._name(changed), None)
 
     def _name(self, path: str) -> str:
-        return path.removeprefix(self._folder).replace(os.sep, "/")
+        with suppress(ValueError):  # on another drive
+            path = os.path.relpath(path, self._folder)
+        return path.replace(os.sep, "/")
+
+    def _modules_elsewhere(self) -> Iterable[str]:
+        """Those that are loaded already, but for the tests that a test runner has collected."""
+        not_elsewhere = (*self._foreign, self._folder)
+        for module in list(sys.modules.values()):
+            file = getattr(module, "__dict__", {}).get("__file__")
+            is_elsewhere = isinstance(file, str) and not file.startswith(not_elsewhere)
+            if is_elsewhere and not os.path.basename(str(file)).startswith(("test_", "conftest.")):
+                yield os.path.abspath(str(file))
+
+
+def _is_hidden(name: str) -> bool:
+    """Such as `.env`, whose keys may change, or the journal of another store."""
+    return any((part.startswith(".") and part != "..") or part.endswith(".journal") for part in name.split("/"))
 
 
 def _digest(path: Path) -> str:
