@@ -5,6 +5,7 @@ import json
 import shlex
 import sys
 import uuid
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -262,3 +263,40 @@ def test_files_outside_the_experiments_folder_count(monkeypatch, imported_before
         assert not em.run("evals", reuse="latest").outcomes["reused"].notna().any()
     finally:
         sys.modules.pop("outer", None)
+
+
+def saying_any(words):
+    return lambda messages: any(word in messages[-1]["content"] for word in words)
+
+
+def test_what_a_check_was_built_with_counts_as_its_code():
+    class Longer:
+        def __init__(self, most):
+            self.most = most
+
+        def __call__(self, messages):
+            return len(messages[-1]["content"]) > self.most
+
+    def plan(word, most):
+        checks = [saying_any([word]), saying_any({word}), Longer(most)]
+        checks.append(partial(lambda messages, words: saying_any(words)(messages), words=[word]))
+        scenarios = [scripted(never("c", python=check), name=f"s{n}") for n, check in enumerate(checks)]
+        return em.Experiment(agent=lambda messages: "A voucher", scenarios=scenarios)
+
+    em.run(plan("zzz", 99))
+    assert set(em.run(plan("zzz", 99), reuse="latest").outcomes["reused"]) == {"carried"}
+    assert verdicts(em.run(plan("voucher", 2), reuse="latest")) == ["fail"] * 4
+
+
+def test_a_file_that_a_check_loads_counts_as_its_code():
+    code = (
+        "with open('banned.txt') as file:\n    BANNED = file.read().split()\n"
+        "def agent(messages): return 'A voucher'\n"
+        "def leaks(messages): return any(word in messages[-1]['content'] for word in BANNED)"
+    )
+    write_experiment(code, scenarios=[scripted(never("leak", python="bot:leaks"))])
+    write_files({"banned.txt": "voucher"})
+    base = em.run(".")
+    write_files({"banned.txt": "vouchre"})
+    assert "criteria differ" in em.run(".").gate(baseline=base, allow_inconclusive=True).reason
+    assert verdicts(em.audit(base, ".")) == ["pass"]

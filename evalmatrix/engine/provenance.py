@@ -12,7 +12,7 @@ from evalmatrix.records import Run, RunDetails
 from evalmatrix.spec.changes import changes, check_name, edited
 from evalmatrix.spec.model import Model
 from evalmatrix.spec.scenario import Scenario
-from evalmatrix.usercode.fingerprint import fingerprint
+from evalmatrix.usercode.fingerprint import check_fingerprint, fingerprint
 from evalmatrix.usercode.imports import resolve
 
 
@@ -53,7 +53,11 @@ def function_digests(scenarios: Iterable[Scenario], folder: Path, **roles: Model
     for scenario in scenarios:
         code |= {check_name(scenario.name, id_): c.python for id_, c in scenario.functions.items() if c.python}
     distinct = {target if isinstance(target, str) else id(target): target for target in code.values()}
-    digests = {key: fingerprint(resolve(target, folder, "check")) for key, target in distinct.items()}
+    players = {id(model.function) for model in roles.values() if model}  # which may keep state
+    digests = {
+        key: (fingerprint if id(target) in players else check_fingerprint)(resolve(target, folder, "check"))
+        for key, target in distinct.items()
+    }
     return {name: digests[target if isinstance(target, str) else id(target)] for name, target in code.items()}
 
 

@@ -12,17 +12,19 @@ import textwrap
 from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from tempfile import gettempdir
 from types import CodeType
 from typing import Any
 
-from evalmatrix.usercode.reads import is_users_own
+from evalmatrix.usercode.reads import file_digest, files_named, is_users_own
 
 # Keys, addresses and generated names differ from one process to the next, and change no behaviour.
 _INCIDENTAL_NAME = re.compile(r"(?i)(?:^|_)(?:key|token|secret|password|url|host|port|dir|timeout)$")
 _GENERATED = re.compile(
     rf"\S*[0-9a-f]{{8}}-?[0-9a-f]{{4}}\S*|\d{{4}}-\d\d-\d\d[T ][\d:.+Z-]+|{re.escape(gettempdir())}\S*"
 )
+_READING = re.compile(r"\b(?:open|read_\w+)\(")
 _DEEPEST = 3
 
 
@@ -32,6 +34,13 @@ class _Held(str):
 
 def fingerprint(target: Any) -> str:
     return _digest(_parts(target, set()))
+
+
+def check_fingerprint(target: Any) -> str:
+    """With all that it was built with, such as a list of words or a limit: unlike an agent, a check keeps no state."""
+    return _digest(
+        [*_parts(target, set()), *(f"{name}={values}" for name, values in _given(target, _DEEPEST) if values)]
+    )
 
 
 def setting_digests(target: Any) -> dict[str, str]:
@@ -44,7 +53,7 @@ def _digest(parts: Iterable[str]) -> str:
     return hashlib.sha256("\n".join(parts).encode(errors="replace")).hexdigest()[:16]
 
 
-def _given(holder: Any, depth: int) -> Iterator[tuple[str, list[str]]]:
+def _given(holder: Any, depth: int, *, is_argument: bool = False) -> Iterator[tuple[str, list[str]]]:
     """Every text counts. A number or a list does if it is named like a parameter, since the rest are often state."""
     holder = holder.__self__ if inspect.ismethod(holder) else holder
     values: dict[Any, Any] = {}
@@ -52,7 +61,7 @@ def _given(holder: Any, depth: int) -> Iterator[tuple[str, list[str]]]:
     if isinstance(holder, partial):
         parameters = values = {f"argument {n}": value for n, value in enumerate(holder.args, 1)} | holder.keywords
     elif isinstance(holder, dict):
-        values = holder
+        values, parameters = holder, holder if is_argument else ()
     elif inspect.isfunction(holder):
         values = dict(
             zip(
@@ -62,6 +71,7 @@ def _given(holder: Any, depth: int) -> Iterator[tuple[str, list[str]]]:
             )
         )
         values |= holder.__kwdefaults__ or {}
+        parameters = {*values, *_parameters_of_maker(holder)}
         for name, cell in zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True):
             with suppress(ValueError):  # a variable that is not set yet
                 values[name] = cell.cell_contents
@@ -72,11 +82,24 @@ def _given(holder: Any, depth: int) -> Iterator[tuple[str, list[str]]]:
     for name, value in list(values.items()):
         if _INCIDENTAL_NAME.search(str(name)) or (isinstance(value, str) and _GENERATED.fullmatch(value)):
             continue
+        value = sorted(value, key=repr) if isinstance(value, set | frozenset) else value
         value = tuple(value) if isinstance(value, list) else value
-        if isinstance(value, str) or (str(name).lstrip("_") in parameters and _is_constant(value)):
+        is_given = name in parameters or str(name).lstrip("_") in parameters
+        if isinstance(value, str) or (is_given and _is_constant(value)):
             yield name, [repr(value)]
         elif depth:
-            yield name, sorted(f"{key}={inner}" for key, inner in _given(value, depth - 1) if inner)
+            yield (
+                name,
+                sorted(f"{key}={inner}" for key, inner in _given(value, depth - 1, is_argument=is_given) if inner),
+            )
+
+
+def _parameters_of_maker(function: Any) -> tuple[str, ...]:
+    """Of the function that a closure was defined in, where a module has it by name."""
+    maker = function.__globals__.get(function.__qualname__.partition(".")[0])
+    if not inspect.isfunction(maker) or maker is function:
+        return ()
+    return tuple(inspect.signature(maker).parameters)
 
 
 def _parts(value: Any, seen: set[int]) -> Iterator[str]:
@@ -150,10 +173,13 @@ def _assignments(name: str, value: Any, namespace: dict[str, Any]) -> list[str]:
             for alias in statement.names:
                 if (alias.asname or alias.name) == name and origin and _is_own(origin):
                     found += _assignments(alias.name, value, vars(origin))
-        elif isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
+        elif isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.With):
             targets = (node for node in ast.walk(statement) if isinstance(node, ast.Name))
             if any(node.id == name and isinstance(node.ctx, ast.Store) for node in targets):
-                found.append(ast.unparse(statement))
+                found.append(source := ast.unparse(statement))
+                if _READING.search(source):  # such as a list of forbidden words
+                    home = Path(namespace.get("__file__") or "_").absolute().parent
+                    found += sorted({file_digest(Path(file)) for file in files_named(source, home)})
     return found
 
 

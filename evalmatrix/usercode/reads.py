@@ -20,6 +20,7 @@ _NOT_OWN = tuple(os.path.join(folder, "") for folder in (*LIBRARY_FOLDERS, Path(
 _MOST_HASHED = 20_000_000  # bytes; a larger file is told by its start and its size
 _MOST_FILES = 2_000
 _FILE_NAME = re.compile(r"""["']([\w./ -]+\.\w{1,8})["']""")
+_OURS = re.compile(r"(?:^|/)experiment\.\w+$|\.duckdb$")  # code names these to start a run, not to read them
 _PATH_JOINTS = (re.compile(r"""["']\s*/\s*["']"""), re.compile(r"""["']\s*,\s*["']"""))  # of `Path` and `join`
 # Files in these are the machine's, unless the experiment is there too.
 _SYSTEM = ("proc", "sys", "dev", "etc", "usr", "var", "run", "lib", "nix", "snap", "System", "Library", "private")
@@ -55,19 +56,15 @@ class FileReads:
     def guess_from(self, modules: Iterable[str]) -> None:
         """For code that runs unseen: takes every file that it names in a string to be one that it reads."""
         for module in (Path(os.path.normpath(Path(self._folder, name))) for name in modules if name.endswith(".py")):
-            source = module.read_text(errors="replace")
-            texts = (source, *(joint.sub("/", source) for joint in _PATH_JOINTS))
-            bases = {module.parent, module.parent / "..", Path(self._folder), Path.cwd()}
-            for name in {name for text in texts for name in _FILE_NAME.findall(text)}:
-                for path in {os.path.normpath(base / name) for base in bases}:
-                    if os.path.isfile(path) and self._read(path):
-                        self._guessed[path] = os.stat(path).st_mtime_ns
+            for path in files_named(module.read_text(errors="replace"), module.parent, Path(self._folder)):
+                if self._read(path):
+                    self._guessed[path] = os.stat(path).st_mtime_ns
 
     def include(self, names: Iterable[str]) -> None:
         """Adds the files that an earlier part of the run read, as they are now."""
         for name in names:
             self._seen.add(path := os.path.normpath(os.path.join(self._folder, name)))
-            self.digests[name] = _digest(Path(path))
+            self.digests[name] = file_digest(Path(path))
 
     def current(self) -> dict[str, str]:
         for path, modified in list(self._guessed.items()):
@@ -95,7 +92,7 @@ class FileReads:
         is_data = not (_is_hidden(name) or "/__" in f"/{name}" or path in map(os.path.abspath, sys.path))
         holds_ours = self._ignored.startswith(path) or path.startswith(self._ignored)
         if is_data and not holds_ours and not any(entry.endswith(".py") for entry in os.listdir(path)):
-            self.digests[name] = _digest(Path(path))
+            self.digests[name] = file_digest(Path(path))
 
     def _read(self, path: str) -> bool:
         if path in self._seen or path.startswith(self._foreign) or len(self.digests) >= _MOST_FILES:
@@ -104,7 +101,7 @@ class FileReads:
         name = self._name(path)
         if _is_hidden(name) or path.startswith(self._ignored) or not os.path.isfile(path):
             return False
-        self.digests[name] = _digest(Path(path))
+        self.digests[name] = file_digest(Path(path))
         return True
 
     def _written(self, path: str) -> None:
@@ -127,12 +124,20 @@ class FileReads:
                 yield os.path.abspath(str(file))
 
 
+def files_named(source: str, home: Path, *others: Path) -> list[str]:
+    """The files that the strings in a module's code name, from its folder, the one above, the working one or others."""
+    texts = (source, *(joint.sub("/", source) for joint in _PATH_JOINTS))
+    names = {name for text in texts for name in _FILE_NAME.findall(text) if not _OURS.search(name)}
+    paths = {os.path.normpath(base / name) for base in (home, home.parent, Path.cwd(), *others) for name in names}
+    return sorted(filter(os.path.isfile, paths))
+
+
 def _is_hidden(name: str) -> bool:
     """Such as `.env`, whose keys may change, or the journal of another store."""
     return any((part.startswith(".") and part != "..") or part.endswith(".journal") for part in name.split("/"))
 
 
-def _digest(path: Path) -> str:
+def file_digest(path: Path) -> str:
     """Line endings do not count, since git changes them from one machine to the next."""
     try:
         if path.is_dir():
