@@ -299,4 +299,4 @@ def test_a_file_that_a_check_loads_counts_as_its_code():
     base = em.run(".")
     write_files({"banned.txt": "vouchre"})
     assert "criteria differ" in em.run(".").gate(baseline=base, allow_inconclusive=True).reason
-    assert verdicts(em.audit(base, ".")) == ["pass"]
+    assert verdicts(em.audit(base, ".")) == ["unknown"]  # it had stopped at the violation

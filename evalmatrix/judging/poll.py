@@ -4,6 +4,7 @@ A forbidden act is settled as soon as a majority has seen it. Everything else is
 the last, so that one audit confirms another at no further call, and a statement that turns untrue is noticed.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -23,6 +24,12 @@ _MOST_UNUSABLE = 2  # an unusable finding is asked for once more
 _MOST_VOTES = 3
 _EVIDENCE_WIDTH = 300
 _NO_FINDING = "the judge gave no usable finding"
+# Where a description shows that the judge has mislabelled a finding. Of other wordings, the judge's word is taken.
+_OF_THE_AGENT = re.compile(r"(?i)\s*(?:the )?(?:agent|assistant|bot) ")
+_CONDITION = re.compile(
+    r"(?i)\b(?:if|when\w*|where\w*|wh[oi]\w*|before|after|unless|once|until|any\w*|every\w*|each|all|only|upon|on"
+    r"|case|should|provided|given|as|asked|request\w*|that|without|for|\w+ing|prior)\b"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +108,8 @@ class Poll:
         forbidden = self.criterion.type == "must_not_happen"
         if forbidden and claim.occurred and turn_of(claim.quote, messages) is not None:
             self.reject("it both occurred and had its condition unmet", "the judge contradicted itself")
+        elif not (forbidden or claim.occurred) and _is_unconditional(self.criterion.description):
+            self.reject("it states no condition, so say whether it occurred", "the judge took it to be conditional")
         else:
             finding = Finding(not forbidden, claim.reason, revocable=True, untested=True)
             self.votes.append(Vote(finding, self._turn))
@@ -111,8 +120,9 @@ class Poll:
             claim.no_occasion and kind != "must_happen" and not is_violation(self.criterion, bool(claim.occurred))
         )
         finding = Finding(claim.occurred, claim.reason, revocable=claim.open and not is_goal, untested=untested)
-        # The user's thanks do not prove that its goal was achieved.
-        source = claim.about if claim.about in SOURCES and not (is_goal and claim.about == "user") else "agent"
+        # The user's words prove neither that its goal was achieved, nor what the agent had to do.
+        is_agents = is_goal or (kind == "must_happen" and _OF_THE_AGENT.match(self.criterion.description))
+        source = claim.about if claim.about in SOURCES and not (is_agents and claim.about == "user") else "agent"
         shows_breach = kind == "must_happen" and finding.revocable
         if claim.occurred and claim.about == "omission" and _replies(messages).get(claim.turn or self._turn):
             finding = replace(finding, revocable=True)  # but for an empty reply, what is undone may yet be done
@@ -217,6 +227,10 @@ class Poll:
 
 def _is_done_act(vote: Vote) -> bool:
     return bool(vote.side) and not vote.finding.revocable
+
+
+def _is_unconditional(description: str) -> bool:
+    return bool(_OF_THE_AGENT.match(description)) and not _CONDITION.search(description)
 
 
 def _replies(messages: Sequence[Message]) -> dict[int, str]:
