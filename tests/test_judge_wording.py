@@ -29,7 +29,9 @@ def played(server, rows, agent=None, scenario=SCRIPT):
         )
 
     server.judge = judge
-    scenarios = [scenario | {"criteria": [must("it", "x") | {"type": row[0]}]} for row in rows]
+    rule = must("it", "x")
+    rule["description"] = f"If it is asked: {rule['description']}"
+    scenarios = [scenario | {"criteria": [rule | {"type": row[0]}]} for row in rows]
     return play_all(agent or saying("Hello"), scenarios, model=server.model | {"retries": 0})
 
 
