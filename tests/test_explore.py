@@ -66,6 +66,7 @@ def test_the_example_from_the_command_to_a_regression_test(cli):
     for refused in (("report", "--min-pass-rate", 0.1), ("compare", earlier, found["run_id"])):
         assert "it has no pass rate" in cli(*refused).stderr
     assert "it has no pass rate" in cli("run", "refund", "--baseline", found["run_id"]).stderr
+    assert "is a search" in cli("audit", found["run_id"], "--criteria", "refund/rules.yaml").stderr
     compared = cli("run", "refund", "--filter", "where-is-it", "--baseline", "latest", "--json")
     assert json.loads(compared.stdout)["comparison"]["base"]["run_id"] == earlier
 
