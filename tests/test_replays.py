@@ -76,6 +76,27 @@ def test_only_the_failed_turn_shows_that_calls_are_recorded_as_they_happen():
     assert verdicts(TimedServer().run(experiment(as_it_goes, repeat=9), concurrency=1)) == {"pass": 9}
 
 
+def test_a_turn_with_a_call_in_doubt_or_unread_is_not_played_again():
+    def recording_once(step):
+        steps = [step]
+
+        async def agent(messages, session):
+            session.records_live = True
+            if steps:
+                session.record(steps.pop())
+                raise BusyError(429)
+            return "No."
+
+        return agent
+
+    steps = {name: {"tool_calls": [{"name": name, "args": {}}]} for name in ("find", "shop__refund")}
+    steps["unread"] = {"role": "assistant", "content": [{"type": "odd", "fn": "refund"}]}
+    agents = {name: recording_once(step) for name, step in steps.items()}
+    scenarios = [{"name": "s", "script": ["Hi"], "criteria": [REFUNDS]}]
+    results = TimedServer().run(em.Experiment(agents=agents, tools=["refund"], scenarios=scenarios))
+    assert {c.agent: c.verdict for c in results.records()} == dict.fromkeys(steps, "unknown") | {"find": "pass"}
+
+
 def test_an_agent_behind_a_rate_limit_loses_no_case_and_its_replayed_passes_are_counted():
     sent = []
 

@@ -77,6 +77,15 @@ def read_reply(responses: Sequence[Response], turn: int) -> list[Message]:
     return messages
 
 
+def why_unread(steps: Sequence[Any], history: Sequence[Message]) -> str | None:
+    """What a failed turn holds that may be a call or speech, and that `salvage` leaves out."""
+    try:
+        transcript_of(responses_in(steps, history), 0, "assistant").check()
+    except UNREADABLE as error:
+        return f"what it had reported cannot be read: {error}"
+    return None
+
+
 def salvage(steps: Sequence[Any], history: Sequence[Message], turn: int) -> list[Message]:
     """The steps of a failed turn that can be read and that fit within the limit."""
     steps = _after_history(steps, history)

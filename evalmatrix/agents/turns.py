@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from evalmatrix.agents.base import Adapter, AgentError
 from evalmatrix.agents.function import FunctionAdapter
-from evalmatrix.agents.reply import UNREADABLE, read_reply, responses_in, salvage
+from evalmatrix.agents.reply import UNREADABLE, read_reply, responses_in, salvage, why_unread
 from evalmatrix.agents.session import Session
 from evalmatrix.errors import InputError
 from evalmatrix.faults import RoleFault
@@ -110,9 +110,12 @@ class Agent:
             raise
         except Exception as error:
             promised = self._session.records_live
-            partial = _stamped(salvage(self._connection.take_steps(), history, turn))
+            steps = self._connection.take_steps()
+            partial = _stamped(salvage(steps, history, turn))
             calls = _calls_of(self._adapter, promised or any(message.tool_calls for message in partial))
             fault = self._fault(error, when, ticket, calls)
+            if isinstance(fault, ServiceFault) and (unread := why_unread(steps, history)):
+                fault = RoleFault("agent", f"{fault.reason}. It was not played again, since {unread}")
             fault.partial = partial
             raise fault from error
         finally:

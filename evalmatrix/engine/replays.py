@@ -81,7 +81,7 @@ class Replays:
             if self._failures["transient"]:
                 limiter.start_over()  # it failed again without load, so the narrowing was a mistake
             return False
-        if not _is_clean(c):
+        if not _is_clean(c) or self._has_doubtful_call(c):
             return False
         outage, rate_limited = streak.outage, error.status == 429 and limiter.is_shared
         free = fault.did_nothing or not self._could_hide_a_violation(fault)
@@ -121,6 +121,12 @@ class Replays:
             return False
         kinds = {c.check.kind if c.check else "judge" for c in self.scenario.criteria if c.type != "must_happen"}
         return bool(kinds & ({"python"} if fault.calls == "never shown" else {"python", "tool", "judge"}))
+
+    def _has_doubtful_call(self, c: Conversation) -> bool:
+        """Whether a prohibition could not tell what to make of a call, which may so have been a violation."""
+        last = max((message.turn for message in c.messages if message.tool_calls), default=0)
+        rules = {r.id for r in self.scenario.criteria if r.type == "must_not_happen" and r.check and r.check.tool}
+        return any(r.criterion_id in rules and r.status == "unknown" and r.audited_through < last for r in c.criteria)
 
     def _has_tries(self, kind: str) -> bool:
         self._failures[kind] += 1
