@@ -19,6 +19,9 @@ _FAILURES_FROM_THE_START = 20  # so many cases of an agent that has never answer
 _WAIT_FOR_OTHERS = 2.0  # seconds for which a server error waits to see whether other conversations get it too
 _POLLING = 0.05  # seconds
 _SHORT_RATE_LIMIT = 10.0  # seconds of 429s that are not worth a word
+# Any other kind of check, a new one too, is taken to be one that an unseen call could break.
+_BLIND_TO_CALLS = {"says", "matches", "turns_over", "latency_over_ms"}
+_READ_SHOWN_CALLS = {"tool", "judge"}
 _HINT = (
     "It was not played again, since it may have called a tool that was not seen: "
     "report calls as they happen with `session.record`, and set `session.records_live = True` to say that you do"
@@ -119,8 +122,10 @@ class Replays:
         """Whether a call that the failed turn made, and did not report, could have broken a criterion."""
         if fault.calls == "seen live":
             return False
-        kinds = {c.check.kind if c.check else "judge" for c in self.scenario.criteria if c.type != "must_happen"}
-        return bool(kinds & ({"python"} if fault.calls == "never shown" else {"python", "tool", "judge"}))
+        rules = (c for c in self.scenario.criteria if c.type != "must_happen" and c.severity != "minor")
+        kinds = {c.check.kind if c.check else "judge" for c in rules}
+        kinds |= {"python" if s.python else "judge" for s in self.scenario.scores.values() if s.min is not None}
+        return bool(kinds - _BLIND_TO_CALLS - (_READ_SHOWN_CALLS if fault.calls == "never shown" else set()))
 
     def _has_doubtful_call(self, c: Conversation) -> bool:
         """Whether a prohibition could not tell what to make of a call, which may so have been a violation."""
