@@ -55,7 +55,7 @@ def print_triage(console: Console, result: Triage) -> None:
     _print_heading(console, result)
     console.print()
     for cause in result.causes:
-        _print_cause(console, cause)
+        _print_cause(console, cause, result.is_search)
     if not result.causes:
         _say(console, "There is no failure to explain.")
         return
@@ -77,12 +77,13 @@ def _print_heading(console: Console, result: Triage | Hardening) -> None:
         _say(console, f"Not read: {unread} with no verdict. `evalmatrix show` has the causes.")
 
 
-def _print_cause(console: Console, cause: Cause) -> None:
+def _print_cause(console: Console, cause: Cause, is_search: bool) -> None:
     figures = f"{cause.count:>5,} {percent(cause.share):>6} "
     name = "CRITICAL " * (cause.severity == "critical") + " ".join(cause.name.split())
     print_labelled(console, figures, name, STYLES["fail"])
     indent = len(figures) + 1
-    places = [f"{p.field} {shorten(p.value, 40)} ({p.failed:,} of {p.cases:,} cases)" for p in cause.gathers]
+    counts = (counted(p.failed, "case") if is_search else f"{p.failed:,} of {p.cases:,} cases" for p in cause.gathers)
+    places = [f"{p.field} {shorten(p.value, 40)} ({count})" for p, count in zip(cause.gathers, counts, strict=True)]
     where = f"gathers in {', '.join(places)}" if places else f"in scenarios {_counts(cause.scenarios, 3)}"
     _say(console, where, indent=indent)
     example = cause.descriptions.get(cause.examples[0])

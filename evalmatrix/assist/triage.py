@@ -40,6 +40,7 @@ class Triage:
     model: str | None = None  # None if code made the groups
     shortfall: str | None = None  # None unless a model was asked and left some failure unsorted
     calls: list[Call] = field(default_factory=list, repr=False)
+    is_search: bool = False  # it played most where the agent fails, so its counts make no rates
 
 
 @host_restored()
@@ -61,7 +62,9 @@ def triage(
     meter, options = Meter("triage", results.store, limits), judge_options(judge=model or None, redact=redact)
     failures = failures_of(results)
     no_verdict = int((results.coverage["state"] != "complete").sum())
-    result = Triage(results.run_id, len(results.coverage), len(failures), no_verdict)
+    result = Triage(
+        results.run_id, len(results.coverage), len(failures), no_verdict, is_search=results.run.kind == "explore"
+    )
     if not failures:
         return result
     grouping = latest_grouping(results) if model is None else None
