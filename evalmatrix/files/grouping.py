@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
-from itertools import chain, groupby
+from itertools import chain, groupby, pairwise
 from typing import Any
 
 from evalmatrix.errors import InputError
@@ -32,6 +32,7 @@ _SESSION = re.compile(
 _COUNTER = re.compile(
     r"(turn|message|msg|step)(index|idx|number|no|num|order)|turn(id)?|seq(uence)?(no|number)?|step|position|index"
 )
+_PERHAPS_ORDER = re.compile(r"(message|msg|event|row)?id|idx|order|.+(edat|time|timestamp)")
 _DAY = 86_400
 
 
@@ -156,6 +157,7 @@ def _in_order(rows: list[Row]) -> list[Row]:
     if not (usable := [values for values in found.values() if values]):
         if times and speaker_of(rows[0][1]) == "assistant" and speaker_of(rows[-1][1]) == "user":
             raise InputError(f"{rows[0][0]}: the rows may be newest first. Write `{times[0]}` as 2026-03-01T09:00:00")
+        _refuse_unclear_order(rows, columns)
         return rows
     ranks = list(zip(*usable, strict=True))
     order = sorted(range(len(rows)), key=ranks.__getitem__)
@@ -174,6 +176,27 @@ def _in_order(rows: list[Row]) -> list[Row]:
                 f"or keep the file's order with --map ignore={key}"
             )
     return [rows[index] for index in order]
+
+
+def _refuse_unclear_order(rows: list[Row], columns: list[str]) -> None:
+    """A column such as `id` or `updated_at` need not be in time order, but is suspect if it mends the turns."""
+    keys = [key for key in columns if _PERHAPS_ORDER.fullmatch(plain_key(key))]
+    speakers = [speaker_of(row) for _, row in rows] if keys else []
+    if _takes_turns(speakers):
+        return
+    for key in keys:
+        values = _times(rows, key) or []
+        if len(set(values)) == len(rows) and _takes_turns([s for _, s in sorted(zip(values, speakers, strict=True))]):
+            raise InputError(
+                f"{rows[0][0]}: the rows may be out of order. If {key!r} orders them, add --map timestamp={key}; "
+                f"if not, --map ignore={key}"
+            )
+
+
+def _takes_turns(speakers: Sequence[str | None]) -> bool:
+    """Whether the agent answers each of the user's messages."""
+    said = [speaker for speaker in speakers if speaker in ("user", "assistant")]
+    return ("user", "user") not in pairwise([*said, "user"])
 
 
 def _counts(rows: list[Row], key: str) -> list[float] | None:
