@@ -16,6 +16,7 @@ TerminatedBy = Literal["judge", "user", "max_turns", "error", "timeout"]
 Fault = Literal["agent", "user", "judge", "check"]
 # Why the talking stopped. The first three are normal ends; `cut` is any failure or interruption.
 Ending = Literal["goal", "user", "max_turns", "violation", "cut"]
+RECORDED = "recorded"  # the persona of a conversation that took place elsewhere
 
 
 def now() -> datetime:

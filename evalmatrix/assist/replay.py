@@ -11,11 +11,11 @@ from evalmatrix.engine.drive import Watcher, drive_and_load
 from evalmatrix.engine.live import LiveSource
 from evalmatrix.engine.options import checked
 from evalmatrix.engine.setup import Setup
-from evalmatrix.engine.stored import RECORDED, experiment_of, stored_scenarios
+from evalmatrix.engine.stored import experiment_of, stored_scenarios
 from evalmatrix.errors import InputError
 from evalmatrix.files.yaml_text import write_entries
 from evalmatrix.options import LimitOptions, RunOptions, with_keywords
-from evalmatrix.records import Conversation, Run
+from evalmatrix.records import RECORDED, Conversation, Run
 from evalmatrix.spec.changes import changes
 from evalmatrix.spec.experiment import ExperimentSpec
 from evalmatrix.spec.matrix import Case, variations_of

@@ -47,6 +47,7 @@ def preview(found: AuditInput) -> Preview:
             uses.append(audit_use(scenario, messages, subject.carried))
     redactor = Redactor(resolve(found.options.redact, found.folder, "redact"))
     seen.sample = list(map(redactor.message, seen.sample))
-    seen.tools, seen.tool_calls, seen.fields = dict(tools.most_common()), tools.total(), list(fields)
+    seen.tools, seen.tool_calls, seen.fields = dict(tools.most_common()), tools.total(), redactor.data(list(fields))
+    seen.unused_keys = redactor.data(seen.unused_keys)
     seen.judge = audit_estimate(judge, uses) if judge else None
     return seen

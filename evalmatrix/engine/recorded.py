@@ -1,5 +1,6 @@
 """Conversations that are over, from a log or a stored run: the source of `audit`."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, fields, replace
@@ -28,10 +29,11 @@ from evalmatrix.errors import InputError, suggest
 from evalmatrix.files.documents import read_text
 from evalmatrix.files.recorded import Entry, Log, LoggedConversation
 from evalmatrix.judging.auditor import Auditors
+from evalmatrix.judging.redaction import Redactor
 from evalmatrix.llm.client import Models
 from evalmatrix.options import AuditOptions
 from evalmatrix.records import Conversation, CriterionResult, PlannedCase, RunDetails
-from evalmatrix.secrets import MASK, mask_settings
+from evalmatrix.secrets import MASK, digest, mask_settings
 from evalmatrix.spec.changes import check_name, edited
 from evalmatrix.spec.criterion import GOAL, Check, Criterion
 from evalmatrix.spec.scenario import Scenario
@@ -39,6 +41,8 @@ from evalmatrix.spec.strict import listed, name_of
 from evalmatrix.store.connection import check_readable
 from evalmatrix.store.journal import Journal
 from evalmatrix.text import as_text
+from evalmatrix.usercode.host import enter_folder
+from evalmatrix.usercode.imports import resolve
 
 if TYPE_CHECKING:
     from evalmatrix.results.snapshot import Snapshot
@@ -89,7 +93,7 @@ class AuditSource(Source):
         if earlier and source == "latest":  # which by now is the audit itself
             source = earlier.details.source or source
         self._input = found = open_input(source, criteria, self.store, settings, options)
-        found.details.caps, found.details.label = caps_of(options), options.get("label")
+        found.details.caps = caps_of(options)
         judge = found.options.judge
         for criterion in (criterion for scenario in found.to_decide for criterion in scenario.criteria):
             if not judge and not criterion.check:
@@ -98,6 +102,8 @@ class AuditSource(Source):
             raise InputError(f"the score {name!r} needs a judge: add --judge MODEL")
         self.models = Models(found.folder)
         self.auditors = Auditors(self.models, judge, found.to_decide, found.options.redact, found.resolved.get("tools"))
+        clean = self.auditors.redactor.data
+        found.details.label, found.details.filters = clean(options.get("label")), clean(found.details.filters)
         given = found.options.model_dump(mode="json", fallback=name_of, exclude={"concurrency"})
         resolved = self.auditors.redactor.experiment(found.resolved)
         resolved = resolved | {key: mask_settings(value) for key, value in given.items() if value is not None}
@@ -123,10 +129,15 @@ class AuditSource(Source):
         conversation, clean = subject.conversation, self.auditors.redactor.data
         scenario = with_own_truth(subject.scenario, conversation)
         conversation.fields, conversation.ground_truth = clean(conversation.fields), clean(conversation.ground_truth)
+        conversation.tags, reasons = clean(conversation.tags), conversation.score_reasons
+        conversation.score_reasons = reasons and {name: clean(reason) for name, reason in reasons.items()}
+        # What carries over may be from a run that had no `redact` hook.
+        carried = [
+            replace(r, evidence=clean(r.evidence), reason=clean(r.reason), override_note=clean(r.override_note))
+            for r in subject.carried
+        ]
         run_id, kept = self.run.run_id, subject.kept_scores
-        await judge_finished(
-            conversation, scenario, self.auditors, self._record, run_id, subject.carried, kept_scores=kept
-        )
+        await judge_finished(conversation, scenario, self.auditors, self._record, run_id, carried, kept_scores=kept)
 
 
 def open_input(
@@ -170,6 +181,9 @@ def _from_file(
 ) -> AuditInput:
     log = Log(path, options.get("map"))
     entries = selected(log.entries, lambda e: log.conversation(e).fields | _names(e), options)
+    folder = (standards and standards.folder) or Path.cwd()
+    enter_folder(folder)  # its `.env` file may hold secrets
+    _clean_names(log.entries, Redactor(resolve(settings.redact, folder, "redact")), standards.own if standards else ())
     most = max((each.reward for each in log.entries if each.reward is not None), default=None)
     by_reward = standards is None and most is not None
     if by_reward and most and most > 1 and not dry:
@@ -194,7 +208,6 @@ def _from_file(
         kinds[scenario.name if is_own else "", bool(scenario.goal)] = scenario
         brief = {"name": scenario.name, "goal": scenario.goal}
         written[scenario.name] = _written(brief, scenario, shared, truth) if is_own else brief
-    folder = (standards and standards.folder) or Path.cwd()
     has_code = any(scenario.functions for scenario in kinds.values())
     by_case = cache(lambda: {recorded_identity(e.name, e.trial, e.agent)["case_id"]: e for e in entries})
     return AuditInput(
@@ -221,6 +234,17 @@ def _from_file(
         folder=folder,
         unused_keys=sorted(log.unused_keys),
     )
+
+
+def _clean_names(entries: Sequence[Entry], redactor: Redactor, declared: Container[str]) -> None:
+    """A log may name a conversation by an address or a token. Names that lose text are still told apart."""
+    shown: dict[str, str] = {}
+    taken: Counter[str] = Counter()
+    for entry in entries:
+        if entry.name not in shown and entry.name not in declared and (text := redactor.text(entry.name)) != entry.name:
+            taken[text := f"{text}-{digest(entry.name)}"] += 1
+            shown[entry.name] = text if taken[text] == 1 else f"{text} ({taken[text]})"
+        entry.name = shown.get(entry.name, entry.name)
 
 
 def _names(entry: Entry) -> dict[str, Any]:

@@ -6,10 +6,9 @@ from itertools import groupby
 from typing import NoReturn
 
 from evalmatrix.engine.case_runner import Sink
-from evalmatrix.engine.stored import RECORDED
 from evalmatrix.judging.auditor import REDACTED, Auditor, Auditors
 from evalmatrix.judging.verdict import NORMAL_ENDINGS, NOWHERE
-from evalmatrix.records import Conversation, CriterionResult, Fault, new_id, now
+from evalmatrix.records import RECORDED, Conversation, CriterionResult, Fault, new_id, now
 from evalmatrix.spec.criterion import EFFORT_KINDS, GOAL
 from evalmatrix.spec.scenario import Scenario
 from evalmatrix.usercode.calls import Caller

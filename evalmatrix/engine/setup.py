@@ -12,7 +12,7 @@ from evalmatrix.engine.shards import own_cases
 from evalmatrix.errors import InputError
 from evalmatrix.options import RunOptions
 from evalmatrix.records import RunDetails
-from evalmatrix.secrets import mask_settings
+from evalmatrix.secrets import clean, mask_settings
 from evalmatrix.spec.agent import PromptedAgent
 from evalmatrix.spec.experiment import ExperimentSpec
 from evalmatrix.spec.matrix import Case, Cell, cases_of, cells_of
@@ -38,7 +38,6 @@ class Setup:
         self.experiment, self.store, self.options = experiment, store.absolute(), options
         cells = options.get("cells")
         details = RunDetails(
-            label=options.get("label"),
             filters=listed(options.get("filters") or []),
             cells=None if cells is None else [list(cell) for cell in cells],
             shard=options.get("shard"),
@@ -55,6 +54,7 @@ class Setup:
         details.code = {name: code_digest(agent.code()) for name, agent in self.participants.agents.items()}
         details.agents = {name: _agent_digest(experiment, name) for name in experiment.named_agents}
         details.settings = _settings_of(experiment)
+        details.label = (label := options.get("label")) and clean(label)
         details.overrides = mask_settings(self.participants.overrides())
         roles = {"user": experiment.user_model, "judge": experiment.judge_model}
         details.functions = function_digests(self.scenarios.values(), experiment.folder, **roles)

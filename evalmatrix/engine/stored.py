@@ -9,7 +9,7 @@ from evalmatrix.errors import InputError
 from evalmatrix.files.experiment import load_experiment
 from evalmatrix.files.locations import Locations
 from evalmatrix.files.mistakes import validated
-from evalmatrix.records import Annotation, Conversation, Run
+from evalmatrix.records import RECORDED, Annotation, Conversation, Run
 from evalmatrix.secrets import MASK
 from evalmatrix.spec.criterion import Check, Criterion
 from evalmatrix.spec.experiment import SOLE_AGENT, ExperimentSpec
@@ -19,8 +19,6 @@ from evalmatrix.spec.scenario import Scenario
 from evalmatrix.spec.score import Score, stored_scores
 from evalmatrix.spec.strict import Code, Count, Fraction, Strict, is_import_name
 from evalmatrix.text import as_text
-
-RECORDED = "recorded"  # the persona of a conversation that took place elsewhere
 
 
 class JudgeOptions(Strict):

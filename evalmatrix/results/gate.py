@@ -1,11 +1,12 @@
 """Whether a run passes, whatever its missing and unknown cases would have been."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from evalmatrix.errors import InputError
+from evalmatrix.records import RECORDED
 from evalmatrix.results.summary import Counts
 from evalmatrix.store.severity import CRITICAL_NOT_MET
 from evalmatrix.text import counted
@@ -124,13 +125,24 @@ def decide_rates(results: "Snapshot", min_pass_rate: float | None = None, *, mus
     ]
     if details.until_decided:
         return _sequential_gate(labels, scenarios, overall, own, must_pass=must_pass)
+    default = float(must_pass) if overall is None else overall
     gates = [] if overall is None else [rate_gate("overall", total, overall)]
-    for label, ((_, name), counts) in zip(labels, scenarios.items(), strict=True):
-        gates.append(rate_gate(label, counts, own.get(name, float(must_pass) if overall is None else overall)))
+    is_log = results.run.kind == "audit" and all(persona == RECORDED for _, persona, _ in summary.cells)
+    alone: defaultdict[str, list[Counts]] = defaultdict(list)
+    for label, ((agent, name), counts) in zip(labels, scenarios.items(), strict=True):
+        if is_log and counts.cases == 1 and name not in own:  # one logged conversation has no rate of its own
+            alone[agent].append(counts)
+        else:
+            gates.append(rate_gate(label, counts, own.get(name, default)))
+    for agent, each in alone.items():
+        label = "single conversations" + f" of agent {agent}" * summary.several_agents
+        if len(each) < total.cases:
+            gates.append(rate_gate(label, sum(each, Counts()), default))
     for code in (FAILED, UNDECIDED):
         if found := [gate for gate in gates if gate.exit_code == code]:
             return Gate(code, found[0].reason + _and_more(len(found)))
-    return Gate(PASSED, f"{total.passed:,} of {total.cases:,} passed, and every scenario meets its minimum pass rate")
+    met = "which meets the" if alone else "and every scenario meets its"
+    return Gate(PASSED, f"{total.passed:,} of {total.cases:,} passed, {met} minimum pass rate")
 
 
 def rate_gate(label: str, counts: Counts, minimum: float) -> Gate:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from evalmatrix.engine.rejudge import goal_result
-from evalmatrix.engine.stored import annotation, stored_scenarios
+from evalmatrix.engine.stored import annotation, folder_of, stored_scenarios
 from evalmatrix.errors import InputError, StoreError
 from evalmatrix.faults import REPLAYED
 from evalmatrix.judging.verdict import NORMAL_ENDINGS, Ledger
@@ -20,6 +20,7 @@ from evalmatrix.store.reader import find_run, pick_case, querying
 from evalmatrix.store.rebuild import read_executions, read_runs
 from evalmatrix.store.snapshot import current_executions
 from evalmatrix.text import storable
+from evalmatrix.usercode.host import enter_folder, host_restored
 
 LONGEST_NOTE = 2_000
 
@@ -30,6 +31,7 @@ def override(results: Results, case: str, criterion: str, *, status: Literal["me
     return Results(results.store, results.run_id)
 
 
+@host_restored()
 def override_finding(store: Path, run: str, case: str, criterion: str, status: str, note: str) -> Conversation:
     """Records the case's new execution, and returns it."""
     if status not in ("met", "broken"):
@@ -39,6 +41,7 @@ def override_finding(store: Path, run: str, case: str, criterion: str, status: s
     with querying(store) as db:
         (record,) = read_runs(db, find_run(db, run))
     run_id = record.run_id
+    enter_folder(folder_of(record.resolved))  # so that the secrets of its `.env` file are masked in the note
     with Journal(store, run_id) as journal:  # as the run itself, so that nothing else changes the case meanwhile
         with querying(store) as db:
             executions = current_executions(db, run_id, case)
