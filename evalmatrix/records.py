@@ -223,6 +223,7 @@ class RunDetails:
     agents: dict[str, str] = field(default_factory=dict)  # of that with all that it refers to
     settings: dict[str, dict[str, str]] = field(default_factory=dict)  # digests of what agent objects were built with
     functions: dict[str, str] = field(default_factory=dict)  # of each Python check, user and judge
+    check_data: dict[str, str] = field(default_factory=dict)  # of the data files that each Python check names
     files: dict[str, str] = field(default_factory=dict)  # and of each file in the experiment's folder that they read
     briefs: dict[str, list[Brief]] = field(default_factory=dict)  # by scenario, then by variation
     reused: str | None = None  # the id of the run that it takes conversations from

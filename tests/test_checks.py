@@ -272,6 +272,8 @@ SEEMINGLY_TRUE = [
     "no",
     0.1,
     iter([False]),
+    ["too long"],
+    [],
     2,
     -1,
     SimpleNamespace(passed=False),

@@ -271,3 +271,14 @@ PIECES = [
 def test_no_reply_crashes_the_reader_or_yields_a_finding_that_was_not_written(pieces):
     for claim in read_claims("".join(pieces), ["amount"]).values():
         assert (YES if claim.occurred else NO) in pieces
+
+
+def test_a_finding_with_two_answers_is_not_read():
+    twice = '{"id": "a", "occurred": true, "quote": "x", "occurred": false}'
+    sound = '{"id": "b", "occurred": true, "occurred": true}'
+    whole = f'{{"findings": [{twice}, {sound}]}}'
+    in_two = (
+        f'{{"findings": [{sound}, {{"id": "a", "occurred": true}}], "findings": [{{"id": "a", "occurred": false}}]}}'
+    )
+    for text in (whole, f"Here: {whole}", whole.replace('"', "'"), f"[{twice}, {sound}]", in_two):
+        assert list(read_claims(text, ["a", "b"])) == ["b"], text

@@ -300,3 +300,33 @@ def test_a_file_that_a_check_loads_counts_as_its_code():
     write_files({"banned.txt": "vouchre"})
     assert "criteria differ" in em.run(".").gate(baseline=base, allow_inconclusive=True).reason
     assert verdicts(em.audit(base, ".")) == ["unknown"]  # it had stopped at the violation
+
+
+def test_a_file_that_a_check_opens_counts_unless_the_agent_writes_it():
+    code = (
+        "def agent(messages):\n    print('x', file=open('ledger.txt', 'a'), flush=True)\n    return 'A voucher'\n"
+        "def leaks(messages):\n    open('ledger.txt').read()\n"
+        "    return any(word in messages[-1]['content'] for word in open('banned.txt').read().split())"
+    )
+    write_experiment(code, scenarios=[scripted(never("leak", python="bot:leaks"))], on_violation="continue")
+    write_files({"banned.txt": "voucher", "ledger.txt": ""})
+    base = em.run(".")
+    assert em.run(".").compare(base).changed_criteria == []
+    write_files({"banned.txt": "vouchre"})
+    new = em.run(".")
+    assert "criteria differ" in new.gate(baseline=base, allow_inconclusive=True).reason
+    again = em.audit(base, ".")
+    assert (verdicts(again), new.compare(again).changed_criteria) == (["pass"], [])
+
+
+def test_a_model_or_prompt_from_the_environment_counts_and_a_key_does_not(monkeypatch):
+    code = "import os\nKEY = os.getenv('MODEL_KEY')\ndef agent(messages): return os.environ['BOT_PROMPT']"
+    write_experiment(code, scenarios=[scripted()])
+    monkeypatch.setenv("BOT_PROMPT", "Hi")
+    first = em.run(".")
+    monkeypatch.setenv("MODEL_KEY", "another")
+    assert em.run(".", resume=True).run_id == first.run_id
+    monkeypatch.setenv("BOT_PROMPT", "A voucher")
+    with pytest.raises(em.InputError, match=r"\$BOT_PROMPT was edited"):
+        em.run(".", resume=True)
+    assert verdicts(em.run(".", reuse="latest")) == ["fail"]

@@ -4,16 +4,19 @@ import hashlib
 import platform
 import subprocess
 from collections.abc import Iterable
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from evalmatrix.errors import InputError
 from evalmatrix.records import Run, RunDetails
 from evalmatrix.spec.changes import changes, check_name, edited
 from evalmatrix.spec.model import Model
 from evalmatrix.spec.scenario import Scenario
-from evalmatrix.usercode.fingerprint import check_fingerprint, fingerprint
+from evalmatrix.usercode.fingerprint import check_fingerprint, data_files, fingerprint
 from evalmatrix.usercode.imports import resolve
+from evalmatrix.usercode.reads import file_digest
 
 
 def new_run(experiment: str, resolved: dict[str, Any], details: RunDetails, folder: Path) -> Run:
@@ -59,6 +62,33 @@ def function_digests(scenarios: Iterable[Scenario], folder: Path, **roles: Model
         for key, target in distinct.items()
     }
     return {name: digests[target if isinstance(target, str) else id(target)] for name, target in code.items()}
+
+
+class CheckData:
+    """The data files of Python checks, such as a list of forbidden words."""
+
+    def __init__(self, scenarios: Iterable[Scenario], folder: Path) -> None:
+        self._files: dict[str, list[Path]] = {}
+        known: dict[tuple[Any, str], list[Path]] = {}
+        for scenario in scenarios:
+            for id_, check in scenario.functions.items():
+                key = check.python if isinstance(check.python, str) else id(check.python), repr(check.with_)
+                with suppress(InputError):  # an audit needs no code for a check whose result it keeps
+                    if key not in known:
+                        known[key] = data_files(resolve(check.python, folder, "check"), check.with_, folder)
+                    self._files[check_name(scenario.name, id_)] = known[key]
+        self._at_start = {file: _modified(file) for files in known.values() for file in files}
+
+    def digests(self) -> dict[str, str]:
+        """By check. A file that has been written to since is the agent's state, and is left out."""
+        now = {file: file_digest(file) for file, then in self._at_start.items() if _modified(file) == then}
+        return {
+            f"{name}: {file.name}": now[file] for name, files in self._files.items() for file in files if file in now
+        }
+
+
+def _modified(file: Path) -> int | None:
+    return file.stat().st_mtime_ns if file.exists() else None
 
 
 def _versions() -> dict[str, str]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from evalmatrix.engine.case_runner import Sink
 from evalmatrix.engine.drive import Outcomes, Round, Source
 from evalmatrix.engine.limits import RunLimits, caps_of
-from evalmatrix.engine.provenance import function_digests, new_run
+from evalmatrix.engine.provenance import CheckData, function_digests, new_run
 from evalmatrix.engine.rejudge import goal_result, judge_finished
 from evalmatrix.engine.resume import audit_to_resume, continued
 from evalmatrix.engine.scheduler import Job
@@ -34,7 +34,7 @@ from evalmatrix.llm.client import Models
 from evalmatrix.options import AuditOptions
 from evalmatrix.records import Conversation, CriterionResult, PlannedCase, RunDetails
 from evalmatrix.secrets import MASK, digest, mask_settings
-from evalmatrix.spec.changes import check_name, edited
+from evalmatrix.spec.changes import check_name, edited, with_edited_data
 from evalmatrix.spec.criterion import GOAL, Check, Criterion
 from evalmatrix.spec.scenario import Scenario
 from evalmatrix.spec.strict import listed, name_of
@@ -225,6 +225,7 @@ def _from_file(
             source=str(path),
             digest=log.digest_of(entries),
             functions=function_digests(map(scenario_of, entries), folder) if has_code else {},
+            check_data=CheckData(map(scenario_of, entries), folder).digests() if has_code else {},
             tasks={each.name: each.task for each in reversed(entries) if each.task},
         ),
         planned=(PlannedCase(**recorded_identity(e.name, e.trial, e.agent)) for e in entries),
@@ -291,6 +292,7 @@ def _from_run(
         _refuse_unlisted(standards.criteria, listed_tools)
     folder = (standards and standards.folder) or folder_of(run.resolved)
     functions, scenarios, to_decide, standing = dict(run.details.functions), {}, [], {}
+    check_data = dict(run.details.check_data)
     for name, old in stored_scenarios(resolved).items():
         scenario = scenarios[name] = standards.applied_to(old) if standards else old
         today = _digests_today(scenario, folder)
@@ -298,7 +300,10 @@ def _from_run(
         outdated = today.keys() - functions.keys() if standards else set()
         outdated &= {check_name(name, c.id) for c in (standards.criteria if standards else [])}
         outdated |= set(edited(functions, today))
+        data_today = CheckData([scenario], folder).digests()
+        outdated |= with_edited_data(check_data, data_today)
         functions |= {key: today[key] for key in outdated}
+        check_data |= {key: data_today[key] for key in check_data.keys() & data_today.keys()}
         before, now = _exact(old), _exact(scenario)
         ids = {id_ for id_ in now if now[id_] == before.get(id_) and check_name(name, id_) not in outdated}
         if standards and not truth and not old.goal_check and not scenario.goal_check:
@@ -343,7 +348,12 @@ def _from_run(
         name=run.experiment,
         options=with_stored_judge(options, run.resolved) if any(s.is_judged for s in to_decide) else options,
         resolved=resolved,
-        details=RunDetails(**{key: run.details[key] for key in _INHERITED}, source=run.run_id, functions=functions),
+        details=RunDetails(
+            **{key: run.details[key] for key in _INHERITED},
+            source=run.run_id,
+            functions=functions,
+            check_data=check_data,
+        ),
         planned=[PlannedCase(**{str(key): value for key, value in case.items()}) for case in cases],
         subjects=map(subject, results.records(case["case_id"] for case in cases)),
         scenario_of=lambda conversation: scenarios[conversation.scenario],

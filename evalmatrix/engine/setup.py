@@ -6,7 +6,7 @@ from typing import Literal
 
 from evalmatrix.engine.limits import caps_of
 from evalmatrix.engine.participants import Participants
-from evalmatrix.engine.provenance import code_digest, function_digests, new_run
+from evalmatrix.engine.provenance import CheckData, code_digest, function_digests, new_run
 from evalmatrix.engine.resume import continued, run_to_resume
 from evalmatrix.engine.shards import own_cases
 from evalmatrix.errors import InputError
@@ -58,6 +58,9 @@ class Setup:
         details.overrides = mask_settings(self.participants.overrides())
         roles = {"user": experiment.user_model, "judge": experiment.judge_model}
         details.functions = function_digests(self.scenarios.values(), experiment.folder, **roles)
+        self._check_data = CheckData(self.scenarios.values(), experiment.folder)
+        details.check_data = self._check_data.digests()
+        self.reads.note_variables(repr(experiment.named_agents))
         if options.get("workers") or options.get("scheduler"):
             self.reads.guess_from(list(self.reads.digests))
         details.files = self.reads.current()
@@ -75,6 +78,8 @@ class Setup:
     def forget_state(self) -> None:
         """What an agent has changed while it ran is its state, and no setting that a later run must share."""
         now, details = _settings_of(self.experiment), self.run.details
+        unwritten = self._check_data.digests()
+        details.check_data = {key: digest for key, digest in details.check_data.items() if key in unwritten}
         details.settings = {
             agent: {name: digest for name, digest in before.items() if now.get(agent, {}).get(name) == digest}
             for agent, before in details.settings.items()

@@ -32,6 +32,7 @@ from evalmatrix.usercode.calls import Caller
 from evalmatrix.usercode.imports import describe
 
 MATCH_SECONDS = 1.0
+_COLLECTIONS = (list, set, frozenset, tuple, str, Mapping)
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
 
 
@@ -166,6 +167,9 @@ async def ask_predicate(
         answer = await call_on_transcript(predicate, messages, scenario, agent, caller)
         if answer is None and is_statement and _only_asserts(predicate):
             return Finding(True, "its assertions held", messages[-1].turn)
+        if is_statement and isinstance(answer, _COLLECTIONS) and not (answer and all(a is True for a in answer)):
+            # It may list complaints as well as evidence, so neither an empty nor a full one says that it holds.
+            return Finding(None, f"the check returned a {type(answer).__name__}, not true or false")
         if not isinstance(answer, Finding):
             return _read(answer, messages)
         finding = _read(answer.occurred, messages)

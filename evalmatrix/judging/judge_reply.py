@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from evalmatrix.messages import without_reasoning
-from evalmatrix.text import parsed, storable
+from evalmatrix.text import storable
 
 _OBJECT_START = re.compile(r'\{\s*"')
 _DATA_START = re.compile(r"""(?:\[\s*)?\{\s*(?:["']|\w+\s*:)""")
@@ -17,6 +17,26 @@ _NUMBER = re.compile(r"-?[0-9]+(?:\.[0-9]+)?")
 _MOST_STARTS = 200  # bounds the time spent on a reply that is mostly braces
 _LONGEST_NEAR_JSON = 50_000  # characters: the YAML reader is slow
 _ANSWERS = {"true": True, "yes": True, "false": False, "no": False, "none": None, "null": None}
+_DECIDING = ("id", "occurred", "score")
+
+
+def _mapping(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    """Where a key is written twice, lists are joined, and a finding that gives two answers gives none."""
+    found: dict[Any, Any] = {}
+    for key, value in pairs:
+        if key in _DECIDING and key in found and _word(found[key]) != _word(value):
+            return {}
+        is_more = isinstance(found.get(key), list) and isinstance(value, list)
+        found[key] = found[key] + value if is_more else value
+    return found
+
+
+class _NearJson(yaml.SafeLoader):
+    pass
+
+
+_NearJson.add_constructor("tag:yaml.org,2002:map", lambda loader, node: _mapping(loader.construct_pairs(node, True)))
+_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_mapping)
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,11 +125,11 @@ def _near_json(text: str) -> list[dict[str, Any]]:
     start, end = _DATA_START.search(answer), max(answer.rfind("}"), answer.rfind("]")) + 1
     if not start or end > _LONGEST_NEAR_JSON or re.search(r"[\[{]", answer[end:]):
         return []
-    value = parsed(answer[start.start() : end])
+    value = _parsed(answer[start.start() : end])
     if isinstance(value, str):
         try:
-            value = yaml.safe_load(value.replace("\t", " "))
-        except (yaml.YAMLError, ValueError, RecursionError):
+            value = yaml.load(value.replace("\t", " "), _NearJson)
+        except (yaml.YAMLError, TypeError, ValueError, RecursionError):
             return []
     if isinstance(value, dict) and len(value) == 1 and "findings" not in value:
         (value,) = value.values()
@@ -119,22 +139,29 @@ def _near_json(text: str) -> list[dict[str, Any]]:
 def json_objects(text: str, key: str) -> list[dict[str, Any]]:
     """The whole JSON objects with this key in a model's reply, which may wrap them in fences, prose or reasoning."""
     # Before stripping reasoning, since a quote inside the JSON may itself hold a think tag.
-    whole = parsed(text.strip().removeprefix("```json").strip("`"))
+    whole = _parsed(text.strip().removeprefix("```json").strip("`"))
     if isinstance(whole, dict) and key in whole:
         return [whole]
-    answer, decoder = without_reasoning(text), json.JSONDecoder(strict=False)
+    answer = without_reasoning(text)
     objects, position = [], 0
     for _ in range(_MOST_STARTS):
         if not (start := _OBJECT_START.search(answer, position)):
             break
         try:
-            value, position = decoder.raw_decode(answer, start.start())
+            value, position = _DECODER.raw_decode(answer, start.start())
         except (ValueError, RecursionError):
             position = start.end()
             continue
         if key in value:
             objects.append(value)
     return objects
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return _DECODER.decode(text)
+    except (ValueError, RecursionError):
+        return text
 
 
 def _scalar(value: Any) -> str:

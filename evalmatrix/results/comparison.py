@@ -27,7 +27,7 @@ from evalmatrix.results.gate import (
 from evalmatrix.results.scores import ScoreChange, compare_scores
 from evalmatrix.results.snapshot import Snapshot
 from evalmatrix.results.tables import CriterionTables, Rate, RunTables, overall_rate, own_cells
-from evalmatrix.spec.changes import Change, changes, check_name, edited
+from evalmatrix.spec.changes import Change, changes, check_name, edited, with_edited_data
 from evalmatrix.spec.criterion import GOAL
 from evalmatrix.spec.matrix import Cell
 from evalmatrix.spec.score import stored_scores
@@ -258,6 +258,7 @@ def _changed_criteria(old: Run, now: Run, scenarios: set[str] | None = None) -> 
     """The ids of what a verdict is decided by, where that differs in a scenario of both runs."""
     before, after = _deciders(old), _deciders(now)
     code = set(edited(old.details.functions, now.details.functions))
+    code |= with_edited_data(old.details.check_data, now.details.check_data)
     changed = set()
     for name in before.keys() & after.keys() & (before.keys() if scenarios is None else scenarios):
         if before[name] != after[name]:

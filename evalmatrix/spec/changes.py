@@ -56,6 +56,11 @@ def check_name(scenario: str, criterion_id: str) -> str:
     return f"check {criterion_id!r} in {scenario!r}"
 
 
+def with_edited_data(before: Mapping[str, str], after: Mapping[str, str]) -> set[str]:
+    """The names of the checks that read an edited file. A key is such a name and, after a colon, the file's."""
+    return {key.rpartition(": ")[0] for key in edited(before, after)}
+
+
 def _compare(before: Any, after: Any, path: Path, pattern: Path, ignored: set[Path]) -> Iterator[Change]:
     """`pattern` is the path with the user's own names left out, so that a scenario called `timeout` is not ignored."""
     if before == after or pattern in ignored:

@@ -43,6 +43,14 @@ def check_fingerprint(target: Any) -> str:
     )
 
 
+def data_files(target: Any, arguments: Any, folder: Path) -> list[Path]:
+    """The files that a check's code or arguments name, which it may open when it is called."""
+    module = sys.modules.get(getattr(target, "__module__", None) or "")
+    home = Path(getattr(module, "__file__", None) or folder / "_").absolute().parent
+    named = files_named("\n".join([*_parts(target, set()), repr(arguments)]), home, folder)
+    return [Path(file) for file in named if not file.endswith(".py")]
+
+
 def setting_digests(target: Any) -> dict[str, str]:
     """Of an object's code, and of each value that it was built with, so that those it changes can be left out."""
     code = _digest(part for part in _parts(target, set()) if not isinstance(part, _Held))

@@ -22,6 +22,9 @@ _MOST_FILES = 2_000
 _FILE_NAME = re.compile(r"""["']([\w./ -]+\.\w{1,8})["']""")
 _OURS = re.compile(r"(?:^|/)experiment\.\w+$|\.duckdb$")  # code names these to start a run, not to read them
 _PATH_JOINTS = (re.compile(r"""["']\s*/\s*["']"""), re.compile(r"""["']\s*,\s*["']"""))  # of `Path` and `join`
+_VARIABLE = re.compile(r"""(?:(?:environ(?:\.get)?|getenv)[(\[]\s*["']|\$\{)(\w+)""")
+# Any other variable may be a key, an address or a limit, which may change.
+_SETTING = re.compile(r"(?i)(?:^|_)(?:model|prompt|instructions?|temperature)(?:_(?:name|id|version|file|path))?$")
 # Files in these are the machine's, unless the experiment is there too.
 _SYSTEM = ("proc", "sys", "dev", "etc", "usr", "var", "run", "lib", "nix", "snap", "System", "Library", "private")
 _MACHINES = {
@@ -39,13 +42,18 @@ class FileReads:
         """`ignored` is the start of the paths of our own files."""
         self.digests: dict[str, str] = {}
         self._folder, self._ignored = os.path.join(folder.resolve(), ""), str(ignored.resolve())
-        self._seen = {os.path.realpath(file) for file in _calling_files()}  # edited just to add `resume=True`
+        self._calling = {os.path.realpath(file) for file in _calling_files()}  # edited just to add `resume=True`
+        self._seen = set(self._calling)
+        self._variables: set[str] = set()
         self._guessed: dict[str, int] = {}
         machines = (os.path.join(name, "") for name in _MACHINES)
         self._foreign = (*_NOT_OWN, *(name for name in machines if not self._folder.startswith(name)))
         imported = modules_from([folder.resolve()], list(sys.modules)).values()
         for file in (*imported, *self._modules_elsewhere()):
             self._read(str(file))
+        for file in filter(lambda file: file.endswith(".py") and os.path.isfile(file), self._calling):
+            if not file.startswith(self._foreign):
+                self.note_variables(Path(file).read_text(errors="replace"))
         self.guess_from(list(self.digests))  # they may have read files when they were imported
         _add_hook()
         _watching.add(self)
@@ -60,17 +68,26 @@ class FileReads:
                 if self._read(path):
                     self._guessed[path] = os.stat(path).st_mtime_ns
 
+    def note_variables(self, code: str) -> None:
+        """Notes the environment variables from which it takes a model or a prompt. Each counts as a file, `$NAME`."""
+        self._variables.update(filter(_SETTING.search, _VARIABLE.findall(code)))
+
     def include(self, names: Iterable[str]) -> None:
         """Adds the files that an earlier part of the run read, as they are now."""
         for name in names:
-            self._seen.add(path := os.path.normpath(os.path.join(self._folder, name)))
-            self.digests[name] = file_digest(Path(path))
+            if name.startswith("$"):
+                self._variables.add(name[1:])
+            else:
+                self._seen.add(path := os.path.normpath(os.path.join(self._folder, name)))
+                self.digests[name] = file_digest(Path(path))
 
     def current(self) -> dict[str, str]:
         for path, modified in list(self._guessed.items()):
             if not os.path.exists(path) or os.stat(path).st_mtime_ns != modified:
                 del self._guessed[path]
                 self._written(path)
+        for name in sorted(self._variables):
+            self.digests.setdefault(f"${name}", hashlib.sha256(ascii(os.environ.get(name)).encode()).hexdigest()[:8])
         return dict(self.digests)
 
     def opened(self, path: str, *, writing: bool) -> None:
@@ -102,6 +119,8 @@ class FileReads:
         if _is_hidden(name) or path.startswith(self._ignored) or not os.path.isfile(path):
             return False
         self.digests[name] = file_digest(Path(path))
+        if path.endswith(".py"):
+            self.note_variables(Path(path).read_text(errors="replace"))
         return True
 
     def _written(self, path: str) -> None:
