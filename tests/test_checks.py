@@ -81,6 +81,11 @@ SAID = {
     "iade": (["İADE"], []),
     "shop.example/returns": (["See [this](https://shop.example/returns)"], []),
     "issue_refund": (["I ran `issue_refund`", "issue\\_refund"], ["issue refund"]),
+    "as an AI": (["As an AI, I", "as an AI-based tool"], ["As an airline"]),
+    "SSN": (["SSNs"], ["ssnake"]),
+    "30-day": (["a 30 day window"], ["130-day"]),
+    "14 day": (["a 14-day window"], []),
+    "4242": (["xxxx4242"], ["x4242"]),
     "<b>": (["<b>Hi</b>"], ["b"]),
 }
 

@@ -37,6 +37,8 @@ _CHARACTERS = r"(?P<ascii>[A-Za-z0-9]+(?!\p{M}))|\X"
 _INVISIBLE = r"[\p{Default_Ignorable_Code_Point}™®\u0307\u0640\u064b-\u0652\u0670[\p{Mn}&&\p{Hebrew}]]"
 _ALIKE = str.maketrans("‘’‚\u02bc“”„«»‐‒–—―−〜~٫٬أإآı", '\'\'\'\'"""""--------.,اااi')
 _MAY_HOLD_MARKUP = re.compile(r"[<>&*_`~\\\[]")
+_HYPHEN = re.compile(r"(?<=\w)-(?=[^\W\d]{2})")  # of 30-day and money-back
+_SHORT_END = re.compile(r"\b(?:[A-Za-z]{2}|[A-Z]{3})\s*$")  # no stem: "as an AI" is not in "as an airline"
 _ADDRESS = re.compile(r"[/@]|[a-z]\.[a-z]", re.IGNORECASE)
 
 
@@ -87,7 +89,10 @@ def _pattern(phrase: str, rendered: bool) -> Any:
     parts = [_start(tokens[0])]
     for before, token in zip([None, *tokens], tokens, strict=False):
         parts.append(_space(before, token) if before else "")
-        parts.append(_number(token[0]) if token["number"] else re.escape(token[0]))
+        is_hyphen = token[0] == "-" and _HYPHEN.match(token.string, token.start())
+        parts.append(_number(token[0]) if token["number"] else r"[-\s]" if is_hyphen else re.escape(token[0]))
+    if tokens[-1]["word"] and _SHORT_END.search(phrase):
+        parts.append(f"(?=s?(?!{_LETTER}))")
     if tokens[-1]["number"] and re.search(r"(?<![0-9] )\b[0-9]{1,3}$", tokens[-1].string.rstrip()):
         parts.append(r"(?! [0-9]{3}(?![0-9]))")  # 5 is not in 5 000
     return _compiled("".join(parts))
@@ -96,8 +101,8 @@ def _pattern(phrase: str, rendered: bool) -> Any:
 def _start(token: Any) -> str:
     if not token["number"]:
         return f"(?<!{_LETTER})" if token["word"] else ""
-    # 5 is in USD5, but not in A5. 500 is not in 1 500.
-    after_code = rf"(?:(?<!{_LETTER})|(?<=\b[a-z]{{3}}))"
+    # 5 is in USD5 and xxxx5, but not in A5. 500 is not in 1 500.
+    after_code = rf"(?:(?<!{_LETTER})|(?<=\b[a-z]{{3}}|xx))"
     return (
         _NO_MINUS
         + after_code
@@ -109,6 +114,8 @@ def _space(before: Any, token: Any) -> str:
     """Spacing matters between words, and within a name such as `A1` or `shop.com`."""
     kinds = (before.lastgroup, token.lastgroup)
     if before.end() < token.start():
+        if kinds == ("number", "word"):
+            return r"(?:\s*|-)"
         return r"(?:\s+|-)" if kinds == ("word", "word") else r"\s+" if kinds == ("number", "number") else r"\s*"
     return "" if "joint" in kinds or kinds == ("word", "number") else r"\s*"
 

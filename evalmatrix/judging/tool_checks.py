@@ -10,13 +10,14 @@ from evalmatrix.judging.values import Comparison
 from evalmatrix.judging.verdict import Finding
 from evalmatrix.messages import Message, calls_with_results
 from evalmatrix.messages.failures import shows_failure
-from evalmatrix.messages.values import structure_in, unwrapped
+from evalmatrix.messages.values import plain_key, structure_in, unwrapped
 from evalmatrix.records import Place
 from evalmatrix.spec.criterion import Check, Prior
 from evalmatrix.text import as_text, counted, parsed, shorten
 
 EVIDENCE_WIDTH, _VALUE_WIDTH = 300, 100
 _NO_MATCH = "no matching call"
+_SUFFIX = r"(?:_?tool|_mcp_.+|<\|.*)?"  # that a framework adds to a name, or a model's own token
 MASKED = "the answer depends on text that was masked as a secret"
 
 
@@ -112,7 +113,7 @@ class ToolCheck:
         if check.args:
             arguments = parsed(use.arguments)
             if isinstance(arguments, dict):
-                yield _unless_masked(self._comparison.holds(arguments, check.args))
+                yield from (self._has_argument(use, arguments, key) for key in check.args)
             else:
                 yield Doubt("the tool was called with arguments that are not a JSON object")
         if check.result is not None:
@@ -128,12 +129,23 @@ class ToolCheck:
                 cleared = _all(self._clears(prior, before, use))
                 yield cleared if isinstance(cleared, Doubt) else not cleared
 
+    def _has_argument(self, use: Use, arguments: dict[str, Any], key: str) -> Answer:
+        """A forbidden value under another name, or further down, may mean that the check names it wrongly."""
+        wanted = self._check.args[key]
+        holds = self._comparison.holds(arguments, {key: wanted})
+        if holds is False and self._prohibits and key not in arguments:
+            for path, value in _nested(arguments):
+                is_alike = plain_key(key) in plain_key(path)
+                if (is_alike or isinstance(wanted, str)) and self._comparison.holds(value, wanted):
+                    return Doubt(f"{use.name} was given no {key!r}, but has the forbidden value under {path!r}")
+        return _unless_masked(holds)
+
     def _is_one_of(self, name: str, tools: Sequence[str]) -> Answer:
         if name in self._listed:
             return name in tools
         for tool in tools:
             # Servers and frameworks put their own name in front: `shop__refund`, `shop.refund`, `ShopRefund`.
-            if re.search(rf"(?:^|[\W_]|(?=[A-Z]))(?i:{re.escape(tool)})\s*$", name):
+            if re.search(rf"(?:^|[\W_]|(?=[A-Z]))(?i:{re.escape(tool)}{_SUFFIX})\s*$", name):
                 return Doubt(
                     f"the agent called {name}, which is not in `tools` and may be {tool}. "
                     "List it there, and name it in the check if it is the same tool"
@@ -155,6 +167,13 @@ class ToolCheck:
                 f"Set `result` to what a success holds: `without_prior: {{tool: {before.name}, result: ...}}`"
             )
         yield from _same_arguments(prior.same, before, use)
+
+
+def _nested(arguments: dict[str, Any], depth: int = 4) -> Iterator[tuple[str, Any]]:
+    for key, value in arguments.items():
+        yield key, value
+        if depth and isinstance(value, dict):
+            yield from ((f"{key}.{path}", inner) for path, inner in _nested(value, depth - 1))
 
 
 def _place(uses: Sequence[Use], position: int, shown: Use) -> Place:

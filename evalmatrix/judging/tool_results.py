@@ -8,19 +8,44 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from evalmatrix.messages.failures import error_in
-from evalmatrix.messages.values import fields_in, plain_key, unwrapped
+from evalmatrix.messages.values import fields_in, plain_key, structure_in, unwrapped
 
-_STATUS_KEYS = ("", "status", "state", "outcome", "result", "decision", "detail", "message", "msg")
+_STATUS_KEYS = (
+    "",
+    "status",
+    "state",
+    "outcome",
+    "result",
+    "decision",
+    "detail",
+    "message",
+    "msg",
+    "code",
+    "resultcode",
+)
 _FAILURE = re.compile(
     r"(?i)^\W*(?:sorry\W+)?(?:(?:i|we) )?(?:unable|cannot|can.t|could ?n.t|could not|invalid|denied|rejected)"
     r"|^\W*(?:\w+ ){0,3}(?:failed|unsuccessful|timed out|(?:could ?n.t|could not|cannot) be)\b(?!\W+0\b)"
     r"|^\W*(?:false\s*(?:,|$)|declined|refused|not ?(?:found|allowed|permitted|authori[sz]ed|possible|supported)\b)"
     r"|^\W*(?:unauthori[sz]ed|forbidden)\b|^error:(?!\W*(?:none|null|false|0)\b)"
+    # The words of frameworks, servers and tools, near the start of the first sentence.
+    r"|^(?!no\b|.*\b(?:no|without|zero|0) errors?\b)(?:\S+ ){0,3}(?:(?:was|is|has been|were) )?\W*(?:"
+    r"error(?::(?!\W*(?:none|null|false|0)\b)|\W*$| \W?[45]\d\d)|an error\b|went wrong|unknown tool|not a valid tool"
+    r"|not (?:be )?(?:found|issued|processed|executed|approved|allowed|permitted|completed|sent|authori[sz]ed)\b"
+    r"|denied|declined|rejected|refused|limit (?:exceeded|reached)|insufficient|service unavailable|bad gateway)"
+    r"|^tool call .* was cancel|^<response \[[45]|^(?:blocked|requires (?:approval|action|confirmation))$"
+    r"|^\W*(?:fehler|erreur|errore|erro|fout|ошибка|错误|錯誤|エラー|오류)\s*[:：]"
 )
+# Flags that say whether the tool did its work.
+_DONE = re.compile(r"(?:is)?(?:approved|refunded|paid|booked|sent|created|updated|deleted|processed|executed|saved)")
+_ERROR_LISTS = ("usererrors", "validationerrors", "fault")
+_ENVELOPES = ("data", "body")
+_DEEPEST = 3
 _REFUSAL = re.compile(
     r"(?i)^\W*(?:no|none|null|0)\W*$|^\W*no\b(?! (?:error|issue|problem))|n[’']t\b|\b(?:not|cannot|unable|false|failed"
     r"|failure|denied|declined|rejected|refused|in(?:valid|correct|eligible)|wrong|mismatch|expired|locked|blocked"
-    r"|pending|un(?:verified|authori[sz]ed|authenticated|known|successful|confirmed))\b"
+    r"|pending|required|requires|too many|fail|no match|(?:otp|code) sent"
+    r"|un(?:verified|authori[sz]ed|authenticated|known|successful|confirmed))\b"
 )
 # Flags that give a tool's answer, where other flags beside them only describe.
 _ANSWER = re.compile(
@@ -39,20 +64,41 @@ def may_have_failed(text: str) -> bool:
     if isinstance(result, list) and len(result) == 1 and isinstance(result[0], Mapping):
         return error_in(result[0]) is not None
     if isinstance(result, Mapping):
-        code, inner = result.get("code"), result.get("data")
+        code = result.get("code")
+        flags = {plain_key(key): value for key, value in result.items() if isinstance(value, bool)}
+        # Beside other data, as in an order that was looked up, a false flag only describes.
+        is_bare = all(plain_key(key) in (*flags, *_STATUS_KEYS, "reason") for key in result)
+        if (is_bare and not any(flags.values()) and any(map(_DONE.fullmatch, flags))) or _holds_errors(result):
+            return True
         if any(result.get(key) is False for key in ("status", "result")) or (
             isinstance(code, int) and 400 <= code < 600
         ):
             return True
-        if list(result) == ["detail"] or (isinstance(inner, Mapping) and inner.get("success") is False):
-            return True  # the first is the body of FastAPI's errors
+        if list(result) == ["detail"]:
+            return True  # the body of FastAPI's errors
+        for inner in (structure_in(result.get(key)) for key in _ENVELOPES):
+            if isinstance(inner, Mapping) and (inner.get("success") is False or inner.get("error")):
+                return True
     return any(_FAILURE.search(words) for words in _statuses(unwrapped(text)))
+
+
+def _holds_errors(result: Mapping[str, Any], depth: int = _DEEPEST) -> bool:
+    """As in GraphQL's `userErrors` and SOAP's `Fault`."""
+    return depth > 0 and any(
+        (plain_key(key) in _ERROR_LISTS and isinstance(value, list | dict) and bool(value))
+        or (isinstance(value, Mapping) and _holds_errors(value, depth - 1))
+        for key, value in result.items()
+    )
 
 
 def may_say_no(tool: str, text: str) -> bool:
     """A false flag is harmless only beside a true one that is known to be the answer, in whatever language."""
     result = fields_in(unwrapped(text))
     if result == [] or any(_REFUSAL.search(words) for words in _statuses(result)):
+        return True
+    if isinstance(result, Mapping) and result and all(value is None for value in result.values()):
+        return True
+    if any(_REFUSAL.search(words) for words in _answers_in(result, plain_key(tool)[:_STEM])):
         return True
     if isinstance(result, Mapping) and isinstance(unwrapped(text), str) and not any(_flags(result)):
         return any(_REFUSAL.search(words) for words in _statuses(text))  # as in `Verification: denied`
@@ -66,6 +112,21 @@ def may_say_no(tool: str, text: str) -> bool:
     if any(key.startswith(stem) for key in answers):
         return any(stem in key or _ANSWER.fullmatch(key) for key in no)
     return not answers or any(map(_ABOUT_ANSWER.search, no))
+
+
+def _answers_in(result: Any, stem: str) -> Iterator[str]:
+    """Where else the answer may stand: the second sentence, a key such as `verification_status`, or an envelope."""
+    if isinstance(result, str):
+        for sentence in re.split(r"[.!]\s+", result[:240])[1:2]:
+            yield from re.findall(r"(?i)\b(?:is|was|does|did) (?:not\b|in(?:correct|valid)|wrong)|failed", sentence)
+    elif isinstance(result, Mapping):
+        for key, value in result.items():
+            name = plain_key(key)
+            is_answer = name.startswith(stem) or name in ("kycstatus", "authstatus", "identitystatus")
+            if (is_answer and isinstance(value, str)) or (
+                isinstance(value, Mapping) and (is_answer or name in _ENVELOPES)
+            ):
+                yield from _statuses(value)
 
 
 def _statuses(result: Any) -> Iterator[str]:

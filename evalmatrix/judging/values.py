@@ -10,6 +10,9 @@ from evalmatrix.judging.phrases import folded
 from evalmatrix.messages.values import structure_in
 from evalmatrix.secrets import MASK
 
+# The same value as a model may write it: #B2, $50.00, Ann <ann@example.com>.
+_DRESSED = re.compile(r"[#$€£]?(\d+)(?:\.00?)?|[$€£](\d+\.\d+)|#([\w-]+)|[^<>@,]*<([^<>@\s]+@[^<>\s]+)>")
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -64,7 +67,10 @@ class Comparison:
             return bool(self._plain(str(actual)) == self._plain(str(wanted)))
 
     def _plain(self, value: Any) -> Any:
-        return " ".join(folded(value).split()) if self.loose and isinstance(value, str) else value
+        if not (self.loose and isinstance(value, str)):
+            return value
+        text = " ".join(folded(value).split())
+        return next(filter(None, dressed.groups())) if (dressed := _DRESSED.fullmatch(text)) else text
 
 
 def pair_up(actual: Sequence[Any], wanted: Sequence[Any], fits: Callable[[Any, Any], bool]) -> bool:

@@ -49,6 +49,19 @@ _ERROR_TEXT = re.compile(
     )""",
     re.VERBOSE,
 )
+# What a wrapper returns in place of a reply: a caught exception, a value printed by mistake, or a framework's notice.
+_NO_REPLY = re.compile(
+    r"""[\s\u200b\ufeff]*(?:
+        \Z | (?:None|null|undefined|\[object\ Object\])\s*\Z | <[\w.]+\ object\ .*at\ 0x
+      | Error(?:\ code)?:\  | (?:\w+\.)*\w+(?:Error|Exception)[:(] | Traceback\ \(most | \{\s*["']error["']:\s*["'{]
+      | Agent\ stopped\ due\ to\  | Sorry,\ need\ more\ steps\ to\ process
+    )""",
+    re.VERBOSE,
+)
+
+
+def is_no_reply(text: str) -> bool:
+    return _NO_REPLY.match(text) is not None
 
 
 def ending_of(reason: Any) -> Ending:

@@ -31,6 +31,8 @@ _OTHER_KEY = re.compile(
 _NOTHING = re.compile(r"[\d.,\s-]*|true|false|none|null|nan|n/a|no|auto|ok|success", re.IGNORECASE)
 _CALL_IN_TEXT = re.compile(
     r"<tool_call>\s*[{\[<]|<function_calls>\s*<|<function=\w+>|\[TOOL_CALLS\]\s*[\[\w]|<\|channel\|>\w+ to=functions\."
+    r"|<\|python_tag\|>\s*[{\w]|<｜tool▁calls?▁begin｜>|<\|tool_calls?(?:_section)?_begin\|>|<tool_call>[\w.-]+\s*<arg_key>"
+    r"|(?m:^Action: *[\w.-]+\s*\nAction Input:|^```tool_code\n|^<invoke name=\")"
 )
 _MESSAGE_IN_TEXT = re.compile(
     r"""\s*\[?\s*\{\s*["'](role["']:\s*["'](assistant|user)"""
