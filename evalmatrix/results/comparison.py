@@ -191,13 +191,13 @@ def pairs_of_runs(base: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
 
 def _shared_conversations(base: Snapshot, new: Snapshot) -> set[str]:
     """The cases whose conversation, with its verdict, was carried from one run into the other or into both."""
-    old, now = (
-        results.outcomes.set_index("case_id")[["reused", "reused_from", "execution_id"]] for results in (base, new)
-    )
+    columns = ["reused", "reused_from", "execution_id", "verdict"]
+    old, now = (results.outcomes.set_index("case_id")[columns] for results in (base, new))
     both = old.join(now.add_suffix("_new"), how="inner")
     same = both["reused_from"].fillna(both["execution_id"]) == both["reused_from_new"].fillna(both["execution_id_new"])
     carried = both[["reused", "reused_new"]].eq("carried").fillna(False).any(axis=1)
-    return set(both.index[same & carried])
+    as_it_was = both["verdict"] == both["verdict_new"]  # a reviewer may since have overridden one side
+    return set(both.index[same & carried & as_it_was])
 
 
 def _without(case_ids: set[str], tables: RunTables, cells: pd.DataFrame) -> pd.DataFrame:
