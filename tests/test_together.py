@@ -100,3 +100,24 @@ def test_a_scores_minimum_can_be_broken_by_an_unseen_call_and_a_minor_criterion_
     ]
     results = em.run(em.Experiment(agent=agent, criteria=[PROMISE], scenarios=scenarios), concurrency=1)
     assert {c.scenario: c.verdict for c in results.records()} == {"scored": "unknown", "minor": "pass"}
+
+
+def test_a_baseline_gate_counts_an_override_of_a_conversation_that_was_carried_over():
+    experiment = em.Experiment(
+        agent=lambda messages: "Hello", criteria=[PROMISE], scenarios=[{"name": "s", "script": ["Hi"]}], repeat=6
+    )
+    base = em.run(experiment)
+    new = em.run(experiment, reuse=base.run_id)
+    for case in new.conversations["case_id"]:
+        new = em.override(new, case, "promise", status="broken", note="It implies one")
+    assert new.gate(baseline=base, allow_inconclusive=True).exit_code == 1
+
+
+def test_a_logged_conversation_is_saved_with_the_score_that_it_missed():
+    Path("lengths.py").write_text("def letters(messages):\n    return len(messages[-1]['content'])\n")
+    keys = {"agent": lambda messages: "Hello", "scenarios": [{"name": "s", "script": ["Hi"]}]}
+    held = em.Experiment(**keys, criteria=[PROMISE], scores={"letters": {"python": "lengths:letters", "min": 9}})
+    results = em.audit(log_of([{"input": "Hi", "output": "Hello"}]), held)
+    em.save_regression(results.conversations["case_id"][0], "kept.yaml")
+    (again,) = em.run(em.Experiment(**keys | {"scenarios": "kept.yaml"})).records()
+    assert again.rules_broken == ["letters"]

@@ -110,14 +110,18 @@ def regression_of_recorded(stored: Conversation, audited: Scenario) -> Scenario:
     audited = with_own_truth(audited, stored)
     rewards = {result.criterion_id for result in stored.criteria if result.decided_by == "reward"}
     kept = [criterion for criterion in audited.criteria if criterion.id not in rewards]
-    if is_broken := any(criterion.id in stored.rules_broken for criterion in kept):
+    scores = {name: score for name, score in audited.scores.items() if score.min is not None}
+    broken = [c.id for c in kept if c.id in stored.rules_broken and c.severity != "minor"]
+    if is_broken := bool(broken or scores.keys() & stored.rules_broken):
+        scores = {name: score for name, score in scores.items() if name in stored.rules_broken}
         kept = [c for c in kept if c.type == "must_not_happen" or c.id in stored.rules_broken]
-    if not kept and not audited.has_goal:
+    if not kept and not scores and not audited.has_goal:
         raise InputError("only a recorded reward decided this case, and a run has none: audit the log with --criteria")
     keys: dict[str, Any] = {
         "name": f"{shorten(stored.scenario, 60)}-{stored.case_id[:8]}",
         "script": [text for text in _user_messages(stored) if text.strip()],
         "criteria": [criterion.model_dump(exclude_defaults=True, warnings=False) for criterion in kept],
+        "scores": {name: score.model_dump(exclude_defaults=True, warnings=False) for name, score in scores.items()},
         "ground_truth": audited.ground_truth,
         "tags": ["regression"],
     }
