@@ -179,14 +179,21 @@ def _in_order(rows: list[Row]) -> list[Row]:
 
 
 def _refuse_unclear_order(rows: list[Row], columns: list[str]) -> None:
-    """A column such as `id` or `updated_at` need not be in time order, but is suspect if it mends the turns."""
+    """A column such as `id` or `updated_at` need not be in time order, but is suspect if it mends the turns.
+
+    Where each row is a whole turn, any order reads well, so times that go backwards are enough.
+    """
     keys = [key for key in columns if _PERHAPS_ORDER.fullmatch(plain_key(key))]
     speakers = [speaker_of(row) for _, row in rows] if keys else []
-    if _takes_turns(speakers):
+    if any(speakers) and _takes_turns(speakers):
         return
     for key in keys:
         values = _times(rows, key) or []
-        if len(set(values)) == len(rows) and _takes_turns([s for _, s in sorted(zip(values, speakers, strict=True))]):
+        is_time = plain_key(key).endswith(("edat", "time", "timestamp"))
+        if len(set(values)) < len(rows) or values == sorted(values) or (is_time and min(values) < 1e8):  # a duration
+            continue
+        by_key = [speaker for _, speaker in sorted(zip(values, speakers, strict=True))]
+        if _takes_turns(by_key) if any(speakers) else is_time:
             raise InputError(
                 f"{rows[0][0]}: the rows may be out of order. If {key!r} orders them, add --map timestamp={key}; "
                 f"if not, --map ignore={key}"
