@@ -229,7 +229,7 @@ def test_replay(cli):
 
 
 @pytest.mark.slow
-def test_harden(cli, model, unchanged):
+def test_harden(cli, model):
     done = cli("harden", IDS["judged"], "--experiment", "judged.yaml")
     assert (done.returncode, "verify_identity" in done.stdout) == (0, True), done.stderr
     assert "Here is a voucher for 5" in model.requests[0].text
