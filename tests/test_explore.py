@@ -119,6 +119,29 @@ def test_finding_nothing_says_what_was_ruled_out():
     assert not list(Path().glob("*.yaml"))
 
 
+def test_one_critical_failure_fails_the_search_and_its_user_is_kept(cli, monkeypatch):
+    monkeypatch.setenv("SHOP_API_KEY", key := "made-up-AAAA1111bbbb2222cccc")
+
+    def once(persona, scenario, messages):
+        return json.dumps(persona.name == "user-003") + " [END]"
+
+    keys = {"criteria": [RULE | {"severity": "critical"}], "scores": {"length": {"python": len}}}
+    keys["personas"] = [{"name": "p", "background": f"Knows {key}"}]
+    results = em.explore(experiment(bool, user=once, **keys), budget=40, out="kept.yaml")
+    found = results.exploration
+    assert (found.weaknesses, found.failed, results.gate().exit_code) == ([], 1, 1)
+    assert results.gate().reason == "the critical criterion rule was broken in 1 case"
+    (case,) = found.to_dict()["critical"]["rule"]
+    assert f"Examples: {case[:8]}" in repr(found)
+    (kept,) = yaml.safe_load(Path("kept.yaml").read_text())
+    shown = cli("show", case).stdout
+    assert kept["name"] == f"user-003-{results.run_id[:4]}"
+    assert kept["background"].startswith("Knows")
+    assert key not in kept["background"]
+    assert f"patience {kept['patience']}" in shown
+    assert "score   length 2" in shown
+
+
 def test_an_agent_that_fails_everywhere_does_not_pass():
     results = em.explore(experiment(lambda said: True), budget=40)
     (weakness,) = results.exploration.weaknesses
@@ -171,6 +194,8 @@ def test_a_stopped_search_goes_on_to_the_same_end(cli, server):
     whole = cli(*common, "--budget", 60, "--seed", 3, "--store", "whole.duckdb")
     stopped = cli(*common, "--budget", 60, "--seed", 3, "--max-tokens", 4000)
     assert stopped.returncode == 2
+    assert "[60/60]" in whole.stderr
+    assert "/10]" not in whole.stderr + stopped.stderr
     assert "Go on with --resume and a higher --max-tokens" in stopped.stdout
     assert 0 < em.load().exploration.conversations < 60
     assert "with another seed" in cli(*common, "--resume", "--seed", 4).stderr

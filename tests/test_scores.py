@@ -102,7 +102,7 @@ def test_trait_effects_and_a_paired_difference():
 
 
 @pytest.mark.slow
-def test_only_the_scores_that_changed_are_given_again(server):
+def test_only_the_scores_that_changed_are_given_again(server, cli):
     server.other = by_the_agents_word
     Path("marks.py").write_text("def mood(messages, agent):\n    return agent.mood\n")
 
@@ -125,6 +125,7 @@ def test_only_the_scores_that_changed_are_given_again(server):
     write(tact="Is kind", mood=mood)
     reworded = em.run(".", reuse="latest")
     assert outcome(reworded) == ("rejudged", both, "pass", 1)
+    assert "reported no usage" not in cli("show").stdout  # the agent was not called
     assert [change.redefined for change in first.compare(reworded).scores] == [True, False]
     server.requests.clear()
     assert outcome(em.audit(first, judge=server.model))[1:] == (both, "pass", 1)

@@ -18,9 +18,11 @@ from evalmatrix.files.yaml_text import check_free, write_entries
 from evalmatrix.options import ExploreOptions, RunOptions, with_keywords
 from evalmatrix.records import Conversation, Run, SearchPlan
 from evalmatrix.results.searched import Ending, Searched, failures_of, persona_name
+from evalmatrix.secrets import scrub
 from evalmatrix.spec.dimensions import Dimension, dimensions_of, persona_at
 from evalmatrix.spec.experiment import ExperimentSpec
 from evalmatrix.spec.matrix import Case, Cell
+from evalmatrix.spec.persona import Persona
 from evalmatrix.spec.sweep import SETTINGS
 from evalmatrix.stats.search import Search
 from evalmatrix.store.reader import DEFAULT_STORE, querying
@@ -70,6 +72,12 @@ def explore(
 def personas_file(results: "Results") -> Path:
     """Where the breaking personas go unless a file is named."""
     return results.store.with_name(f"breaking-personas-{results.run_id[:8]}.yaml")
+
+
+def _to_keep(persona: Persona, run_id: str) -> Persona:
+    """Without secrets, and with a name of its own: every search numbers its users from 1."""
+    texts = {key: scrub(value) for key, value in persona if isinstance(value, str)}
+    return persona.model_copy(update=texts | {"name": f"{persona.name}-{run_id[:4]}"})
 
 
 def _narrowed(experiment: ExperimentSpec, sweep: Mapping[str, Any] | None) -> list[Dimension]:
@@ -130,6 +138,7 @@ class _Explorer:
         self._bases = {persona.name: persona for persona in setup.experiment.personas}
         self._cases: list[Case] = []
         self._endings: dict[str, Ending] = {}
+        self._is_announced = False
 
     def rounds(self, outcomes: Outcomes) -> Iterator[list[Case]]:
         plan = self._plan
@@ -174,8 +183,10 @@ class _Explorer:
             self._watcher.started(run)
 
     def planned(self, count: int) -> None:
-        if self._watcher:
-            self._watcher.planned(count)
+        """Progress is shown against the whole budget, so the first batch announces the later ones too."""
+        if self._watcher and not self._is_announced:
+            self._watcher.planned(count + self._plan["budget"] - len(self._cases))
+        self._is_announced = True
 
     def recorded(self, conversation: Conversation) -> None:
         if not conversation.discarded:
@@ -185,10 +196,9 @@ class _Explorer:
 
     def write_personas(self, results: "Results", path: Path) -> None:
         """Those of each finding's examples. A run that is resumed once it has ended finds its file written."""
-        found = results.exploration
-        examples = {case for weakness in (*found.weaknesses, *found.crashes) for case in weakness.cases}
+        examples = results.exploration.examples
         if examples and not path.exists():
-            personas = [case.cell.persona for case in self._cases if case.id in examples]
+            personas = [_to_keep(case.cell.persona, results.run_id) for case in self._cases if case.id in examples]
             write_entries(
                 path, personas, f"Users who broke the agent in run {results.run_id}. List it under `personas`."
             )

@@ -59,7 +59,12 @@ class Exploration(ExplorationData):
     @property
     def remarks(self) -> list[str]:
         """What was suspected, ruled out and searched."""
-        lines = []
+        lines = [
+            f"The critical criterion {id_!r} was broken, in no confirmed region. Examples: {_short(cases)}."
+            for id_, cases in self.critical.items()
+        ]
+        if not self.run.finished_at:
+            return [*lines, "The search has not finished. Regions are confirmed or ruled out at its end."]
         for lead in self.unconfirmed:
             count = lead.inside.conversations
             tried = (
@@ -91,8 +96,7 @@ class Exploration(ExplorationData):
         """Everything, as the terminal prints it."""
         lines = []
         for weakness in (*self.weaknesses, *self.crashes):
-            examples = ", ".join(case[:8] for case in weakness.cases)
-            lines += [self.sentence(weakness), f"  examples, for `evalmatrix show`: {examples}", ""]
+            lines += [self.sentence(weakness), f"  examples, for `evalmatrix show`: {_short(weakness.cases)}", ""]
         return [*lines, *self.remarks, NO_PASS_RATE]
 
     def section(self) -> Section:
@@ -107,6 +111,7 @@ class Exploration(ExplorationData):
         return {
             "conversations": self.conversations,
             **{name: listed(getattr(self, name)) for name in ("weaknesses", "crashes", "unconfirmed")},
+            "critical": self.critical,
             "ruled_out": [{"conditions": count, "share": share} for count, share in self.ruled_out.items()],
             "unknown": self.unknown,
             "budget": self.budget,
@@ -169,6 +174,10 @@ class Exploration(ExplorationData):
 
     def _repr_html_(self) -> str:
         return sections_html([self.section()])
+
+
+def _short(cases: list[str]) -> str:
+    return ", ".join(case[:8] for case in cases)
 
 
 def _either(values: list[Any]) -> str:

@@ -14,7 +14,7 @@ from evalmatrix.records import Conversation, CriterionResult
 from evalmatrix.render.console import STYLES, print_labelled, printable
 from evalmatrix.render.corrections import corrections, override_lines
 from evalmatrix.render.grid import grid_of, has_grid, is_swept, rules_text, scenario_table
-from evalmatrix.render.transcript import transcript_lines
+from evalmatrix.render.transcript import score_lines, transcript_lines
 from evalmatrix.render.wording import cost_sentence
 from evalmatrix.results.formatting import some
 from evalmatrix.results.summary import Counts, Summary, case_name
@@ -36,7 +36,7 @@ def print_summary(console: Console, results: "Snapshot") -> None:
     width, height = console.size if console.is_terminal else _SCREEN
     title = run.experiment + (f" ({run.details.label})" if run.details.label else "") + f", run {results.run_id}"
     console.print(printable(f"\n{title}"), style="bold")
-    lines = [*_notes(summary, run.kind), *_coverage(summary)]
+    lines = [*_notes(results), *_coverage(summary)]
     if run.kind == "explore":
         from evalmatrix.render.exploration import Exploration  # scipy
 
@@ -130,12 +130,14 @@ def _examples(examples: list[str], cases: int) -> str:
     return ", ".join(examples) + (f" and {cases - len(examples):,} more" if cases > len(examples) else "")
 
 
-def _notes(summary: Summary, kind: str) -> Iterator[str]:
+def _notes(results: "Snapshot") -> Iterator[str]:
+    summary = results.summary
     if summary.usage.calls:
-        silent = kind != "audit" and "agent" not in summary.usage_by_role
+        played = results.run.kind != "audit" and results.outcomes["reused"].isna().any()
+        silent = played and "agent" not in summary.usage_by_role
         yield cost_sentence(summary.usage) + ("; the agent reported no usage" if silent else "")
     if summary.unseen_tools and summary.total.missing < summary.total.cases:
-        yield f"tools: listed but never called: {', '.join(summary.unseen_tools)}"
+        yield f"tools: never called: {', '.join(summary.unseen_tools)}"
     if summary.superseded:
         yield f"superseded: {counted(summary.superseded, 'earlier execution')} kept on record"
     if summary.replayed_passes:
@@ -164,6 +166,8 @@ def print_conversation(console: Console, conversation: Conversation) -> None:
     """The transcript, with each finding under the turn that settled it."""
     c = conversation
     console.print(printable(f"case {c.case_id}: {c.persona} x {c.scenario}, agent {c.agent}"), style="bold")
+    if traits := [name if level is True else f"{name} {level}" for name, level in c.traits.items()]:
+        console.print(printable(f"traits: {', '.join(traits)}"), style="dim")
     for turn, messages in groupby(c.messages, lambda message: message.turn):
         console.print(f"\nturn {turn}", style="dim")
         for message in messages:
@@ -175,6 +179,8 @@ def print_conversation(console: Console, conversation: Conversation) -> None:
     for result in c.criteria:
         if result.turn is None:
             _print_result(console, result)
+    for line in score_lines(c):
+        print_labelled(console, "score  ", line, "bold")
     for line in override_lines(c):
         print_labelled(console, "overridden:", line, "bold")
     goal = {True: "achieved", False: "not achieved", None: "unknown"}[c.goal_achieved]

@@ -59,14 +59,16 @@ def conversation_text(conversation: Conversation, *, longest: int) -> str:
         if result.status != "met":
             findings += [(result.status, _statement(result)), ("quote", result.evidence), ("reason", result.reason)]
     findings += [("overridden", line) for line in override_lines(conversation)]
-    for name, value in (conversation.scores or {}).items():
-        reason = (conversation.score_reasons or {}).get(name)
-        findings.append(
-            ("score", f"{name} {'not given' if value is None else f'{value:g}'}" + f": {reason}" * bool(reason))
-        )
+    findings += [("score", line) for line in score_lines(conversation)]
     findings.append(("ended", conversation.reason))
     found = "\n".join(_row(label, text, longest) for label, text in findings if text)
     return "\n\n".join(filter(None, (found, transcript_text(conversation.messages, longest=longest))))
+
+
+def score_lines(conversation: Conversation) -> Iterator[str]:
+    for name, value in (conversation.scores or {}).items():
+        reason = (conversation.score_reasons or {}).get(name)
+        yield f"{name} {'not given' if value is None else f'{value:g}'}" + f": {reason}" * bool(reason)
 
 
 def transcript_text(messages: Iterable[Message], *, longest: int) -> str:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from evalmatrix.errors import InputError
-from evalmatrix.results.gate import FAILED, PASSED, UNDECIDED, Gate
+from evalmatrix.results.gate import FAILED, PASSED, UNDECIDED, Gate, critical_gate, criticals_of, with_critical
 from evalmatrix.results.searched import CRASH, Ending, Searched, failures_of
 from evalmatrix.stats.intervals import Array, exact_interval
 from evalmatrix.stats.search import is_confirmed, ruled_out
@@ -81,6 +81,20 @@ class ExplorationData:
                 (self.crashes if weakness.criterion == CRASH else self.weaknesses).append(weakness)
         self.weaknesses.sort(key=lambda each: (-(each.inside.estimate or 0), -len(each.scenarios)))
 
+        self._criticals = criticals_of(results)
+        # Examples by criterion: one critical failure matters, whether or not it lies in a confirmed region.
+        self.critical: dict[str, list[str]] = {}
+        for id_ in sorted({each.criterion_id for each in self._criticals if each.broken}):
+            if all(weakness.criterion != id_ for weakness in self.weaknesses):
+                rows = np.flatnonzero(self._outcomes(id_) == 1)[:_EXAMPLES]
+                self.critical[id_] = [self.case_ids[row] for row in rows]
+
+    @property
+    def examples(self) -> set[str]:
+        """The cases whose personas are worth keeping."""
+        confirmed = (weakness.cases for weakness in (*self.weaknesses, *self.crashes))
+        return {case for cases in (*confirmed, *self.critical.values()) for case in cases}
+
     def outcomes_of(self, weakness: Weakness) -> Array:
         """For each point, 1 if it failed in that way, 0 if it did not, and NaN if that is unknown."""
         return self._outcomes(weakness.criterion)
@@ -118,6 +132,9 @@ class ExplorationData:
 
     @property
     def gate(self) -> Gate:
+        return with_critical(self._gate_of_regions(), critical_gate(self._criticals))
+
+    def _gate_of_regions(self) -> Gate:
         played = counted(self.conversations, "conversation")
         if count := len(self.weaknesses):
             return Gate(FAILED, f"{count} {'weakness' if count == 1 else 'weaknesses'} confirmed in {played}")
