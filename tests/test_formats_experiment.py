@@ -70,6 +70,7 @@ def test_yaml_toml_json_and_python_give_the_same_experiment():
     [
         ("0.2", "1.5", "line 5: personas['hurried'].patience: must be less than or equal to 1, not 1.5"),
         ("patience", "patince", "line 5: personas['hurried'].patince: unknown key 'patince'. Did you mean 'patience'?"),
+        ("the amount", "the amount, and the date", "In YAML's {...}, put quotes around text that holds a comma"),
         ("model:", "modle:", "line 3: modle: unknown key 'modle'. Did you mean 'model'?"),
         ("must_happen", "must hapen", "'must_hapen' is not a choice. Did you mean 'must_happen'?"),
         ("calm", "hurried", "line 6: personas['hurried']: duplicate persona name 'hurried'"),

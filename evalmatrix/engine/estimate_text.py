@@ -17,17 +17,21 @@ _SAMPLE_MESSAGES, _LONGEST_TEXT, _LONGEST_LIST = 30, 300, 600
 
 def print_estimate(console: Console, estimate: Estimate) -> None:
     cells = estimate.cells
-    console.print(table_of(["agent", "persona", "scenario", "cases"], (list(c.values()) for c in cells[:_MOST_ROWS])))
-    if len(cells) > _MOST_ROWS:
-        console.print(f"and {len(cells) - _MOST_ROWS:,} more cells: --json lists them all")
-    console.print()
+    if cells:
+        listed = (list(cell.values()) for cell in cells[:_MOST_ROWS])
+        console.print(table_of(["agent", "persona", "scenario", "cases"], listed))
+        if len(cells) > _MOST_ROWS:
+            console.print(f"and {len(cells) - _MOST_ROWS:,} more cells: --json lists them all")
+        console.print()
     if estimate.roles:
         rows = ([r.role, r.model, _span(r.calls), _span(r.tokens), _span(r.cost, dollars)] for r in estimate.roles)
         console.print(table_of(["role", "model", "calls", "tokens", "cost"], rows))
         console.print()
     lines = [
         f"{estimate.experiment}: {counted(estimate.cases, 'case')} in {counted(len(cells), 'cell')}, "
-        f"{_span(estimate.agent_turns)} agent turns",
+        f"{_span(estimate.agent_turns)} agent turns"
+        if cells
+        else f"{estimate.experiment}: no case would be played",
         f"estimate: {_span(estimate.calls)} model calls, {_span(estimate.tokens)} tokens, "
         f"cost {_span(estimate.cost, dollars)}",
         *(f"note: {note}" for note in estimate.notes),

@@ -69,7 +69,7 @@ def _sections(comparison: Comparison) -> list[Section]:
             f"The smallest overall drop that this much data shows four times in five: {100 * drop:.1f} points."
         )
     else:
-        lines.append("This much data could not be relied on to show an overall drop of any size.")
+        lines.append("Had the agent got worse, so few cases might not have shown it, however large the drop.")
     sections = [
         Section("Comparison", lines),
         Section("Warnings", [f"{warning[0].upper()}{warning[1:]}." for warning in comparison.warnings]),

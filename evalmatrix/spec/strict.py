@@ -33,7 +33,8 @@ class Strict(BaseModel):
             known = [field.alias or name for name, field in cls.model_fields.items()]
             for key in data:
                 if key not in known:
-                    raise problem(f"unknown key {key!r}. {suggest(str(key), known)}", key)
+                    comma = " In YAML's {...}, put quotes around text that holds a comma." * (data[key] is None)
+                    raise problem(f"unknown key {key!r}. {suggest(str(key), known)}{comma}", key)
         return data
 
 

@@ -146,7 +146,7 @@ function conversationView(record, query = "") {
   const facts = [
     record.agent && `agent ${record.agent}`,
     record.variation > 0 && `variation ${record.variation}`,
-    `attempt ${record.attempt}`,
+    record.attempt > 0 && `attempt ${record.attempt}`,
     counted(record.turns, "turn"),
     record.goal_achieved !== null && (record.goal_achieved ? "goal achieved" : "goal not achieved"),
     record.cost > 0 && `$${record.cost.toPrecision(2)}`,

@@ -103,7 +103,7 @@ function drawList() {
         el("span", null, severalAgents && `${item.agent} · `, item.short),
         item.group.length > 0 && el(`span.why.${item.state}`, null, item.group.map((g) => index.groups[g]).join(", ")),
         item.note.length > 0 && el("span", null, item.note.map(noteView))),
-      el("small", null, item.variation > 0 && `v${item.variation} `, `#${item.attempt}`));
+      el("small", null, item.variation > 0 && `v${item.variation} `, item.attempt > 0 && `#${item.attempt}`));
   const more = (count, where) =>
     count > 0 && el("button.more", { click: () => { list.limit += 5 * LIST_PAGE; drawList(); } }, `Show more (${number(count)} ${where})`);
   $("count").textContent = `${number(items.length)} of ${counted(list.total, "case")}`;
