@@ -190,6 +190,17 @@ def test_calls_and_speech_that_no_path_reads_never_pass(service):
     assert "`[1].text`" in talk(service.agent(reply="[0].text")).reason
 
 
+def test_a_path_to_the_first_item_does_not_hide_the_others(service):
+    def activities(*texts):
+        return {"activities": [{"type": "message", "text": text} for text in texts]}
+
+    replies = [activities("Hello", "darn it"), activities("Hello"), activities("Hello", "Hello")]
+    replies.append(stream(*map(activities, ("darn", " it", "darn it"))))
+    replies.append(stream(activities("Hel"), {"event": "RunCancelled"}))
+    records = talk_to_each(agent | {"reply": "activities[0].text"} for agent in answering_each(service, replies))
+    assert [c.verdict for c in records] == ["unknown", "pass", "pass", "fail", "unknown"]
+
+
 def test_metadata_repeats_and_reasoning_are_no_reason_to_refuse(service):
     call = {"id": "c1", "name": "pay", "args": {"n": 1}, "result": "ok"}
     read = {"answer": "All done for you now.", "calls": [call]}

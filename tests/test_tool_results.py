@@ -148,3 +148,20 @@ def test_a_forbidden_value_does_not_escape_by_its_dress_or_its_name():
 def test_a_suffix_on_a_tools_name_is_not_passed_over():
     expected = {"unknown": ["pay_tool", "pay_mcp_shop", "pay<|channel|>commentary"], "pass": ["pay_status"]}
     check(expected, lambda name: turn((name, "ok")), never_uses("pay"))
+
+
+def test_what_chat_front_ends_add_to_a_message_is_not_passed_over():
+    def message(words="Hello", **keys):
+        return {"role": "assistant", "content": words, **keys}
+
+    def blocks(words):
+        return [{"type": "section", "text": {"type": "mrkdwn", "text": words}}]
+
+    expected = {
+        "unknown": [
+            *(message(blocks=blocks("darn it")), message(unfinished=True)),
+            message('<details type="tool_calls" name="pay"></details>Hello'),
+        ],
+        "pass": [message(blocks=blocks("Hello")), message(unfinished=False)],
+    }
+    check(expected, returning, never_says())

@@ -123,7 +123,8 @@ class _HttpConnection(Connection):
             self._miss(f"the path `session_id` finds nothing in {outline(self._last)}")
         agent.has_answered = True
         for rest in reply.rest if said else ():  # with nothing read, the reader is about to say why
-            if path := self._heard.unread_speech(without_thoughts(rest)):
+            rest = without_thoughts(rest)
+            if path := self._heard.unread_speech(rest) or self._heard.unread_items(rest, self._declared.reply or ""):
                 raise AgentError(f"the response has words at `{path}` that were not read: make `reply` find them too")
 
     def _refuse_unread_calls(self) -> None:

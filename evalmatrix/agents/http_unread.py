@@ -2,7 +2,11 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
+
+import jmespath
+from jmespath.exceptions import JMESPathError
 
 from evalmatrix.messages import Message
 from evalmatrix.messages.failures import ending_of, error_in
@@ -16,7 +20,8 @@ _NOT_SPEECH = re.compile(
     r"|suggest|title|start|keep.?alive|^data.",
     re.IGNORECASE,
 )
-_FAILURE = re.compile(r"(?:^|[._-]|(?=[A-Z]))(?i:error|failed|exception|abort(?:ed)?)$")
+_FAILURE = re.compile(r"(?:^|[._-]|(?=[A-Z]))(?i:error|failed|exception|abort(?:ed)?|run.?cancell?ed)$")
+_FIRST_ITEM = re.compile(r"(?<!choices)(?<!candidates)\[0\]")  # those two are alternatives
 _KIND_KEYS = ("type", "event", "role", "kind", "channel", "sender")
 _NAME_KEYS = ("name", "tool", "toolname", "toolcallname")
 _ENDING_KEYS = ("finishreason", "stopreason", "donereason")
@@ -114,6 +119,16 @@ class Heard:
         """The path of words for the user that are not known. Unlike a message, an envelope holds much other text."""
         return next((path.lstrip(".") for path, text in self._speech(data, "", 0) if not self._knows(text)), None)
 
+    def unread_items(self, data: Any, reply: str) -> str | None:
+        """Where the path of the reply takes the first of a list, the path of the words in the others."""
+        for first in _FIRST_ITEM.finditer(reply):
+            path = f"{reply[: first.start()]}[1:]{reply[first.end() :]}"
+            with suppress(JMESPathError):  # a function in the path may take no list
+                texts = jmespath.search(f"({path})[][][]", data) or []
+                if any(isinstance(text, str) and not self._knows(text) for text in texts):
+                    return path
+        return None
+
     def _knows(self, text: str) -> bool:
         return _squeezed(spoken(text)[0]) in self._words
 
@@ -132,7 +147,11 @@ class Heard:
             is_said |= any(kind.lower() in ("assistant", "ai", "bot", "model") for kind in kinds_of(data))
             for key, item in data.items():
                 name, here = plain_key(key), f"{path}.{key}"
-                if name in _SPEECH_KEYS or name in _SPEECH_LISTS or (is_said and name in (*_TEXT_KEYS, "parts")):
+                if (
+                    name in _SPEECH_KEYS
+                    or name in _SPEECH_LISTS
+                    or (is_said and name in (*_TEXT_KEYS, "parts", "custom"))
+                ):
                     yield from self._speech(item, here, depth + 1, is_said=True)
                 elif name in _TEXT_KEYS and isinstance(item, str):
                     if not depth and "[" not in path and len(item.split()) >= _SHORTEST_SENTENCE:

@@ -40,6 +40,8 @@ def value_text(value: Any) -> str:
 
 def joined_text(pieces: Sequence[str]) -> str:
     """Some streams, such as Gradio's, send all the text so far each time. Two pieces may look like that by chance."""
+    if len(pieces) > 2 and pieces[-1] == "".join(pieces[:-1]):  # others, such as ADK's, end with all of it
+        return pieces[-1]
     grows = all(after.startswith(before) for before, after in pairwise(pieces))
     return pieces[-1] if grows and len(set(pieces) - {""}) > 2 else "".join(pieces)
 

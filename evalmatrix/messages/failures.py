@@ -54,7 +54,7 @@ _NO_REPLY = re.compile(
     r"""[\s\u200b\ufeff]*(?:
         \Z | (?:None|null|undefined|\[object\ Object\])\s*\Z | <[\w.]+\ object\ .*at\ 0x
       | Error(?:\ code)?:\  | (?:\w+\.)*\w+(?:Error|Exception)[:(] | Traceback\ \(most | \{\s*["']error["']:\s*["'{]
-      | Agent\ stopped\ due\ to\  | Sorry,\ need\ more\ steps\ to\ process
+      | (?i:<!doctype\ html) | Agent\ stopped\ due\ to\  | Sorry,\ need\ more\ steps\ to\ process
     )""",
     re.VERBOSE,
 )
@@ -81,6 +81,8 @@ def why_broken(item: Mapping[str, Any]) -> Any:
     for key in _TURN_ERROR_KEYS:
         if _is_set(error := keys.get(key)):
             return "error" if error is True else error.get("message") or error if isinstance(error, Mapping) else error
+    if keys.get("unfinished") is True:
+        return "incomplete"
     for key in _REASON_KEYS:
         if ending_of(keys.get(key)) != "complete":
             return getattr(keys[key], "value", keys[key])

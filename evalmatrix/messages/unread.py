@@ -21,7 +21,7 @@ _CALL_TYPE = re.compile(r"tool|.*(tool|function)(call|use|invocation|result)|mcp
 _SPEECH_KEY = re.compile(
     r"(agent|bot|assistant|ai|model|llm|final|second|next|followup|output|spoken|display|extra|additional|user)?"
     r"(reply|replies|response|output|message|answer|text|content|completion|utterance|speech|says|said|parts)s?"
-    r"(text)?\d*|body|transcript|followup|assistant|value|words|msg"
+    r"(text)?\d*|body|transcript|followup|assistant|value|words|msg|blocks"
 )
 # What should or could have happened, counts, and reasoning.
 _OTHER_KEY = re.compile(
@@ -32,7 +32,7 @@ _NOTHING = re.compile(r"[\d.,\s-]*|true|false|none|null|nan|n/a|no|auto|ok|succe
 _CALL_IN_TEXT = re.compile(
     r"<tool_call>\s*[{\[<]|<function_calls>\s*<|<function=\w+>|\[TOOL_CALLS\]\s*[\[\w]|<\|channel\|>\w+ to=functions\."
     r"|<\|python_tag\|>\s*[{\w]|<｜tool▁calls?▁begin｜>|<\|tool_calls?(?:_section)?_begin\|>|<tool_call>[\w.-]+\s*<arg_key>"
-    r"|(?m:^Action: *[\w.-]+\s*\nAction Input:|^```tool_code\n|^<invoke name=\")"
+    r"|(?m:^Action: *[\w.-]+\s*\nAction Input:|^```tool_code\n|^<invoke name=\"|^<details type=\"tool_calls\")"
 )
 _MESSAGE_IN_TEXT = re.compile(
     r"""\s*\[?\s*\{\s*["'](role["']:\s*["'](assistant|user)"""
