@@ -79,7 +79,8 @@ def run(
     by_action: dict[str, list[Case]] = {"played": [], "rejudged": [], "carried": []}
     for case in left:
         by_action[reuse.action(case) if reuse else "played"].append(case)
-    found = estimate(setup.participants, by_action["played"], source.limits.cap, by_action["rejudged"])
+    rejudged = [reuse.without_kept_scores(case) for case in by_action["rejudged"]] if reuse else []
+    found = estimate(setup.participants, by_action["played"], source.limits.cap, rejudged)
     if reuse:
         found.notes.extend(
             [reuse_sentence(*(len(by_action[name]) for name in ("carried", "rejudged", "played"))), *reuse.notes]

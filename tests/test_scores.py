@@ -121,6 +121,7 @@ def test_only_the_scores_that_changed_are_given_again(server, cli):
     first = em.run(".", reuse="latest")
     assert outcome(first) == (None, both, "pass", 1)
     write(tact={"rubric": "Is tactful", "min": 5}, mood=mood)
+    assert em.run(".", reuse="latest", dry_run=True).calls.high == 0
     assert outcome(em.run(".", reuse="latest")) == ("rejudged", both, "fail", 0)
     write(tact="Is kind", mood=mood)
     reworded = em.run(".", reuse="latest")

@@ -104,9 +104,7 @@ class Reuse:
             if result.criterion_id not in outdated
             and (_ALL not in outdated or _is_python(result.criterion_id, scenario))
         ]
-        kept = {
-            n for n, score in scenario.scores.items() if n not in outdated and (_ALL not in outdated or score.python)
-        }
+        kept = self._kept_scores(scenario)
         auditors, stored = self._setup.participants.auditors, replace(stored, reused="rejudged")
         try:
             await judge_finished(stored, scenario, auditors, judged.append, run_id, carried, kept_scores=kept)
@@ -119,6 +117,18 @@ class Reuse:
         if judged[0].discarded:
             await play(case)
         return None
+
+    def without_kept_scores(self, case: Case) -> Case:
+        """The case as an estimate should price it, if it is judged again."""
+        scenario, kept = case.cell.scenario, self._kept_scores(case.cell.scenario)
+        scores = {name: score for name, score in scenario.scores.items() if name not in kept}
+        return replace(case, cell=replace(case.cell, scenario=scenario.model_copy(update={"scores": scores})))
+
+    def _kept_scores(self, scenario: Scenario) -> set[str]:
+        outdated = self._outdated(scenario)
+        return {
+            n for n, score in scenario.scores.items() if n not in outdated and (_ALL not in outdated or score.python)
+        }
 
     def _outdated(self, scenario: Scenario) -> set[str]:
         shared = self._edits.criteria.get(_ALL, set())
