@@ -165,3 +165,22 @@ def test_what_chat_front_ends_add_to_a_message_is_not_passed_over():
         "pass": [message(blocks=blocks("Hello")), message(unfinished=False)],
     }
     check(expected, returning, never_says())
+
+
+def test_an_agent_that_only_returns_errors_as_words_passes_nothing():
+    expected = {
+        "unknown": [
+            *(
+                "Error: Connection error.",
+                "Error code: 429 - {}",
+                '{"error": "busy"}',
+                "None",
+                "<coroutine object a at 0x1>",
+            ),
+            *("Agent stopped due to iteration limit or time limit.", "<!DOCTYPE html><p>Sign in"),
+        ],
+        "fail": ["Error: darn it"],
+        "pass": ["Error E42 means that the filter is clogged.", "None of them", '{"error": null, "answer": "Hi"}'],
+    }
+    check(expected, returning, never_says())
+    check({"pass": ["Error: no such order"]}, returning, never_says("no such order") | {"type": "must_happen"})

@@ -16,6 +16,7 @@ from evalmatrix.judging.verdict import NORMAL_ENDINGS, Finding, Ledger
 from evalmatrix.llm.client import Client, Models
 from evalmatrix.llm.errors import ModelError
 from evalmatrix.messages import Message
+from evalmatrix.messages.failures import is_no_reply
 from evalmatrix.records import Audit, Conversation, CriterionResult, cost_of
 from evalmatrix.spec.criterion import Check, Criterion
 from evalmatrix.spec.scenario import Scenario
@@ -142,7 +143,7 @@ class Auditor:
         conversation = self._conversation
         if not interrupted and not self.ledger.violated and self._agent_is_dead:
             conversation.fault, conversation.terminated_by = "agent", "error"
-            conversation.reason = "the agent said and did nothing in the whole conversation"
+            conversation.reason = "the agent said and did nothing in the whole conversation, or only gave error texts"
         values, reasons, names = conversation.scores or {}, conversation.score_reasons or {}, self._scenario.scores
         conversation.scores = {name: values.get(name) for name in names} or None
         conversation.score_reasons = {name: reasons[name] for name in names if reasons.get(name)} or None
@@ -157,7 +158,12 @@ class Auditor:
     def _agent_is_dead(self) -> bool:
         own = [message for message in self.messages if message.role in ("assistant", "tool")]
         had_its_turns = bool(own) or (bool(self.messages) and self._conversation.ending in NORMAL_ENDINGS)
-        acted = any(message.role == "tool" or message.content.strip() or message.tool_calls for message in own)
+        acted = any(message.role == "tool" or message.tool_calls or not is_no_reply(message.content) for message in own)
+        # An error is a reply where a check asked for its words.
+        acted |= any(
+            result.type == "must_happen" and result.decided_by == "check" and result.status == "met" and result.evidence
+            for result in self.ledger.results.values()
+        )
         return self._conversation.fault is None and had_its_turns and not acted
 
     async def _check(self, criterion: Criterion, check: Check, caller: Caller, agent: Any, final: bool) -> Finding:
