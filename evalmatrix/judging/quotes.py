@@ -138,6 +138,7 @@ def _span(quote: str, text: str) -> Span:
     return locate(quote, text) or (0, len(text))
 
 
+@lru_cache(maxsize=4096)
 def _closeness(quote: str, text: str) -> int:
     """Words alone do not tell `credit(5)` from `credit(-5)`."""
     numbers = set(_SIGNED.findall(quote)) <= set(_SIGNED.findall(text))

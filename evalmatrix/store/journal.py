@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 Record = Run | PlannedCase | Conversation | Annotation
 _KINDS = {Run: "run", PlannedCase: "planned", Conversation: "conversation", Annotation: "annotation"}
 _LAST_FOLD_PATIENCE = 3.0
+_SECONDS_BETWEEN_SYNCS = 0.02  # waking for every record of a fast run takes CPU from it
 _SECONDS_BETWEEN_TRIES = 2.0  # of a store that was locked
 _OWNER_PATIENCE = 0.5  # a reader takes an owner's lock for a moment, to see whether it has finished
 
@@ -119,6 +120,7 @@ class Journal:
             if (current := self._current) is not None:
                 with suppress(OSError):
                     os.fsync(current.fileno())
+                time.sleep(_SECONDS_BETWEEN_SYNCS)
             while self._full:
                 with suppress(OSError), self._full.popleft() as full:
                     os.fsync(full.fileno())
