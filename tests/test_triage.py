@@ -149,6 +149,8 @@ def test_a_cap_or_a_refusal_is_told_and_the_next_try_goes_on(run, server, cli):
     options = ["triage", "--model", "stand-in", "--base-url", server.url]
     capped = cli(*options, "--max-tokens", 4000)
     assert capped.returncode == 2 and "INCOMPLETE" in capped.stdout and "ok never happened" in capped.stdout
+    assert capped.stderr.startswith("triage: asking stand-in for the causes of 46 failures\n")
+    assert not cli("triage", "--no-model").stderr
     assert 0 < len(server.requests) * 110 <= 4000
     server.other = lambda request: failure(401, "bad key") if '{"causes"' in request.text else reader(request)
     assert "described 46 of 46" in json.loads(cli(*options, "--json").stdout)["shortfall"]

@@ -1,6 +1,6 @@
 """`triage`: why a run's cases failed, as a few causes that are stored with the run."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -51,12 +51,14 @@ def triage(
     store: Path | str = DEFAULT_STORE,
     model: Any = None,
     redact: Any = None,
+    announce: Callable[[str], None] | None = None,
     **limits: Unpack[LimitOptions],
 ) -> Triage:
     """Puts each of a run's failures under one of a few causes, and stores them for the report and for `harden`.
 
     With no `model`, the causes that a model gave before are kept if they cover every failure, and else the run's judge
     is asked. With no judge either, or with `model=False`, code groups by what it knows.
+    `announce` is called with one sentence before a model is asked.
     """
     results = run if isinstance(run, Snapshot) else Snapshot(Path(store), past_replays(Path(store), run))
     meter, options = Meter("triage", results.store, limits), judge_options(judge=model or None, redact=redact)
@@ -72,7 +74,10 @@ def triage(
         if not (grouping and grouping.model and all(failure.case_id in grouping.causes for failure in failures)):
             grouping, resolved = None, results.run.resolved
             if model is not False and (options.judge or resolved.get("judge") or resolved.get("model")):
-                grouping = _ask(results, failures, with_stored_judge(options, resolved), meter, journal, result)
+                options = with_stored_judge(options, resolved)
+                if announce and options.judge:
+                    announce(f"asking {options.judge.name} for the causes of {counted(len(failures), 'failure')}")
+                grouping = _ask(results, failures, options, meter, journal, result)
         grouping = grouping or Grouping(
             None, dict.fromkeys((f.case_id for f in failures), OTHER) | causes_by_code(failures)
         )

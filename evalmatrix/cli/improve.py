@@ -23,6 +23,7 @@ from evalmatrix.cli.common import (
     app,
     model_option,
     print_json,
+    print_problem,
     start_logging,
     with_flags,
 )
@@ -106,7 +107,8 @@ def triage(
         raise InputError("give --model or --no-model, not both")
     reader = False if no_model else model_option(model, base_url, api_key_env)
     with redirect_stdout(sys.stderr):
-        result = em.triage(run, store=store, model=reader, redact=redact, **options)
+        announce = partial(print_problem, "triage")
+        result = em.triage(run, store=store, model=reader, redact=redact, announce=announce, **options)
     if as_json:
         print_json(asdict(result))
     else:
