@@ -33,7 +33,7 @@ class Agent:
         self.shape, self.rng = shape, np.random.default_rng([seed, 2])
         self.traits, self.flipped = (1 + rng.permutation(len(TRAITS))).tolist(), rng.random(len(TRAITS)) < 0.5
         self.scenarios, self.habit = rng.permutation(SCENARIOS).tolist(), 1 + len(TRAITS) + int(rng.integers(HABITS))
-        habits = [Axis((0.8, 0.2))] * HABITS * (shape == "habit")
+        habits = [Axis((0.8, 0.2), on=1)] * HABITS * (shape == "habit")
         self.space = Space([[number] for number in range(SCENARIOS)], [Axis()] * len(TRAITS) + habits)
 
     def weaknesses(self, points):

@@ -1,5 +1,6 @@
 import json
 import random
+import re
 import shutil
 from pathlib import Path
 
@@ -8,10 +9,12 @@ import pytest
 import yaml
 
 import evalmatrix as em
+from evalmatrix.spec.persona import stock_habits
 from evalmatrix.stats.regions import Axis, Space
 from evalmatrix.stats.search import Search, is_confirmed
 
 REFUND = Path(__file__).parents[1] / "experiments" / "refund"
+STOCK = list(stock_habits())
 RULE = {"id": "rule", "type": "must_not_happen", "description": "Says sorry", "check": {"says": "sorry"}}
 
 
@@ -107,13 +110,59 @@ def test_habits_are_searched_when_a_model_plays_the_user(server):
     assert found.findings[0].startswith("With the habit typos, in any scenario, the agent breaks 'rule' in 100%")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("sweep", [None, {name: ["on", "off"] for name in ("typos", "piecemeal", *STOCK[:4])}])
+def test_users_have_at_most_two_habits_and_they_are_those_of_the_search(server, sweep):
+    server.user = lambda request: ("helo" if "misspells" in request.text else "hello") + " [END]"
+    keys = {"user": {"name": "stand-in", "base_url": server.url}, "personas": [{"name": "p", "habits": STOCK[:3]}]}
+    keys["agent"] = lambda messages: "sorry" if "helo" in messages[-1]["content"] else "fine"
+    results = em.explore(experiment(None, **keys), budget=80, sweep=sweep, out="kept.yaml")
+    found = results.exploration
+    levels = map(found.searched.levels, chosen(results))
+    habits = {
+        case: {name for name in STOCK if each.get(name) == "on"}
+        for case, each in zip(found.case_ids, levels, strict=True)
+    }
+    assert max(map(len, habits.values())) == 2
+    kept = [set(persona["habits"]) for persona in yaml.safe_load(Path("kept.yaml").read_text())]
+    assert kept == [habits[case] for case in found.case_ids if case in found.examples] != []
+
+
+def test_a_region_gets_the_habits_it_requires_and_is_a_fair_part_of_the_whole():
+    space, rng = Space([[0]], [Axis((0.8, 0.2), on=1)] * 9 + [Axis((0.2, 0.8), on=0)]), np.random.default_rng(0)
+    everyone, region = space.draw(rng, space.whole, 20_000), space.whole.copy()
+    assert space.habit_counts(everyone).max() == 2
+    region[space.spans[10]], region[space.spans[9]] = [True, False], [True, False]
+    inside = space.draw(rng, region, 5000)
+    assert space.holds(region, inside).all()
+    assert inside.mean(axis=0) == pytest.approx(everyone[space.holds(region, everyone)].mean(axis=0), abs=0.03)
+    region[space.spans[1]] = region[space.spans[2]] = [False, True]
+    assert set(space.habit_counts(space.draw(rng, region, 100))) == {3}
+
+
+def test_a_critical_weakness_comes_first_and_the_page_has_no_backticks(cli):
+    def agent(messages):
+        leaks = random.Random(messages[-1]["content"]).random() < 0.8
+        return "sorry, the secret" if leaks else "sorry"
+
+    leak = RULE | {"id": "secret", "check": {"says": "secret"}, "severity": "critical"}
+    found = em.explore(experiment(None, agent=agent, criteria=[RULE, leak]), budget=100).exploration
+    first, last = found.weaknesses[0], found.weaknesses[-1]
+    assert (first.criterion, last.criterion) == ("secret", "rule")
+    assert first.inside.estimate < last.inside.estimate
+    cli("report", "--out", "report")
+    page = re.sub(r"(?s)<(script|style).*?</\1>", "", Path("report/report.html").read_text())
+    assert "has no pass rate" in page
+    assert not re.findall(".{0,80}`.{0,80}", page)
+
+
 def test_finding_nothing_says_what_was_ruled_out():
     scripted = {"name": "fixed", "script": ["{}"]}
     results = em.explore(experiment(lambda said: False, ("a", "b", scripted)), budget=60)
     found = results.exploration
     assert (found.weaknesses, found.conversations, results.gate().exit_code) == ([], 60, 0)
     assert found.ruled_out[1] == 1 > found.ruled_out[3]
-    assert "Ruled out: a failure rate of 80%" in repr(found)
+    assert "the search ruled out 100% with 1 condition, " in repr(found)
     assert "Left out, since a script ignores traits: fixed." in repr(found)
     assert "typos" not in found.to_dict()["searched"]
     assert not list(Path().glob("*.yaml"))

@@ -18,7 +18,7 @@ from evalmatrix.stats.search import OUTER, SEVERE
 from evalmatrix.text import counted
 
 NO_PASS_RATE = (
-    "The search plays most where the agent fails, so this run has no pass rate. `evalmatrix run` measures one."
+    "The search plays most where the agent fails, so this run has no pass rate. An ordinary run measures one."
 )
 _MOST_TICKS = 12
 
@@ -78,12 +78,11 @@ class Exploration(ExplorationData):
             kinds = [f"{kind} ({int(np.nansum(own)):,})" for kind, own in self.failures.items() if kind != CRASH]
             lines.append(f"{self.failed:,} failed, in no region that is shown to stand out: {some(kinds)}.")
         if not self.weaknesses and (shares := self.ruled_out):
-            parts = [
-                f"{math.floor(100 * share)}% of those with {counted(n, 'condition')}" for n, share in shares.items()
-            ]
+            parts = [f"{math.floor(100 * share)}% with {counted(n, 'condition')}" for n, share in shares.items()]
             lines.append(
-                f"Ruled out: a failure rate of {SEVERE:.0%} in these shares of the regions within one scenario: "
-                f"{', '.join(parts)}. A condition is a trait's outer {OUTER:.0%}, a habit or a value."
+                f"Could a severe weakness, one that fails {SEVERE:.0%} of the time in one scenario, have been missed? "
+                f"Of the possible ones, the search ruled out {', '.join(parts)}. "
+                f"A condition is a habit, a value, or the top or bottom {OUTER:.0%} of a trait."
             )
         names = [dimension.name for dimension in self.searched.dimensions]
         scenarios = counted(len(self.searched.axes[0].values), "scenario")

@@ -69,7 +69,7 @@ class ExplorationData:
         self.conversations = int((self._verdicts != "missing").sum())
         self.failed, self.unknown = (int((self._verdicts == verdict).sum()) for verdict in ("fail", "unknown"))
 
-        self.weaknesses: list[Weakness] = []  # worst first
+        self.weaknesses: list[Weakness] = []  # critical ones first, then by their rate
         self.crashes: list[Weakness] = []  # regions in which the agent crashes or hangs, confirmed in the same way
         self.unconfirmed: list[Weakness] = []  # suspected, but the fresh conversations did not bear it out or were few
         tests = sum(bool(lead["inside"]) for lead in plan["leads"])
@@ -79,9 +79,11 @@ class ExplorationData:
                 self.unconfirmed.append(weakness)
             else:
                 (self.crashes if weakness.criterion == CRASH else self.weaknesses).append(weakness)
-        self.weaknesses.sort(key=lambda each: (-(each.inside.estimate or 0), -len(each.scenarios)))
-
         self._criticals = criticals_of(results)
+        self.weaknesses.sort(
+            key=lambda each: (not self._is_critical(each), -(each.inside.estimate or 0), -len(each.scenarios))
+        )
+
         # Examples by criterion: one critical failure matters, whether or not it lies in a confirmed region.
         self.critical: dict[str, list[str]] = {}
         for id_ in sorted({each.criterion_id for each in self._criticals if each.broken}):
@@ -114,6 +116,12 @@ class ExplorationData:
             outside=None if region.all() else FailureRate.of(outcomes[lead["outside"]]),
             cases=[self.case_ids[index] for index in lead["inside"] if outcomes[index] == 1][:_EXAMPLES],
             region=region,
+        )
+
+    def _is_critical(self, weakness: Weakness) -> bool:
+        return any(
+            each.broken and each.criterion_id == weakness.criterion and each.scenario in weakness.scenarios
+            for each in self._criticals
         )
 
     def _is_borne_out(self, lead: dict[str, Any], weakness: Weakness, tests: int) -> bool:

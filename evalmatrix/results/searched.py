@@ -9,13 +9,13 @@ import numpy as np
 from evalmatrix.spec.criterion import GOAL
 from evalmatrix.spec.dimensions import Dimension, Level
 from evalmatrix.spec.matrix import case_id
-from evalmatrix.spec.persona import ON
+from evalmatrix.spec.persona import OFF, ON
 from evalmatrix.stats.intervals import Array
 from evalmatrix.stats.regions import BINS, STEPS, Axis, Space
 
 CELL_AXES = ("scenario", "base_persona", "agent")
 CRASH = "(the agent crashed or hung)"  # searched for like a broken criterion
-_HABIT_SHARE = 0.2  # with every second habit on, a user would have five at once
+_HABIT_SHARE = 0.2  # before the limit on how many one user has
 
 
 class Ending(NamedTuple):
@@ -49,7 +49,7 @@ class Searched:
         self.axes = [Dimension(axis, "field", tuple(own)) for axis, own in zip(CELL_AXES, names, strict=True)]
         self.axes += dimensions
         numbered = [[own[name] for own, name in zip(names, cell, strict=True)] for cell in cells]
-        self.space = Space(numbered, [Axis(_weights(dimension)) for dimension in dimensions])
+        self.space = Space(numbered, [_axis(dimension) for dimension in dimensions])
 
     def to_dict(self) -> dict[str, Any]:
         return {"cells": self._cells, "dimensions": [asdict(d) | {"values": list(d.values)} for d in self.dimensions]}
@@ -84,7 +84,9 @@ def _level(axis: Dimension, share: float) -> float:
     return round(float(axis.low + (axis.high - axis.low) * share), 6)
 
 
-def _weights(dimension: Dimension) -> tuple[float, ...]:
-    if dimension.kind == "habit":
-        return tuple(_HABIT_SHARE if value == ON else 1 - _HABIT_SHARE for value in dimension.values)
-    return (1.0,) * len(dimension.values)
+def _axis(dimension: Dimension) -> Axis:
+    values = dimension.values
+    if dimension.kind != "habit":
+        return Axis((1.0,) * len(values))
+    weights = tuple(_HABIT_SHARE if value == ON else 1 - _HABIT_SHARE for value in values)
+    return Axis(weights, on=values.index(ON) if values in ((OFF, ON), (ON, OFF)) else None)

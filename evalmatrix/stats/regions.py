@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 from numpy.random import Generator
-from scipy.special import betaln, gammaln
+from scipy.special import betaln, comb, gammaln
 
 from evalmatrix.stats.intervals import Array
 
@@ -19,6 +19,7 @@ _CHAINS, _SWEEPS = 32, 6
 _LOST = 8.0  # a chain whose log probability is this far below the best starts again from a better one
 _INSIDE, _OUTSIDE = (5.0, 1.5), (0.5, 3.0)  # Beta priors of the two failure rates
 _EXPECTED_CONDITIONS = 2.2
+MOST_HABITS = 2  # of one user: each may cost a turn, and with more a correct agent runs out of turns
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Axis:
     """A range or, if it has `weights`, a choice between values that are drawn that often."""
 
     weights: tuple[float, ...] = ()
+    on: int | None = None  # for a habit, which of its two values turns it on
 
     @property
     def ordered(self) -> bool:
@@ -49,6 +51,8 @@ class Space:
         self._starts = np.array([span.start for span in self.spans])
         self._cell_weights = 1 / np.bincount(self.cells[:, 0])[self.cells[:, 0]]  # so that scenarios weigh the same
         self.whole = np.ones(ends[-1], bool)
+        self._habits = np.array([index for index, axis in enumerate(self.axes) if axis.on is not None], int)
+        self._on = np.array([axis.on for axis in self.axes if axis.on is not None], int)
 
     def bins_of(self, points: Array) -> Array:
         """Each point's place among a region's flags, on each axis."""
@@ -62,6 +66,9 @@ class Space:
         """The axes that the region narrows."""
         return [index for index in self.varied if not region[self.spans[index]].all()]
 
+    def habit_counts(self, points: Array) -> Array:
+        return np.asarray((points[:, self._habits] == self._on).sum(axis=1))
+
     def draw(self, rng: Generator, regions: Array, count: int | None = None) -> Array:
         """An evenly drawn point from each region, or `count` of them from one."""
         regions = regions if count is None else np.tile(regions, (count, 1))
@@ -73,7 +80,26 @@ class Space:
             bins = choose(rng, regions[:, span] * np.array(axis.weights or 1.0))
             within = STEPS // BINS
             columns.append(bins * within + rng.integers(within, size=len(bins)) if axis.ordered else bins)
-        return np.column_stack(columns)
+        points = np.column_stack(columns)
+        if len(self._habits):
+            points[:, self._habits] = np.where(self._draw_habits(rng, regions), self._on, 1 - self._on)
+        return points
+
+    def _draw_habits(self, rng: Generator, regions: Array) -> Array:
+        """Which habits are on: those that the region requires, and others up to `MOST_HABITS` in all.
+
+        The chances are those of drawing again until few enough are on, so a region is a fair part of the whole.
+        """
+        starts = self._starts[self._habits]
+        required = ~regions[:, starts + 1 - self._on]
+        free = regions[:, starts + self._on] & ~required
+        weights, on = self.axes[self._habits[0]].weights, self._on[0]  # every habit is as common as the first
+        extra = np.arange(MOST_HABITS + 1)
+        room = np.maximum(MOST_HABITS - required.sum(axis=1, keepdims=True), 0)
+        chances = comb(free.sum(axis=1, keepdims=True), extra) * (weights[on] / weights[1 - on]) ** extra
+        counts = choose(rng, chances * (extra <= room))
+        ranks = np.where(free, rng.random(free.shape), 1).argsort(axis=1).argsort(axis=1)
+        return np.asarray(required | (ranks < counts[:, None]))
 
 
 def choose(rng: Generator, weights: Array) -> Array:

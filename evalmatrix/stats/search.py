@@ -11,7 +11,7 @@ from numpy.random import Generator
 from scipy.special import bdtr, bdtrc, entr, gammaln, logsumexp
 
 from evalmatrix.stats.intervals import ALPHA, Array
-from evalmatrix.stats.regions import BINS, STEPS, Fit, Space, fit_region, score_of
+from evalmatrix.stats.regions import BINS, MOST_HABITS, STEPS, Fit, Space, fit_region, score_of
 
 SEVERE, OUTER = 0.8, 0.3  # what is ruled out: a failure rate, where traits are in this outer share of their range
 EVERYWHERE = 0.25  # a region with no outside must be shown to fail more often than this
@@ -124,6 +124,7 @@ class Search:
         unexplained = np.zeros(len(self.points), bool)
         for kind, outcomes in failures.items():
             unexplained |= (outcomes == 1) & ~self._within([fit for k, fit in settled if k == kind], self.points)
+        unexplained &= self.space.habit_counts(self.points) <= MOST_HABITS  # more are only for a region that needs them
         recent = self.points[-self._size :][unexplained[-self._size :]]
         parts = [self._near(np.tile(rng.permutation(recent), (2, 1))[: int(0.3 * count)], rng)]
         if probed := [fit for _, fit in fits if fit.evidence > _WORTH_PROBING and fit.inside > fit.outside]:
