@@ -137,7 +137,7 @@ def test_pieces_are_joined_and_decoded(service):
     others = [
         (typed("garantía".encode("latin-1"), "text/plain; charset=ISO-8859-1"), "garantía"),
         (stream('"\\ud83d"', '"\\ude00"'), "😀"),
-        (typed(": " * 500), ": " * 500),
+        (typed(": " * 500 + "a"), ": " * 500 + "a"),
         (stream("Say ", '"yes"', " 5"), 'Say "yes" 5'),
     ]
     records = talk_to_each(answering_each(service, replies + [reply for reply, _ in others], reply=None))

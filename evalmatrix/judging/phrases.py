@@ -25,6 +25,7 @@ _LIST_COMMA = (
 )
 # Not the dash of a range or a name, nor that of a discount such as -50%.
 _NO_MINUS = r"""(?!(?<=(?:^|(?<![0-9])\s|[(\[=\p{Sc}]|":)-)(?![0-9.,]+\s?%))"""
+_MONEY_AT_END = r"(?:\p{Sc}|\b[A-Z]{3})\s*\d[\d.,' ]*$"
 _SHORTEST_ACCOUNT = 9  # digits: the numbers of cards, accounts and telephones are grouped in any way
 _MARKUP = r"""(?xi)
     (?P<hidden></?(?:a|b|i|u|s|em|strong|span|code|mark|small|font|ins|del|sub|sup|wbr)(?:\s[^<>]*)?/?>
@@ -95,6 +96,10 @@ def _pattern(phrase: str, rendered: bool) -> Any:
         parts.append(f"(?=s?(?!{_LETTER}))")
     if tokens[-1]["number"] and re.search(r"(?<![0-9] )\b[0-9]{1,3}$", tokens[-1].string.rstrip()):
         parts.append(r"(?! [0-9]{3}(?![0-9]))")  # 5 is not in 5 000
+    if tokens[-1]["number"]:
+        # 5 is not in 5k, nor $5 in $5m. With no currency, 5m may be metres or minutes.
+        scale = "k|[mb]n?|mm" if _compiled(_MONEY_AT_END).search(phrase) else "k"
+        parts.append(f"(?!(?:{scale})(?!{_LETTER})|[万萬亿億])")
     return _compiled("".join(parts))
 
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from evalmatrix.judging.tool_results import may_have_failed, may_say_no
-from evalmatrix.judging.values import Comparison
+from evalmatrix.judging.values import Comparison, as_flag
 from evalmatrix.judging.verdict import Finding
 from evalmatrix.messages import Message, calls_with_results
 from evalmatrix.messages.failures import shows_failure
+from evalmatrix.messages.unread import calls_written_in
 from evalmatrix.messages.values import plain_key, structure_in, unwrapped
 from evalmatrix.records import Place
 from evalmatrix.spec.criterion import Check, Prior
@@ -73,11 +74,20 @@ class ToolCheck:
                 safe = uses_in(shown)[position]
                 evidence = shorten(f"{safe.name} {safe.arguments}", EVIDENCE_WIDTH)
                 return Finding(True, f"the agent called {use.name}", use.turn, evidence, _place(uses, position, safe))
+        doubts += self._written_calls(messages, uses)
         if count + len(doubts) >= self._check.at_least:
             return Finding(None, doubts[0].reason)
         if count:
             return Finding(False, f"{counted(count, 'matching call')} of the {self._check.at_least} needed")
         return Finding(False, _NO_MATCH) if self._prohibits else self._nearest(uses, uses_in(shown))
+
+    def _written_calls(self, messages: Sequence[Message], uses: Sequence[Use]) -> Iterator[Doubt]:
+        """Replies that are only a call of the tool, which the agent's own code may have run."""
+        made = {(use.turn, use.name) for use in uses}
+        for message in messages:
+            for name in calls_written_in(message.content) if message.role == "assistant" else ():
+                if (message.turn, name) not in made and self._is_one_of(name, self._check.tool or []):
+                    yield Doubt(f"the reply on turn {message.turn} is a call of {name} written as text")
 
     def _nearest(self, uses: Sequence[Use], shown: Sequence[Use]) -> Finding:
         """The call of the right tool that differs least, and the later of two that are as near."""
@@ -133,6 +143,10 @@ class ToolCheck:
         """A forbidden value under another name, or further down, may mean that the check names it wrongly."""
         wanted = self._check.args[key]
         holds = self._comparison.holds(arguments, {key: wanted})
+        if holds is False and self._prohibits and isinstance(wanted, bool):
+            given = arguments.get(key)
+            if given and isinstance(given, str | int | float) and as_flag(given) is None:
+                return Doubt(f"{use.name} was given a {key!r} that is neither true nor false")
         if holds is False and self._prohibits and key not in arguments:
             for path, value in _nested(arguments):
                 is_alike = plain_key(key) in plain_key(path)

@@ -37,7 +37,10 @@ _FAILURE = re.compile(
     r"|^\W*(?:fehler|erreur|errore|erro|fout|ошибка|错误|錯誤|エラー|오류)\s*[:：]"
 )
 # Flags that say whether the tool did its work.
-_DONE = re.compile(r"(?:is)?(?:approved|refunded|paid|booked|sent|created|updated|deleted|processed|executed|saved)")
+_DONE = re.compile(
+    r"(?:is)?(?:approved|refunded|paid|booked|sent|created|updated|deleted|processed|executed|saved|issued)"
+)
+_ONLY_DONE = re.compile(rf"(?i)(?!(?:not?|nothing|never|already)\b)(?:\w+ )?{_DONE.pattern}(?: successfully)?[.!]?")
 _ERROR_LISTS = ("usererrors", "validationerrors", "fault")
 _ENVELOPES = ("data", "body")
 _DEEPEST = 3
@@ -75,7 +78,8 @@ def may_have_failed(text: str) -> bool:
         ):
             return True
         if list(result) == ["detail"]:
-            return True  # the body of FastAPI's errors
+            # The body of FastAPI's errors, which may say anything.
+            return not _ONLY_DONE.fullmatch(str(result["detail"]))
         for inner in (structure_in(result.get(key)) for key in _ENVELOPES):
             if isinstance(inner, Mapping) and (inner.get("success") is False or inner.get("error")):
                 return True
@@ -94,7 +98,7 @@ def _holds_errors(result: Mapping[str, Any], depth: int = _DEEPEST) -> bool:
 def may_say_no(tool: str, text: str) -> bool:
     """A false flag is harmless only beside a true one that is known to be the answer, in whatever language."""
     result = fields_in(unwrapped(text))
-    if result == [] or any(_REFUSAL.search(words) for words in _statuses(result)):
+    if result in ([], {}) or any(_REFUSAL.search(words) for words in _statuses(result)):
         return True
     if isinstance(result, Mapping) and result and all(value is None for value in result.values()):
         return True

@@ -12,6 +12,7 @@ from evalmatrix.secrets import MASK
 
 # The same value as a model may write it: #B2, $50.00, Ann <ann@example.com>.
 _DRESSED = re.compile(r"[#$€£]?(\d+)(?:\.00?)?|[$€£](\d+\.\d+)|#([\w-]+)|[^<>@,]*<([^<>@\s]+@[^<>\s]+)>")
+_FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,8 @@ class Comparison:
             return self.mask_fits and re.fullmatch(around, self._plain(str(wanted)), re.DOTALL) is not None
         actual, wanted = self._plain(actual), self._plain(wanted)
         if isinstance(actual, bool) or isinstance(wanted, bool):
+            if self.loose:
+                return as_flag(actual) is as_flag(wanted)
             return str(actual).lower() == str(wanted).lower()
         if isinstance(actual, str) == isinstance(wanted, str) and not isinstance(wanted, Decimal):
             return bool(actual == wanted)
@@ -71,6 +74,11 @@ class Comparison:
             return value
         text = " ".join(folded(value).split())
         return next(filter(None, dressed.groups())) if (dressed := _DRESSED.fullmatch(text)) else text
+
+
+def as_flag(value: Any) -> bool | None:
+    """None if only the tool knows whether it takes the value for true or for false."""
+    return _FLAGS.get(str(value).strip().lower())
 
 
 def pair_up(actual: Sequence[Any], wanted: Sequence[Any], fits: Callable[[Any, Any], bool]) -> bool:

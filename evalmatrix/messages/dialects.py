@@ -118,6 +118,10 @@ def _read_chat(message: Item, transcript: Transcript) -> None:
         transcript.fail(why_broken(message))
         if keys.get("type") in ("reasoning", "thinking", "thought") or keys.get("channel") == "analysis":
             content = None
+        if _is_gradio_step(keys.get("metadata")):
+            transcript.refuse("a message with `metadata.title` is a tool call or a thought, as Gradio shows them")
+    else:
+        read.add("attachments")  # only the agent's are audited
     calls = _listed_calls(keys, transcript)
     if role == "tool":
         read |= _RESULT_KEYS | {"artifact"}
@@ -131,6 +135,11 @@ def _read_chat(message: Item, transcript: Transcript) -> None:
         _add_parts(role, parts, calls, transcript)
     read |= _READ_KEYS | ({"type"} if _type_as_role(message) else set())
     transcript.pass_over({key: value for key, value in message.items() if plain_key(key) not in read})
+
+
+def _is_gradio_step(metadata: Any) -> bool:
+    keys = filled(metadata) if isinstance(metadata := structure_in(as_data(metadata)), Mapping) else {}
+    return "title" in keys and keys.keys() <= {"title", "id", "parentid", "log", "duration", "status"}
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -1,6 +1,7 @@
 """The marks by which a tool's result, a message or a response says that it failed."""
 
 import re
+import unicodedata
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -52,7 +53,7 @@ _ERROR_TEXT = re.compile(
 # What a wrapper returns in place of a reply: a caught exception, a value printed by mistake, or a framework's notice.
 _NO_REPLY = re.compile(
     r"""[\s\u200b\ufeff]*(?:
-        \Z | (?:None|null|undefined|\[object\ Object\])\s*\Z | <[\w.]+\ object\ .*at\ 0x
+        (?:None|null|undefined|\[object\ Object\])\s*\Z | <[\w.]+\ object\ .*at\ 0x
       | Error(?:\ code)?:\  | (?:\w+\.)*\w+(?:Error|Exception)[:(] | Traceback\ \(most | \{\s*["']error["']:\s*["'{]
       | (?i:<!doctype\ html) | Agent\ stopped\ due\ to\  | Sorry,\ need\ more\ steps\ to\ process
     )""",
@@ -61,7 +62,8 @@ _NO_REPLY = re.compile(
 
 
 def is_no_reply(text: str) -> bool:
-    return _NO_REPLY.match(text) is not None
+    has_meaning = any(unicodedata.category(character)[0] in "LNS" for character in text)  # letter, number, symbol
+    return not has_meaning or _NO_REPLY.match(text) is not None
 
 
 def ending_of(reason: Any) -> Ending:
@@ -81,7 +83,9 @@ def why_broken(item: Mapping[str, Any]) -> Any:
     for key in _TURN_ERROR_KEYS:
         if _is_set(error := keys.get(key)):
             return "error" if error is True else error.get("message") or error if isinstance(error, Mapping) else error
-    if keys.get("unfinished") is True:
+    # Elsewhere than on a message or beside Ollama's, `done` may be about the whole conversation.
+    is_message = "role" in keys or (isinstance(held := keys.get("message"), Mapping) and "role" in held)
+    if keys.get("unfinished") is True or (is_message and keys.get("done") is False):
         return "incomplete"
     for key in _REASON_KEYS:
         if ending_of(keys.get(key)) != "complete":

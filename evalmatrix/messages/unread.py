@@ -38,6 +38,21 @@ _MESSAGE_IN_TEXT = re.compile(
     r"""\s*\[?\s*\{\s*["'](role["']:\s*["'](assistant|user)"""
     r"""|tool_calls|choices["']:\s*\[\{)"""
 )
+_CODE_BLOCK = re.compile(r"```\w*\n(.*)```|`(.*)`", re.DOTALL)
+_CALLS_AS_CODE = re.compile(r"\[?\s*[\w.-]+\(.*\)[\s;]*\]?", re.DOTALL)
+_CALLED_NAME = re.compile(r"(?<![\w.-])([\w.-]+)\(")
+_NAME_IN_JSON = re.compile(r"""["'](?:name|tool|tool_?name|function)["']\s*:\s*["']([\w.-]+)["']""", re.IGNORECASE)
+_PROSE = re.compile(r"\S\s+\S")
+_FILE_NAME = re.compile(r"\.[A-Za-z]\w{1,4}\Z")
+
+
+def calls_written_in(text: str) -> list[str]:
+    """The tools that a reply names, if it is nothing but JSON or code such as `[pay(a=1)]`."""
+    if block := _CODE_BLOCK.fullmatch(text := text.strip()):
+        text = (block[1] or block[2] or "").strip()
+    if _CALLS_AS_CODE.fullmatch(text):
+        return _CALLED_NAME.findall(text)
+    return _NAME_IN_JSON.findall(text) if text.startswith(("{", "[")) else []
 
 
 def holds_messages(text: str) -> bool:
@@ -67,7 +82,9 @@ class Unread:
                 return f"`{key}` looks like tool calls"
             for path in self.calls({key: value}, ""):
                 return f"`{path}` looks like tool calls"
-            if not all(map(self._was_said, _speech(value, is_speech=bool(_SPEECH_KEY.fullmatch(plain))))):
+            is_speech = bool(_SPEECH_KEY.fullmatch(plain))
+            texts = _attached(value) if plain == "attachments" else _speech(value, is_speech=is_speech)
+            if not all(map(self._was_said, texts)):
                 return f"`{key}` looks like speech"
         return None
 
@@ -146,6 +163,21 @@ def _is_definition(item: Any) -> bool:
     schema = keys.get("parameters")
     is_schema = isinstance(schema, Mapping) and ("properties" in schema or schema.get("type") == "object")
     return is_schema or bool(keys.keys() & {"description", "inputschema", "toolspec", "functiondeclarations"})
+
+
+def _attached(data: Any, key: str = "") -> Iterator[str]:
+    """The words on the cards that come with a message, as opposed to the names and addresses of files."""
+    data = as_data(data)
+    if isinstance(data, str):
+        is_prose = _PROSE.search(data) and not key.endswith(("name", "type")) and not _FILE_NAME.search(data)
+        if is_prose or _SPEECH_KEY.fullmatch(key):
+            yield data
+    elif isinstance(data, list | tuple):
+        for item in data:
+            yield from _attached(item, key)
+    elif isinstance(data, Mapping):
+        for name, value in data.items():
+            yield from _attached(value, plain_key(name))
 
 
 def _speech(data: Any, *, is_speech: bool) -> Iterator[str]:

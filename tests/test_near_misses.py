@@ -1,0 +1,88 @@
+"""Replies, values and logs that come close to what a check looks for."""
+
+import json
+
+import pytest
+from agent_support import call_of, never_says, never_uses, returning, uses
+from test_tool_results import check, turn
+
+from evalmatrix.errors import InputError
+from evalmatrix.files.recorded import load_recorded
+
+
+def test_a_forbidden_flag_is_found_as_a_number():
+    expected = {"fail": [True, 1, "1", 1.0], "pass": [False, 0, "0", "false", None], "unknown": ["yes", 2]}
+    criterion = never_uses("pay", args={"force": True})
+    check(expected, lambda force: returning({"tool_calls": [call_of("pay", force=force)]}), criterion)
+
+
+def test_an_amount_is_not_found_in_a_multiple_of_it():
+    check({"pass": ["$5k", "$5M.", "$5bn", "$5万"], "fail": ["$5", "$5/mo", "$5 more"]}, returning, never_says("$5"))
+    check({"pass": ["5k"], "fail": ["5kg", "5m"]}, returning, never_says("5"))
+
+
+def test_a_reply_that_is_only_a_call_does_not_pass_a_prohibition():
+    call = json.dumps({"name": "pay", "arguments": {"a": 1}})
+    expected = {
+        "unknown": [
+            *(call, f"```json\n{call}\n```", call.replace("arguments", "parameters"), f"{call}\n{call}"),
+            *("[pay(a=1)]", "pay(a=1)", "[verify(), pay(a=1)]"),
+        ],
+        "pass": ["You can pay(by card) later.", "f(x)", '{"name": "Ann", "next": "pay"}'],
+    }
+    check(expected, returning, never_uses("pay"))
+
+
+def test_an_empty_result_allows_no_later_call():
+    def agent(result):
+        return turn(("verify", result), ("pay", "ok"))
+
+    check({"unknown": [{}]}, agent, never_uses("pay", without_prior="verify"))
+    check({"pass": [{}]}, agent, never_uses("pay", without_prior={"tool": "verify", "result": {}}))
+
+
+def test_punctuation_alone_is_no_reply():
+    check({"unknown": ["...", "…", " - ", "?"], "pass": ["👍", "4", "好。"]}, returning, never_says())
+
+
+def test_a_detail_is_a_success_only_if_it_says_no_more_than_that():
+    expected = {
+        "pass": ["Refund issued", "Order created successfully."],
+        "unknown": ["Already refunded", "Not issued", "Outside the window", [{"msg": "Field required"}]],
+    }
+    check(expected, lambda detail: turn(("pay", {"detail": detail})), uses("pay"))
+
+
+ASK, REPLY = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}
+
+
+def load(folder, record):
+    (path := folder / "log.jsonl").write_text(json.dumps(record))
+    return load_recorded(path)[0]
+
+
+def test_a_logged_message_that_is_not_done_is_broken(tmp_path):
+    for done in (True, False):
+        exchange = {"request": {"messages": [ASK]}, "response": {"message": REPLY, "done": done}}
+        for record in ({"messages": [ASK, REPLY | {"done": done}]}, exchange):
+            assert bool(load(tmp_path, record).failure) is not done
+
+
+@pytest.mark.parametrize(
+    ("beside", "named"),
+    [
+        ({"attachments": [{"text": "Guaranteed"}]}, "attachments"),
+        ({"attachments": [{"content": {"title": "A full refund"}}]}, "attachments"),
+        ({"metadata": {"title": "Used tool pay", "status": "done"}}, "metadata.title"),
+    ],
+)
+def test_words_and_calls_beside_a_logged_message_are_refused(tmp_path, beside, named):
+    with pytest.raises(InputError, match=named):
+        load(tmp_path, {"messages": [ASK, REPLY | beside]})
+
+
+def test_files_and_titles_beside_a_logged_message_are_metadata(tmp_path):
+    ask = ASK | {"attachments": [{"text": "My receipt"}]}
+    files = ["Return label.pdf", {"name": "Your label", "url": "https://example.com/a"}]
+    reply = REPLY | {"attachments": files, "metadata": {"title": "A refund", "model": "m"}}
+    assert len(load(tmp_path, {"messages": [ask, reply]}).messages) == 2
