@@ -22,7 +22,7 @@ test: .venv/.installed-dev
 lowest: $(LOWEST)/.installed
 	$(LOWEST)/bin/evalmatrix run experiments/refund --min-pass-rate 0.7 --store $(LOWEST)/results.duckdb
 	$(LOWEST)/bin/pytest -q -n auto -m "not slow" \
-		$(foreach name,agent_frameworks local_model notebooks report_page,--ignore tests/test_$(name).py)
+		$(foreach name,agent_frameworks local_model notebooks report_firefox report_page view,--ignore tests/test_$(name).py)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check
