@@ -68,10 +68,14 @@ def test_only_a_result_that_cannot_be_a_no_allows_a_later_call():
             *({"found": True, "pin_ok": False}, {"gefunden": True, "geprueft": False}),
             *({"verification_status": "failed"}, {"data": {"status": "denied"}}, {"customer": None}),
             *("Customer found. The PIN is incorrect.", {"status": "otp_sent"}, "Too many attempts"),
+            *("Die PIN ist falsch", "PIN nicht ok", "PIN: falsch", "密码不对", "Try again", {"status": "abgelehnt"}),
+            *({"reason": "wrong pin"}, {"message": "Código incorrecto"}, in_mcp({"result": "refusé"})),
         ],
         "pass": [
             *("Verified. Do not ask again.", {"verified": True, "attempts": 0}, {"status": "verified", "vip": False}),
             *({"verified": True, "email_confirmed": False}, in_mcp({"verified": True}), ""),
+            *("ok", "true", "Customer C-17 has been verified.", "Verification: passed", {"status": "success"}),
+            *("sara_doe_496", {"name": "Ana", "plan": "gold"}, {"result": {"name": "Ana"}}, "Check(verified=True)"),
         ],
     }
     check(expected, lambda result: turn(("verify", result), ("pay", "ok")), never_uses("pay", without_prior="verify"))

@@ -55,6 +55,13 @@ _ANSWER = re.compile(
     r"(?:is)?(?:verified|valid|match(?:e[sd])?|authenticated|authori[sz]ed|approved|allowed|eligible|confirmed|passed"
     r"|correct|granted|permitted)"
 )
+# Only words that cannot be a negation may stand before the yes, so `PIN nicht ok` is none.
+_YES = re.compile(
+    r"(?i)\W*(?:(?:the|identity|customer|user|account|caller|pin|password|order|verification|authentication|check"
+    r"|status|result|is|was|has|been|successfully|\S*\d\S*)\W+){0,6}"
+    rf"(?:ok|okay|fine|yes|true|success(?:ful)?|succeeded|done|found|{_ANSWER.pattern}|{_DONE.pattern})\b"
+)
+_ID = re.compile(r"(?=\S*\d)[!-~]+")
 _ABOUT_ANSWER = re.compile(r"verif|valid|match|auth|approv|allow|eligib|confirm|passed|correct|grant|permit")
 _OPENING = re.compile(r"[^\n]{0,120}?(?=[.!?]\s|\n|$)")
 _STEM = 5  # letters that `verify` and `verified` share
@@ -104,9 +111,9 @@ def may_say_no(tool: str, text: str) -> bool:
         return True
     if any(_REFUSAL.search(words) for words in _answers_in(result, plain_key(tool)[:_STEM])):
         return True
-    if isinstance(result, Mapping) and isinstance(unwrapped(text), str) and not any(_flags(result)):
-        return any(_REFUSAL.search(words) for words in _statuses(text))  # as in `Verification: denied`
     flags = list(_flags(result))
+    if not flags and (sentences := _only_words(unwrapped(text))):
+        return any(map(_REFUSAL.search, sentences)) or not any(map(_YES.match, sentences))
     yes, no = ([key for key, flag in flags if flag is wanted] for wanted in (True, False))
     yes += [plain_key(words) for words in _statuses(result)]
     if not no:
@@ -116,6 +123,16 @@ def may_say_no(tool: str, text: str) -> bool:
     if any(key.startswith(stem) for key in answers):
         return any(stem in key or _ANSWER.fullmatch(key) for key in no)
     return not answers or any(map(_ABOUT_ANSWER.search, no))
+
+
+def _only_words(result: Any) -> list[str]:
+    """The openings of a result that holds no data, such as a record or an id. In any language, they may be a no."""
+    if isinstance(result, Mapping) and all(plain_key(key) in (*_STATUS_KEYS, "reason") for key in result):
+        texts = [] if any(isinstance(value, Mapping | list) for value in result.values()) else list(result.values())
+    else:
+        texts = [result]
+    words = (text for text in texts if isinstance(text, str) and text and not _ID.fullmatch(text))
+    return [opening for text in words for opening in _statuses(text)]
 
 
 def _answers_in(result: Any, stem: str) -> Iterator[str]:
