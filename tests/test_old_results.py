@@ -330,3 +330,17 @@ def test_a_model_or_prompt_from_the_environment_counts_and_a_key_does_not(monkey
     with pytest.raises(em.InputError, match=r"\$BOT_PROMPT was edited"):
         em.run(".", resume=True)
     assert verdicts(em.run(".", reuse="latest")) == ["fail"]
+
+
+def test_any_other_variable_that_the_agent_reads_rules_out_reuse_but_not_resume(monkeypatch):
+    code = "import os\nKEY = os.getenv('SHOP_API_KEY')\ndef agent(messages): return os.environ['REPLY']"
+    write_experiment(code, scenarios=[scripted()])
+    monkeypatch.setenv("REPLY", "Hi")
+    em.run(".")
+    monkeypatch.setenv("SHOP_API_KEY", "another")
+    second = em.run(".", reuse="latest")
+    assert (verdicts(second), list(second.conversations["reused"])) == (["pass"], ["carried"])
+    assert "$SHOP_API_KEY" not in second.run.details.files
+    monkeypatch.setenv("REPLY", "A voucher")
+    assert em.run(".", resume=True).run_id == second.run_id
+    assert verdicts(em.run(".", reuse="latest")) == ["fail"]

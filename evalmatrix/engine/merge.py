@@ -16,6 +16,7 @@ from evalmatrix.store.journal import Journal
 from evalmatrix.store.reader import exists, querying
 from evalmatrix.store.rebuild import read_runs
 from evalmatrix.store.transfer import copy_runs
+from evalmatrix.usercode.reads import joined_digests
 
 log = logging.getLogger(__name__)
 
@@ -120,7 +121,7 @@ def _whole(shards: dict[str, Run], earlier: Run | None) -> Run:
     parts, first = [*shards.values(), *filter(None, [earlier])], earlier or _any(shards)
     starts = [part.details.last_started or part.started_at.isoformat() for part in parts]
     own = replace(first.details, shard=None, caps={}, variations=[], briefs=_briefs(parts, earlier))
-    own.files = {name: digest for part in parts for name, digest in part.details.files.items()}
+    own.files = joined_digests(part.details.files for part in parts)
     causes = [f"shard {name} is absent" for name in _absent(list(states))]
     causes += [
         f"shard {name}: {state['stopped'] or 'it did not finish'}"

@@ -16,7 +16,7 @@ from evalmatrix.spec.model import Model
 from evalmatrix.spec.scenario import Scenario
 from evalmatrix.usercode.fingerprint import check_fingerprint, data_files, fingerprint
 from evalmatrix.usercode.imports import resolve
-from evalmatrix.usercode.reads import file_digest
+from evalmatrix.usercode.reads import divides_a_run, file_digest
 
 
 def new_run(experiment: str, resolved: dict[str, Any], details: RunDetails, folder: Path) -> Run:
@@ -41,7 +41,7 @@ def differences(before: Run, after: Run) -> list[str]:
             for setting in found
         ),
         *(f"the code of {name} was edited" for name in edited(old.functions, new.functions)),
-        *(f"{name} was edited" for name in edited(old.files, new.files)),
+        *(f"{name} was edited" for name in edited(old.files, new.files) if divides_a_run(name)),
     ]
 
 

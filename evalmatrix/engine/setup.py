@@ -20,7 +20,7 @@ from evalmatrix.spec.strict import listed
 from evalmatrix.store.connection import check_readable
 from evalmatrix.usercode.fingerprint import fingerprint, setting_digests
 from evalmatrix.usercode.imports import resolve
-from evalmatrix.usercode.reads import FileReads
+from evalmatrix.usercode.reads import FileReads, joined_digests
 
 
 class Setup:
@@ -71,6 +71,7 @@ class Setup:
             stored = run_to_resume(self.store, self.run, resume)
             self.reads.include(stored.details.files)
             details.files = self.reads.current()
+            self.reads.digests.update(joined_digests([stored.details.files, details.files]))
             self.run = continued(stored, self.run)
             self.cells = _selected(experiment, self.run.details)
         self._own = own_cases(self.run, self.cells, experiment.repeat)

@@ -7,7 +7,7 @@ import re
 import sys
 import tempfile
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from importlib.util import source_from_cache
@@ -22,8 +22,13 @@ _MOST_FILES = 2_000
 _FILE_NAME = re.compile(r"""["']([\w./ -]+\.\w{1,8})["']""")
 _OURS = re.compile(r"(?:^|/)experiment\.\w+$|\.duckdb$")  # code names these to start a run, not to read them
 _PATH_JOINTS = (re.compile(r"""["']\s*/\s*["']"""), re.compile(r"""["']\s*,\s*["']"""))  # of `Path` and `join`
-_VARIABLE = re.compile(r"""(?:(?:environ(?:\.get)?|getenv)[(\[]\s*["']|\$\{)(\w+)""")
-# Any other variable may be a key, an address or a limit, which may change.
+_VARIABLE = re.compile(r"""(?:environ(?:\.get)?|getenv)[(\[]\s*["'](\w+)""")
+_PLACEHOLDER = re.compile(r"\$\{(\w+)")
+# Keys, of which not even a digest is kept, and addresses, limits and the machine's own, which change no verdict.
+_INCIDENTAL = re.compile(
+    r"(?i)key|token(?!s)|secret|passw|passphrase|credential|cookie|^(?:path|home|ci|(?:github|ci|runner|pytest)_.*)$"
+    r"|(?:^|_)(?:pass|pwd?|pin|pat|auth|salt|dsn|ur[il]|host|port|endpoint|proxy|timeout|retries|log|tmpdir)(?:_|$)"
+)
 _SETTING = re.compile(r"(?i)(?:^|_)(?:model|prompt|instructions?|temperature)(?:_(?:name|id|version|file|path))?$")
 # Files in these are the machine's, unless the experiment is there too.
 _SYSTEM = ("proc", "sys", "dev", "etc", "usr", "var", "run", "lib", "nix", "snap", "System", "Library", "private")
@@ -69,8 +74,9 @@ class FileReads:
                     self._guessed[path] = os.stat(path).st_mtime_ns
 
     def note_variables(self, code: str) -> None:
-        """Notes the environment variables from which it takes a model or a prompt. Each counts as a file, `$NAME`."""
-        self._variables.update(filter(_SETTING.search, _VARIABLE.findall(code)))
+        """Notes the environment variables that may change what it does. Each counts as a file, `$NAME`."""
+        self._variables.update(filter(_SETTING.search, _PLACEHOLDER.findall(code)))
+        self._variables.update(n for n in _VARIABLE.findall(code) if _SETTING.search(n) or not _INCIDENTAL.search(n))
 
     def include(self, names: Iterable[str]) -> None:
         """Adds the files that an earlier part of the run read, as they are now."""
@@ -141,6 +147,23 @@ class FileReads:
             is_elsewhere = isinstance(file, str) and not file.startswith(not_elsewhere)
             if is_elsewhere and not os.path.basename(str(file)).startswith(("test_", "conftest.")):
                 yield os.path.abspath(str(file))
+
+
+def divides_a_run(name: str) -> bool:
+    """Whether a change to this file or variable refuses a resume or a merge. Any change rules out reuse.
+
+    A variable of unknown meaning, such as a shard's number, may well differ between the parts of one run.
+    """
+    return not name.startswith("$") or bool(_SETTING.search(name[1:]))
+
+
+def joined_digests(parts: Iterable[Mapping[str, str]]) -> dict[str, str]:
+    """Those of one run's parts. What differed between them matches nothing later."""
+    joined: dict[str, str] = {}
+    for part in parts:
+        for name, digest in part.items():
+            joined[name] = digest if joined.get(name, digest) == digest else "mixed"
+    return joined
 
 
 def files_named(source: str, home: Path, *others: Path) -> list[str]:
