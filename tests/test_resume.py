@@ -142,7 +142,7 @@ def test_a_failed_user_is_played_again_and_a_crashed_agent_only_when_asked(serve
 
 
 def test_a_failure_is_never_played_again():
-    write_experiment("import os\ndef agent(m): return 'Hello' * os.path.exists('fixed') + '.'", scenarios=SCRIPTED)
+    write_experiment("import os\ndef agent(m): return 'Hello' if os.path.exists('fixed') else 'No'", scenarios=SCRIPTED)
     em.run(".")
     Path("fixed").touch()
     assert em.run(".", resume=True, retry_agent_errors=True).gate().exit_code == 1
