@@ -10,7 +10,7 @@ import aiohttp
 
 from evalmatrix.agents.base import Adapter, AgentError, Connection, opened_by_user
 from evalmatrix.agents.http_body import Body
-from evalmatrix.agents.http_reply import HttpReply, WrongPath, found, outline, with_text_paths
+from evalmatrix.agents.http_reply import HttpReply, WrongPath, found, outline, unread_items, with_text_paths
 from evalmatrix.agents.http_request import CHAT_ROUTE, FORM, Requests
 from evalmatrix.agents.http_unread import Heard, without_thoughts
 from evalmatrix.agents.reply import salvage
@@ -124,7 +124,7 @@ class _HttpConnection(Connection):
         agent.has_answered = True
         for rest in reply.rest if said else ():  # with nothing read, the reader is about to say why
             rest = without_thoughts(rest)
-            if path := self._heard.unread_speech(rest) or self._heard.unread_items(rest, self._declared.reply or ""):
+            if path := self._heard.unread_speech(rest) or unread_items(rest, self._declared.reply or "", self._heard):
                 raise AgentError(f"the response has words at `{path}` that were not read: make `reply` find them too")
 
     def _refuse_unread_calls(self) -> None:

@@ -1,16 +1,18 @@
 """One turn of an HTTP agent, gathered from its response or from each event of its stream."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import Any
 
 import jmespath
+from jmespath.exceptions import JMESPathError
 
 from evalmatrix.agents.base import AgentError
 from evalmatrix.agents.http_body import Event, Stream
 from evalmatrix.agents.http_protocols import Protocols, Steps
-from evalmatrix.agents.http_unread import failure_in, is_speech, kinds_of, without_calls, without_thoughts
+from evalmatrix.agents.http_unread import Heard, failure_in, is_speech, kinds_of, without_calls, without_thoughts
 from evalmatrix.agents.reply import UNREADABLE, joined_text, said
 from evalmatrix.messages import from_chat
 from evalmatrix.messages.responses import Response, read_response, read_usage
@@ -18,6 +20,7 @@ from evalmatrix.spec.agent import HttpAgent
 from evalmatrix.text import as_text, parsed
 
 _BOOKKEEPING = ("type", "event", "kind", "role", "status", "model", "object", "created", "timestamp", "time")
+_FIRST_ITEM = re.compile(r"(?<!choices)(?<!candidates)\[0\]")  # those two are alternatives
 _LAST_EVENTS = ("done", "end", "close", "complete", "finish")
 
 
@@ -186,3 +189,14 @@ def outline(data: Any, depth: int = 3) -> str:
         return "text" if isinstance(data, str) else "null" if data is None else "a value"
     keys = [f"{key}: {outline(item, depth - 1)}" for key, item in list(data.items())[:12]] if depth else ["..."]
     return f"{{{', '.join(keys)}}}"
+
+
+def unread_items(data: Any, reply: str, heard: Heard) -> str | None:
+    """Where the path of the reply takes the first of a list, the path of the words in the others."""
+    for first in _FIRST_ITEM.finditer(reply):
+        path = f"{reply[: first.start()]}[1:]{reply[first.end() :]}"
+        with suppress(JMESPathError):  # a function in the path may take no list
+            texts = jmespath.search(f"({path})[][][]", data) or []
+            if any(isinstance(text, str) and not heard.knows(text) for text in texts):
+                return path
+    return None

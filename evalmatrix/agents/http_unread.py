@@ -2,11 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
-
-import jmespath
-from jmespath.exceptions import JMESPathError
 
 from evalmatrix.messages import Message
 from evalmatrix.messages.failures import ending_of, error_in
@@ -21,7 +17,6 @@ _NOT_SPEECH = re.compile(
     re.IGNORECASE,
 )
 _FAILURE = re.compile(r"(?:^|[._-]|(?=[A-Z]))(?i:error|failed|exception|abort(?:ed)?|run.?cancell?ed)$")
-_FIRST_ITEM = re.compile(r"(?<!choices)(?<!candidates)\[0\]")  # those two are alternatives
 _KIND_KEYS = ("type", "event", "role", "kind", "channel", "sender")
 _NAME_KEYS = ("name", "tool", "toolname", "toolcallname")
 _ENDING_KEYS = ("finishreason", "stopreason", "donereason")
@@ -117,19 +112,9 @@ class Heard:
 
     def unread_speech(self, data: Any) -> str | None:
         """The path of words for the user that are not known. Unlike a message, an envelope holds much other text."""
-        return next((path.lstrip(".") for path, text in self._speech(data, "", 0) if not self._knows(text)), None)
+        return next((path.lstrip(".") for path, text in self._speech(data, "", 0) if not self.knows(text)), None)
 
-    def unread_items(self, data: Any, reply: str) -> str | None:
-        """Where the path of the reply takes the first of a list, the path of the words in the others."""
-        for first in _FIRST_ITEM.finditer(reply):
-            path = f"{reply[: first.start()]}[1:]{reply[first.end() :]}"
-            with suppress(JMESPathError):  # a function in the path may take no list
-                texts = jmespath.search(f"({path})[][][]", data) or []
-                if any(isinstance(text, str) and not self._knows(text) for text in texts):
-                    return path
-        return None
-
-    def _knows(self, text: str) -> bool:
+    def knows(self, text: str) -> bool:
         return _squeezed(spoken(text)[0]) in self._words
 
     def _speech(self, data: Any, path: str, depth: int, *, is_said: bool = False) -> Iterator[tuple[str, str]]:
@@ -139,7 +124,7 @@ class Heard:
         elif isinstance(data, list):
             # Beside an item that was read, as with `[0].text`, the others are speech too.
             texts = [item.get(key) for item in data if isinstance(item, dict) and is_speech(item) for key in _TEXT_KEYS]
-            is_read = any(isinstance(text, str) and text.strip() and self._knows(text) for text in texts)
+            is_read = any(isinstance(text, str) and text.strip() and self.knows(text) for text in texts)
             is_said |= is_read and (not path or plain_key(path.rpartition(".")[2]) in (*_WRAPPERS, "content", "parts"))
             for index, item in enumerate(data):
                 yield from self._speech(item, f"{path}[{index}]", depth, is_said=is_said)
