@@ -231,13 +231,17 @@ def test_a_run_outlasts_the_schedulers_idle_timeout(server):
 
 
 def test_an_adaptive_cluster_grows_from_nothing(server):
-    write(server, ["quick"], seconds=0.1, repeat=40, agent_concurrency=2)
+    write(server, ["slow"], repeat=64)  # more than a worker has room for before any answer
+    Path("hold").touch()  # or one worker may finish the run before a second is asked for
     with cluster_in_threads(0) as cluster, ThreadPoolExecutor() as threads:
-        cluster.adapt(minimum=0, maximum=2, interval="100ms", target_duration="500ms")
+        cluster.adapt(minimum=0, maximum=2, interval="100ms", target_duration="1ms")  # any backlog counts
         run = threads.submit(em.run, ".", scheduler=cluster.scheduler_address)
-        wait_for(lambda: len(cluster.scheduler.workers) == 2, 30)
+        try:
+            wait_for(lambda: len(cluster.scheduler.workers) == 2, 30)
+        finally:
+            Path("hold").unlink()
         assert run.result().gate().passed
-    assert len(turns("start")) == 40
+    assert len(turns("start")) == 64
 
 
 def test_an_agent_that_cannot_be_sent_is_refused_at_once(server):
