@@ -35,6 +35,16 @@ class LogLevel(StrEnum):
 
 LogLevelOption = Annotated[LogLevel, typer.Option(case_sensitive=False, help="`debug` adds the agent's tracebacks.")]
 STORE = Path("results.duckdb")
+ExperimentArgument = Annotated[
+    Path, typer.Argument(help="An experiment file, its folder, or another tool's scenario files.")
+]
+AgentOption = Annotated[
+    str | None, typer.Option(help="The agent to test: module:attribute, or an OpenAI-protocol URL.")
+]
+RolesModelOption = Annotated[str | None, typer.Option(help="The model that plays the user and judges.")]
+RolesJudgeOption = Annotated[str | None, typer.Option(help="The model that judges.")]
+RolesBaseUrlOption = Annotated[str | None, typer.Option(help="The OpenAI-protocol endpoint of the models named here.")]
+MaxTurnsOption = Annotated[int | None, typer.Option(help="The most turns in one conversation.")]
 StoreOption = Annotated[Path, typer.Option("--store", help="The DuckDB file of results.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 RunArgument = Annotated[str, typer.Argument(metavar="[RUN]", help="A run id, a unique prefix of one, or 'latest'.")]

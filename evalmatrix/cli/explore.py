@@ -4,15 +4,20 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Unpack
 
-import typer
 from typer import Option
 
 import evalmatrix as em
 from evalmatrix.cli.common import (
     STORE,
+    AgentOption,
+    ExperimentArgument,
     JsonOption,
     LogLevel,
     LogLevelOption,
+    MaxTurnsOption,
+    RolesBaseUrlOption,
+    RolesJudgeOption,
+    RolesModelOption,
     StoreOption,
     app,
     model_option,
@@ -26,19 +31,19 @@ from evalmatrix.options import ExploreOptions
 @app.command()
 @with_flags
 def explore(
-    path: Annotated[Path, typer.Argument(help="An experiment file, its folder, or another tool's scenario files.")],
+    path: ExperimentArgument,
     budget: Annotated[int | None, Option(help="Conversations in all, to search and confirm.  [default: 300]")] = None,
     seed: Annotated[int | None, Option(help="The seed of the search.  [default: 0]")] = None,
     sweep: Annotated[
         list[str] | None,
         Option(metavar="TRAIT=LEVELS", help="Search only these: TRAIT=FROM:TO or TRAIT=A,B. Repeatable."),
     ] = None,
-    agent: Annotated[str | None, Option(help="The agent to test: module:attribute, or an OpenAI-protocol URL.")] = None,
-    model: Annotated[str | None, Option(help="The model that plays the user and judges.")] = None,
+    agent: AgentOption = None,
+    model: RolesModelOption = None,
     user: Annotated[str | None, Option(help="The model or function that plays the user.")] = None,
-    judge: Annotated[str | None, Option(help="The model that judges.")] = None,
-    base_url: Annotated[str | None, Option(help="The OpenAI-protocol endpoint of the models named here.")] = None,
-    max_turns: Annotated[int | None, Option(help="The most turns in one conversation.")] = None,
+    judge: RolesJudgeOption = None,
+    base_url: RolesBaseUrlOption = None,
+    max_turns: MaxTurnsOption = None,
     out: Annotated[
         Path | None,
         Option(metavar="FILE", help="A new YAML file for the breaking personas. By default beside the store."),

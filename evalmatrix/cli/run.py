@@ -1,18 +1,22 @@
 """`evalmatrix run`."""
 
 from functools import partial
-from pathlib import Path
 from typing import Annotated, Unpack
 
-import typer
 from typer import Option
 
 import evalmatrix as em
 from evalmatrix.cli.common import (
     STORE,
+    AgentOption,
+    ExperimentArgument,
     JsonOption,
     LogLevel,
     LogLevelOption,
+    MaxTurnsOption,
+    RolesBaseUrlOption,
+    RolesJudgeOption,
+    RolesModelOption,
     StoreOption,
     app,
     model_option,
@@ -34,15 +38,15 @@ from evalmatrix.options import RunOptions
 @app.command()
 @with_flags
 def run(
-    path: Annotated[Path, typer.Argument(help="An experiment file, its folder, or another tool's scenario files.")],
-    agent: Annotated[str | None, Option(help="The agent to test: module:attribute, or an OpenAI-protocol URL.")] = None,
-    model: Annotated[str | None, Option(help="The model that plays the user and judges.")] = None,
+    path: ExperimentArgument,
+    agent: AgentOption = None,
+    model: RolesModelOption = None,
     user: Annotated[str | None, Option(help="The model or function that plays the user, or `human`.")] = None,
-    judge: Annotated[str | None, Option(help="The model that judges.")] = None,
-    base_url: Annotated[str | None, Option(help="The OpenAI-protocol endpoint of the models named here.")] = None,
+    judge: RolesJudgeOption = None,
+    base_url: RolesBaseUrlOption = None,
     repeat: Annotated[int | None, Option(help="Attempts for each cell.")] = None,
     variations: Annotated[int | None, Option(help="Wordings of each brief: as written, then by a model.")] = None,
-    max_turns: Annotated[int | None, Option(help="The most turns in one conversation.")] = None,
+    max_turns: MaxTurnsOption = None,
     audit_at: Annotated[
         str | None, Option(metavar="turn|end", help="Judge after every turn, or once at the end with no early stop.")
     ] = None,
