@@ -13,6 +13,7 @@ from evalmatrix.errors import InputError
 from evalmatrix.files.documents import read_text
 from evalmatrix.files.recorded import Log, LoggedConversation
 from evalmatrix.files.records import SUFFIXES
+from evalmatrix.messages.values import leaves
 from evalmatrix.text import parsed, shorten
 from evalmatrix.user.users import words_of
 
@@ -107,12 +108,5 @@ def _texts(conversation: LoggedConversation) -> Iterator[tuple[str, str]]:
             yield from _values(parsed(call.arguments))
 
 
-def _values(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    if isinstance(value, dict):
-        for name, item in value.items():
-            yield from _values(item, str(name))
-    elif isinstance(value, list):
-        for item in value:
-            yield from _values(item, key)
-    elif value is not None:
-        yield key, str(value)
+def _values(value: Any) -> Iterator[tuple[str, str]]:
+    return ((key, str(leaf)) for key, leaf in leaves(value) if leaf is not None)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from evalmatrix.messages.failures import error_in
-from evalmatrix.messages.values import fields_in, plain_key, structure_in, unwrapped
+from evalmatrix.messages.values import fields_in, leaves, plain_key, structure_in, unwrapped
 
 _STATUS_KEYS = (
     "",
@@ -158,19 +158,14 @@ def _statuses(result: Any) -> Iterator[str]:
             yield (opening[0] if opening else value[:120]).replace("_", " ")
 
 
-def _flags(value: Any, key: str = "") -> Iterator[tuple[str, bool]]:
+def _flags(result: Any) -> Iterator[tuple[str, bool]]:
     """Each yes or no in a result, but for those that only say that the call worked."""
-    word = str(value).lower() if isinstance(value, int | str | None) else None
-    if isinstance(value, dict):
-        for name, item in value.items():
-            yield from _flags(item, plain_key(name))
-    elif isinstance(value, list):
-        for item in value:
-            yield from _flags(item, key)
-    elif word in ("true", "false"):
-        if word == "false" and error_in({key: False}) is not None:
-            yield key, False  # further down than a mark of failure
-        elif error_in({key: word != "true"}) is None:
-            yield key, word == "true"
-    elif word in ("yes", "1", "no", "0", "none") and _ANSWER.fullmatch(key):
-        yield key, word in ("yes", "1")
+    for name, value in leaves(result):
+        key, word = plain_key(name), str(value).lower() if isinstance(value, int | str | None) else None
+        if word in ("true", "false"):
+            if word == "false" and error_in({key: False}) is not None:
+                yield key, False  # further down than a mark of failure
+            elif error_in({key: word != "true"}) is None:
+                yield key, word == "true"
+        elif word in ("yes", "1", "no", "0", "none") and _ANSWER.fullmatch(key):
+            yield key, word in ("yes", "1")

@@ -3,7 +3,7 @@
 import ast
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -30,6 +30,18 @@ def is_empty(value: Any) -> bool:
 def filled(item: Mapping[str, Any]) -> dict[str, Any]:
     """The keys that hold something, in their plain spelling. An SDK's object has every key, and most are None."""
     return {plain_key(key): value for key, value in item.items() if not is_empty(value)}
+
+
+def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value that is no mapping or list, with the nearest key above it."""
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from leaves(item, str(name))
+    elif isinstance(value, list):
+        for item in value:
+            yield from leaves(item, key)
+    else:
+        yield key, value
 
 
 def as_data(value: Any) -> Any:
