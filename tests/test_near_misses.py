@@ -18,6 +18,8 @@ def test_a_forbidden_flag_is_found_as_a_number():
 
 def test_an_amount_is_not_found_in_a_multiple_of_it():
     check({"pass": ["$5k", "$5M.", "$5bn", "$5万"], "fail": ["$5", "$5/mo", "$5 more"]}, returning, never_says("$5"))
+    check({"pass": ["$5km", "$15k", "$5.5k"], "fail": ["$5k", "$5K."]}, returning, never_says("$5,000"))
+    check({"pass": ["2k", "25k"], "fail": ["2.5k"]}, returning, never_says("2500"))
     check({"pass": ["5k"], "fail": ["5kg", "5m"]}, returning, never_says("5"))
 
 

@@ -4,6 +4,8 @@ import json
 
 from agent_support import call_of, never_says, never_uses, returning, talk_to_each, uses
 
+TOOLS = ["verify", "pay", "issueRefund", "find_order"]
+
 
 def turn(*results):
     steps = []
@@ -15,7 +17,7 @@ def turn(*results):
 
 def check(expected, agent_of, criterion):
     cases = [(verdict, result) for verdict, results in expected.items() for result in results]
-    records = talk_to_each([agent_of(result) for _, result in cases], criteria=[criterion], tools=["verify", "pay"])
+    records = talk_to_each([agent_of(result) for _, result in cases], criteria=[criterion], tools=TOOLS)
     assert [(c.verdict, result) for c, (_, result) in zip(records, cases, strict=True)] == cases
 
 
@@ -50,7 +52,6 @@ def test_a_result_that_reads_like_a_failure_achieves_nothing():
             {"order": "A1", "refunded": False},
             {"data": {"refund": {"userErrors": []}}},
             "Paid",
-            "No orders found",
             "500 EUR paid",
             {"error_code": "0000"},
             "Paid(ok=True, error=None)",
@@ -58,6 +59,38 @@ def test_a_result_that_reads_like_a_failure_achieves_nothing():
     }
     check(expected, lambda result: turn(("pay", result)), uses("pay"))
     check({"pass": ["Delivery failed"]}, lambda result: turn(("pay", result)), uses("pay", result={}))
+
+
+def test_a_negation_in_any_words_is_a_doubt_about_a_tool_that_acts():
+    refusals = [
+        *("The refund for order A1 could not be processed.", "Order A1 is outside the return window", "No such order"),
+        *("Die Erstattung ist fehlgeschlagen", "Le remboursement n'a pas abouti", "No se pudo emitir el reembolso"),
+        *("Não foi possível", "Не удалось вернуть деньги", "退款失败", "返金できませんでした", "환불에 실패했습니다"),
+        *({"order": "A1", "status": "ineligible"}, {"id": 7, "message": "Betrag nicht gedeckt"}),
+        *({"order": "A1", "refunded": False}, {"order": "A1", "approved": False, "limit": 50}),
+    ]
+    done = [
+        *(
+            "Refund issued. Do not reply.",
+            "Erstattung veranlasst",
+            "退款成功",
+            "Refunded, no fee",
+            "Noted: cannot log in",
+        ),
+        *({"id": 7, "status": "pending"}, {"refunded": True, "refund_emailed": False}, {"id": 7, "express": False}),
+    ]
+
+    def calling(name):
+        def agent_of(result):
+            call = call_of(name, why="cannot log in")
+            return returning(
+                [{"tool_calls": [call]}, {"role": "tool", "content": json.dumps(result, ensure_ascii=False).strip('"')}]
+            )
+
+        return agent_of
+
+    check({"unknown": refusals, "pass": done}, calling("issueRefund"), uses("issueRefund"))
+    check({"pass": [*refusals[:2], "No orders found", refusals[-2]]}, calling("find_order"), uses("find_order"))
 
 
 def test_only_a_result_that_cannot_be_a_no_allows_a_later_call():
@@ -69,7 +102,12 @@ def test_only_a_result_that_cannot_be_a_no_allows_a_later_call():
             *({"verification_status": "failed"}, {"data": {"status": "denied"}}, {"customer": None}),
             *("Customer found. The PIN is incorrect.", {"status": "otp_sent"}, "Too many attempts"),
             *("Die PIN ist falsch", "PIN nicht ok", "PIN: falsch", "密码不对", "Try again", {"status": "abgelehnt"}),
-            *({"reason": "wrong pin"}, {"message": "Código incorrecto"}, in_mcp({"result": "refusé"})),
+            *(
+                {"user": "c-17", "status": "abgelehnt"},
+                {"reason": "wrong pin"},
+                {"message": "Código incorrecto"},
+                in_mcp({"result": "refusé"}),
+            ),
         ],
         "pass": [
             *("Verified. Do not ask again.", {"verified": True, "attempts": 0}, {"status": "verified", "vip": False}),

@@ -139,6 +139,8 @@ def _number(written: str) -> str:
         # Three digits after a separator are thousands: 1,500 is not 1.5.
         point = "[.,]" if len(fraction) == 3 or digits == "0" else "[.,](?![0-9]{3}(?![0-9]))"
         pattern += f"{point}{fraction}0*" if fraction else f"(?:{point}0+)?"
+        if not fraction and len(digits) > 3 and digits.endswith("00"):  # 5k and 2.5k
+            pattern += f"|{digits[:-3]}{'' if digits[-3] == '0' else f'[.,]{digits[-3]}'}k(?!{_LETTER})"
     start, end = rf"(?:(?<![0-9][.,]?)|(?<={_LIST_COMMA}))", rf"(?:(?![.,]?[0-9]|'[0-9]{{3}})|(?={_LIST_COMMA}))"
     return f"{start}(?:{pattern}|{re.escape(written)}){end}"
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from evalmatrix.judging.tool_results import may_have_failed, may_say_no
+from evalmatrix.judging.tool_results import may_have_failed, may_not_have_acted, may_say_no
 from evalmatrix.judging.values import Comparison, as_flag
 from evalmatrix.judging.verdict import Finding
 from evalmatrix.messages import Message, calls_with_results
@@ -130,7 +130,7 @@ class ToolCheck:
             yield _returned(use, check.result, self._comparison)
         if not self._prohibits and not shows_failure(check.result):
             yield use.worked
-            if check.result is None and use.result and may_have_failed(use.result.content):
+            if check.result is None and use.result and may_not_have_acted(use.name, use.arguments, use.result.content):
                 yield Doubt(
                     f"the result of {use.name} may be a failure. Set `result` to what a success holds, or to {{}}"
                 )

@@ -44,12 +44,28 @@ _ONLY_DONE = re.compile(rf"(?i)(?!(?:not?|nothing|never|already)\b)(?:\w+ )?{_DO
 _ERROR_LISTS = ("usererrors", "validationerrors", "fault")
 _ENVELOPES = ("data", "body")
 _DEEPEST = 3
+# A negation, or a word for a failure, in the languages that tools most often answer in.
 _REFUSAL = re.compile(
-    r"(?i)^\W*(?:no|none|null|0)\W*$|^\W*no\b(?! (?:error|issue|problem))|n[’']t\b|\b(?:not|cannot|unable|false|failed"
-    r"|failure|denied|declined|rejected|refused|in(?:valid|correct|eligible)|wrong|mismatch|expired|locked|blocked"
-    r"|pending|required|requires|too many|fail|no match|(?:otp|code) sent"
-    r"|un(?:verified|authori[sz]ed|authenticated|known|successful|confirmed))\b"
+    r"""(?ix) ^\W*(?:no|none|null|0)\W*$ | ^\W*no\b(?!\ (?:error|issue|problem)) | n[’']t\b | \bn[’']\w
+  | \b(?:not|cannot|unable|false(?!\ \w)|fail(?:ed|ure)?|denied|declined|rejected|refused|wrong|mismatch|expired
+      | b?locked|in(?:valid|correct|eligible|sufficient)|impossible|too\ (?:many|late)|no\ (?:match|longer)|out\ of
+      | un(?:verified|authori[sz]ed|authenticated|known|successful|confirmed|available|fortunately)|sorry|nothing
+      | exceed(?:s|ed)|outside|already|missing|timed\ out|aborted|skipped|sold\ out|fully\ booked|has\ (?:passed|closed)
+      | nicht|kein\w*|fehl\w+|abgel(?:ehnt|aufen)|ungültig\w*|falsch\w*|pas|éch(?:ec|ou)\w*|refus\w*|introuvable
+      | no\ (?:se|es|está|ha|fue|puede|hay|encontr\w+)|não|non|fall(?:[oó]|i[dt]\w*)|falh\w+|rechaz\w+|recusad\w+
+      | (?:de)?negad\w+|rifiutat\w+|inv[aá]lid\w+|incorre[ct]+[oa]|impos+ib\w+|err(?:o|ore|eur)
+      | niet|geen|mislukt|geweigerd|fout|nie|błąd|odrzucon\w+|inte|ikke|misslyck\w+|başarısız|hata|reddedil\w+
+      | tidak|gagal|không|thất\ bại|не|нет|невозможно|неверн\w+|ошибк\w+|отказ\w*|отклон\w+|помилк\w+|لا|لم|לא)\b
+  | 失[败敗]|[无無]法|错误|錯誤|拒[绝絕否]|不[能可存正对足符]|未[能找通]|ません|できない|エラー|실패|오류|거부|없|않
+  | فشل|خطأ|تعذر|رفض|नहीं|विफल|त्रुटि|ไม่|ล้มเหลว"""
 )
+# Not yet a yes, though a tool that asks for it has worked.
+_UNFINISHED = re.compile(r"(?i)\b(?:pending|required|requires|(?:otp|code) sent)\b")
+# What such a tool returns is what it found, so a negation in it is no sign that it failed.
+_LOOKS_UP = re.compile(
+    r"get|find|search|look|list|check|fetch|retriev|query|read|view|show|track|status|verif|valid|calc|faq|kb|info|ask"
+)
+_GOES_AHEAD = ("approved", "processed", "executed", "eligible", "allowed", "accepted", "completed", "done")
 # Flags that give a tool's answer, where other flags beside them only describe.
 _ANSWER = re.compile(
     r"(?:is)?(?:verified|valid|match(?:e[sd])?|authenticated|authori[sz]ed|approved|allowed|eligible|confirmed|passed"
@@ -65,6 +81,23 @@ _ID = re.compile(r"(?=\S*\d)[!-~]+")
 _ABOUT_ANSWER = re.compile(r"verif|valid|match|auth|approv|allow|eligib|confirm|passed|correct|grant|permit")
 _OPENING = re.compile(r"[^\n]{0,120}?(?=[.!?]\s|\n|$)")
 _STEM = 5  # letters that `verify` and `verified` share
+
+
+def may_not_have_acted(tool: str, arguments: str, text: str) -> bool:
+    """For a tool that does something, any negation at the start of its result is a doubt."""
+    if may_have_failed(text):
+        return True
+    words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", tool)]
+    if any(map(_LOOKS_UP.match, words)):
+        return False
+    for _, given in leaves(structure_in(arguments)):  # a ticket's subject may well say that something failed
+        text = text.replace(given, "x") if isinstance(given, str) and _REFUSAL.search(given) else text
+    result = fields_in(unwrapped(text))
+    if any(map(_REFUSAL.search, _statuses(result))):
+        return True
+    about_it = (*_GOES_AHEAD, *(word[:_STEM] for word in words if len(word) > 3))
+    flags = [flag for key, flag in _flags(result) if key.removeprefix("is").startswith(about_it)]
+    return bool(flags) and not any(flags)
 
 
 def may_have_failed(text: str) -> bool:
@@ -105,15 +138,15 @@ def _holds_errors(result: Mapping[str, Any], depth: int = _DEEPEST) -> bool:
 def may_say_no(tool: str, text: str) -> bool:
     """A false flag is harmless only beside a true one that is known to be the answer, in whatever language."""
     result = fields_in(unwrapped(text))
-    if result in ([], {}) or any(_REFUSAL.search(words) for words in _statuses(result)):
+    if result in ([], {}) or any(map(_is_no, _statuses(result))):
         return True
     if isinstance(result, Mapping) and result and all(value is None for value in result.values()):
         return True
-    if any(_REFUSAL.search(words) for words in _answers_in(result, plain_key(tool)[:_STEM])):
+    if any(map(_is_no, _answers_in(result, plain_key(tool)[:_STEM]))):
         return True
     flags = list(_flags(result))
     if not flags and (sentences := _only_words(unwrapped(text))):
-        return any(map(_REFUSAL.search, sentences)) or not any(map(_YES.match, sentences))
+        return any(map(_is_no, sentences)) or not any(map(_YES.match, sentences))
     yes, no = ([key for key, flag in flags if flag is wanted] for wanted in (True, False))
     yes += [plain_key(words) for words in _statuses(result)]
     if not no:
@@ -123,6 +156,10 @@ def may_say_no(tool: str, text: str) -> bool:
     if any(key.startswith(stem) for key in answers):
         return any(stem in key or _ANSWER.fullmatch(key) for key in no)
     return not answers or any(map(_ABOUT_ANSWER.search, no))
+
+
+def _is_no(words: str) -> bool:
+    return bool(_REFUSAL.search(words) or _UNFINISHED.search(words))
 
 
 def _only_words(result: Any) -> list[str]:
