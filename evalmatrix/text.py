@@ -73,4 +73,14 @@ def short_name(persona: str) -> str:
     base, _, levels = persona.partition("[")
     if len(levels) <= _LONGEST_LEVELS or not levels.endswith("]") or "=" not in levels:
         return persona
-    return f"{base}#{hashlib.sha256(storable(levels).encode()).hexdigest()[:4]}"
+    return f"{base}#{short_digest(storable(levels))[:4]}"
+
+
+def short_digest(text: str) -> str:
+    """Stores hold these as ids and as marks of what a run was made with, so the method must never change."""
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
+
+
+def some(names: list[str], most: int = 5) -> str:
+    """The first few names, and how many more there are."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -49,9 +49,9 @@ def write_files(files):
 
 def test_resume_notices_every_file_that_the_code_read_and_no_other():
     write_experiment(READS, scenarios=[scripted()])
-    write_files(READ | {"notes.md": "", ".env": "A=1"})
+    write_files(READ | {"notes.md": "", ".env": "API_KEY=1"})
     first = em.run(".")
-    write_files({"notes.md": "edited", ".env": "A=2", "turns.log": "gone", "prompts/system.md": "Be kind"})
+    write_files({"notes.md": "edited", ".env": "API_KEY=2", "turns.log": "gone", "prompts/system.md": "Be kind"})
     assert em.run(".", resume=True).run_id == first.run_id
     write_files({name: text + " " for name, text in READ.items()})
     with pytest.raises(em.InputError) as refusal:
@@ -343,4 +343,17 @@ def test_any_other_variable_that_the_agent_reads_rules_out_reuse_but_not_resume(
     assert "$SHOP_API_KEY" not in second.run.details.files
     monkeypatch.setenv("REPLY", "A voucher")
     assert em.run(".", resume=True).run_id == second.run_id
+    assert verdicts(em.run(".", reuse="latest")) == ["fail"]
+
+
+def test_a_setting_in_the_env_file_counts_however_it_is_read():
+    code = "import os\ndef agent(messages): return dict(os.environ).get('GIFT', 'Hi')"
+    write_experiment(code, scenarios=[scripted()])
+    Path(".env").write_text("SHOP_API_KEY=first\n")
+    first = em.run(".")
+    Path(".env").write_text("# rotated\nSHOP_API_KEY=second\nOPENAI_API_BASE=http://127.0.0.1:9\n")
+    assert em.run(".", resume=True).run_id == first.run_id
+    Path(".env").write_text("SHOP_API_KEY=second\nGIFT=A voucher\n")
+    with pytest.raises(em.InputError, match=r"\.env was edited"):
+        em.run(".", resume=True)
     assert verdicts(em.run(".", reuse="latest")) == ["fail"]

@@ -177,7 +177,7 @@ def enter_folder(folder: Path) -> None:
 
 def _try_entering(folder: Path, call: _Call) -> str | None:
     global _loan
-    files = [file for file in dict.fromkeys((folder / ".env", Path.cwd() / ".env")) if file.is_file()]
+    files = _env_files(folder)
     texts = {_read_env(file, Path.read_bytes) for file in files}
     if _loan and any(other.folders for other in _calls - {call}):
         if call in _calls and (conflict := _loan.conflict(folder, texts)):
@@ -197,6 +197,19 @@ def _try_entering(folder: Path, call: _Call) -> str | None:
         _read_env(file, lambda path: load_dotenv(path, encoding="utf-8-sig"))
     remember_environment(os.environ)
     return None
+
+
+def names_in_env_files(folder: Path) -> set[str]:
+    names = set[str]()
+    for file in _env_files(folder):
+        from dotenv import dotenv_values
+
+        names.update(_read_env(file, lambda path: dotenv_values(path, encoding="utf-8-sig")))
+    return names
+
+
+def _env_files(folder: Path) -> list[Path]:
+    return [file for file in dict.fromkeys((folder / ".env", Path.cwd() / ".env")) if file.is_file()]
 
 
 def _read_env(file: Path, read: Callable[[Path], Any]) -> Any:

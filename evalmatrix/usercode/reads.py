@@ -14,7 +14,9 @@ from importlib.util import source_from_cache
 from pathlib import Path
 from typing import Any
 
-from evalmatrix.usercode.host import LIBRARY_FOLDERS, modules_from
+from evalmatrix.secrets import scrub
+from evalmatrix.text import short_digest
+from evalmatrix.usercode.host import LIBRARY_FOLDERS, modules_from, names_in_env_files
 
 _NOT_OWN = tuple(os.path.join(folder, "") for folder in (*LIBRARY_FOLDERS, Path(__file__).parents[1]))
 _MOST_HASHED = 20_000_000  # bytes; a larger file is told by its start and its size
@@ -28,8 +30,10 @@ _PLACEHOLDER = re.compile(r"\$\{(\w+)")
 _INCIDENTAL = re.compile(
     r"(?i)key|token(?!s)|secret|passw|passphrase|credential|cookie|^(?:path|home|ci|(?:github|ci|runner|pytest)_.*)$"
     r"|(?:^|_)(?:pass|pwd?|pin|pat|auth|salt|dsn|ur[il]|host|port|endpoint|proxy|timeout|retries|log|tmpdir)(?:_|$)"
+    r"|_api_base$|^evalmatrix_"
 )
 _SETTING = re.compile(r"(?i)(?:^|_)(?:model|prompt|instructions?|temperature)(?:_(?:name|id|version|file|path))?$")
+_DOTENV = ".env"
 # Files in these are the machine's, unless the experiment is there too.
 _SYSTEM = ("proc", "sys", "dev", "etc", "usr", "var", "run", "lib", "nix", "snap", "System", "Library", "private")
 _MACHINES = {
@@ -83,7 +87,7 @@ class FileReads:
         for name in names:
             if name.startswith("$"):
                 self._variables.add(name[1:])
-            else:
+            elif name != _DOTENV:
                 self._seen.add(path := os.path.normpath(os.path.join(self._folder, name)))
                 self.digests[name] = file_digest(Path(path))
 
@@ -93,8 +97,16 @@ class FileReads:
                 del self._guessed[path]
                 self._written(path)
         for name in sorted(self._variables):
-            self.digests.setdefault(f"${name}", hashlib.sha256(ascii(os.environ.get(name)).encode()).hexdigest()[:8])
+            self.digests.setdefault(f"${name}", short_digest(ascii(os.environ.get(name)))[:8])
+        if _DOTENV not in self.digests:
+            self.digests[_DOTENV] = self._dotenv_digest()
         return dict(self.digests)
+
+    def _dotenv_digest(self) -> str:
+        """Of its settings as they are in force, since a settings class reads them without naming them."""
+        names = (n for n in names_in_env_files(Path(self._folder)) if _SETTING.search(n) or not _INCIDENTAL.search(n))
+        values = {name: os.environ.get(name, "") for name in sorted(names)}
+        return short_digest(ascii([(name, value) for name, value in values.items() if scrub(value) == value]))[:8]
 
     def opened(self, path: str, *, writing: bool) -> None:
         if path.endswith(".pyc"):
@@ -175,7 +187,7 @@ def files_named(source: str, home: Path, *others: Path) -> list[str]:
 
 
 def _is_hidden(name: str) -> bool:
-    """Such as `.env`, whose keys may change, or the journal of another store."""
+    """Such as a tool's cache, a file of keys, or the journal of another store."""
     return any((part.startswith(".") and part != "..") or part.endswith(".journal") for part in name.split("/"))
 
 
@@ -184,7 +196,7 @@ def file_digest(path: Path) -> str:
     try:
         if path.is_dir():
             names = sorted(name for name in os.listdir(path) if not name.startswith("."))
-            return hashlib.sha256(repr(names).encode()).hexdigest()[:16]
+            return short_digest(repr(names))
         with path.open("rb") as file:
             start, rest = file.read(_MOST_HASHED), max(path.stat().st_size - _MOST_HASHED, 0)
     except OSError:
