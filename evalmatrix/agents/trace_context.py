@@ -6,6 +6,8 @@ They are derived from the execution's id, so a worker can send the header long b
 import hashlib
 from contextvars import ContextVar
 
+from evalmatrix.text import short_digest
+
 traced_execution: ContextVar[str | None] = ContextVar("traced_execution", default=None)  # None unless traces are on
 
 
@@ -15,7 +17,7 @@ def trace_id(execution_id: str) -> str:
 
 def span_id(execution_id: str, turn: int | None = None) -> str:
     """Of a turn, or else of the whole case."""
-    return hashlib.sha256(f"{execution_id} {turn}".encode()).hexdigest()[:16]
+    return short_digest(f"{execution_id} {turn}")
 
 
 def trace_headers(turn: int | None) -> dict[str, str]:

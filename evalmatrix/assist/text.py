@@ -17,11 +17,11 @@ from evalmatrix.records import Call, Conversation
 from evalmatrix.render.console import STYLES, hanging, print_labelled, printable, table_of
 from evalmatrix.render.terminal import print_conversation
 from evalmatrix.render.wording import cost_sentence
-from evalmatrix.results.formatting import percent, some
+from evalmatrix.results.formatting import percent
 from evalmatrix.results.snapshot import Snapshot
 from evalmatrix.results.summary import Usage
 from evalmatrix.results.triage import Cause
-from evalmatrix.text import counted, short_name, shorten
+from evalmatrix.text import counted, short_name, shorten, some
 
 _MOST_REPLAYS_READ = 1000
 

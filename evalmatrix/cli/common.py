@@ -103,6 +103,12 @@ def model_option(name: str | None, base_url: str | None, api_key_env: str | None
     return {"name": name, "base_url": base_url} | ({"api_key_env": api_key_env} if api_key_env else {})
 
 
+def role_options(base_url: str | None, **roles: str | None) -> dict[str, Any]:
+    """`--model`, `--user` and `--judge`, as the keys of an experiment that they replace."""
+    model_option(next(filter(None, roles.values()), None), base_url, flag="--model, --user or --judge")
+    return {role: model_option(name, base_url) for role, name in roles.items() if name}
+
+
 def start_logging(level: LogLevel) -> None:
     """Only for evalmatrix: the debug logs of HTTP clients hold keys."""
     logger = logging.getLogger("evalmatrix")

@@ -20,7 +20,7 @@ from evalmatrix.cli.common import (
     RolesModelOption,
     StoreOption,
     app,
-    model_option,
+    role_options,
     start_logging,
     with_flags,
 )
@@ -63,9 +63,7 @@ def explore(
     from evalmatrix.spec.sweep import parse_sweep_options
 
     start_logging(log_level)
-    model_option(model or user or judge, base_url, flag="--model, --user or --judge")
-    roles = {"model": model, "user": user, "judge": judge}
-    models = {role: model_option(name, base_url) for role, name in roles.items() if name}
+    models = role_options(base_url, model=model, user=user, judge=judge)
     experiment = em.load_experiment(path, {"agent": agent, **models, "max_turns": max_turns})
     narrowed = parse_sweep_options(sweep or [])
     search = partial(em.explore, experiment, budget=budget, seed=seed, sweep=narrowed, out=out, store=store, **options)

@@ -19,7 +19,7 @@ from evalmatrix.cli.common import (
     RolesModelOption,
     StoreOption,
     app,
-    model_option,
+    role_options,
     start_logging,
     with_flags,
 )
@@ -77,11 +77,10 @@ def run(
     from evalmatrix.spec.sweep import parse_sweep_options
 
     start_logging(log_level)
-    model_option(model or user or judge, base_url, flag="--model, --user or --judge")
-    roles = {"model": model, "user": user, "judge": judge}
+    models = role_options(base_url, model=model, user=user, judge=judge)
     overrides = {
         "agent": agent,
-        **{role: model_option(name, base_url) for role, name in roles.items() if name},
+        **models,
         **({"user": HUMAN} if user == HUMAN else {}),  # who has no `base_url`
         "repeat": repeat,
         "variations": variations,

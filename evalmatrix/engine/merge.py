@@ -1,6 +1,5 @@
 """Joining stores. The shards of one experiment become one run, and every other run is copied as it is."""
 
-import hashlib
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,6 +15,7 @@ from evalmatrix.store.journal import Journal
 from evalmatrix.store.reader import exists, querying
 from evalmatrix.store.rebuild import read_runs
 from evalmatrix.store.transfer import copy_runs
+from evalmatrix.text import short_digest
 from evalmatrix.usercode.reads import joined_digests
 
 log = logging.getLogger(__name__)
@@ -131,7 +131,7 @@ def _whole(shards: dict[str, Run], earlier: Run | None) -> Run:
     name = " ".join(state["run_id"] for state in states.values())
     return replace(
         first,
-        run_id=earlier.run_id if earlier else hashlib.sha256(name.encode()).hexdigest()[:16],
+        run_id=earlier.run_id if earlier else short_digest(name),
         started_at=min(part.started_at for part in parts),
         finished_at=max((part.finished_at for part in parts if part.finished_at), default=None),
         stopped="; ".join(causes[:5]) or None,

@@ -1,6 +1,5 @@
 """What a run was made with, and whether that has changed since."""
 
-import hashlib
 import platform
 import subprocess
 from collections.abc import Iterable
@@ -14,6 +13,7 @@ from evalmatrix.records import Run, RunDetails
 from evalmatrix.spec.changes import changes, check_name, edited
 from evalmatrix.spec.model import Model
 from evalmatrix.spec.scenario import Scenario
+from evalmatrix.text import short_digest
 from evalmatrix.usercode.fingerprint import check_fingerprint, data_files, fingerprint
 from evalmatrix.usercode.imports import resolve
 from evalmatrix.usercode.reads import divides_a_run, file_digest
@@ -106,4 +106,4 @@ def _git_commit(folder: Path) -> str | None:
 
 
 def code_digest(source: str) -> str | None:
-    return hashlib.sha256(source.encode()).hexdigest()[:16] if source else None
+    return short_digest(source) if source else None

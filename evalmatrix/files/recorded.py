@@ -33,7 +33,7 @@ from evalmatrix.files.tau import from_tau_bench
 from evalmatrix.files.titles import Titles
 from evalmatrix.files.traces import from_traces, is_trace
 from evalmatrix.messages import Message
-from evalmatrix.text import as_text, shorten
+from evalmatrix.text import as_text, short_digest, shorten
 from evalmatrix.usercode.host import host_restored
 
 Record = dict[str, Any]
@@ -222,7 +222,7 @@ def _task(logged: LoggedConversation, record: Record) -> str | None:
     said = [message.content for message in logged.messages if message.role == "user"]
     if not logged.goal and (not said or (len(said) > 1 and first(record, TASK_KEYS) is not None)):
         return None
-    return hashlib.sha256(" ".join((logged.goal or said[0]).split()).encode()).hexdigest()[:8]
+    return short_digest(" ".join((logged.goal or said[0]).split()))[:8]
 
 
 def _conversation(record: Record, turns: list[Record], default_name: str) -> LoggedConversation:

@@ -14,14 +14,14 @@ from evalmatrix.render.sections import MOST_ROWS, Section, cell_text, print_sect
 from evalmatrix.render.wording import cost_sentence, dollars
 from evalmatrix.results.analysis import AnalysisData, analyze
 from evalmatrix.results.coverage import ENOUGH_VERDICTS, CoverageData, UndecidedLevels
-from evalmatrix.results.formatting import change_text, interval_text, json_data, percent, points, some
+from evalmatrix.results.formatting import change_text, interval_text, json_data, percent, points
 from evalmatrix.results.snapshot import Snapshot
 from evalmatrix.results.summary import Usage
 from evalmatrix.results.tables import Rate, RunTables, overall_rate
 from evalmatrix.stats.effects import Effect
 from evalmatrix.stats.rates import rate_table
 from evalmatrix.stats.together import Interaction
-from evalmatrix.text import counted, short_name, shorten
+from evalmatrix.text import counted, short_name, shorten, some
 
 _MOST_CAUSES = 8
 _SHOWN_K = (1, 2, 3, 4, 5, 8, 10, 20, 50, 100)

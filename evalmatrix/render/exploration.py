@@ -8,14 +8,14 @@ import numpy as np
 
 from evalmatrix.render.sections import Section, sections_html
 from evalmatrix.results.exploration import ExplorationData, FailureRate, Weakness
-from evalmatrix.results.formatting import json_data, some
+from evalmatrix.results.formatting import json_data
 from evalmatrix.results.searched import CELL_AXES, CRASH
 from evalmatrix.spec.criterion import GOAL
 from evalmatrix.spec.persona import ON
 from evalmatrix.stats.intervals import Array
 from evalmatrix.stats.regions import BINS, STEPS
 from evalmatrix.stats.search import OUTER, SEVERE
-from evalmatrix.text import counted
+from evalmatrix.text import counted, some
 
 NO_PASS_RATE = (
     "The search plays most where the agent fails, so this run has no pass rate. An ordinary run measures one."

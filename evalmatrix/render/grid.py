@@ -10,7 +10,7 @@ from rich.text import Text
 
 from evalmatrix.render.console import STYLES, printable, table_of
 from evalmatrix.results.summary import Counts, ScenarioSummary, Summary
-from evalmatrix.text import counted, natural, short_name, shorten
+from evalmatrix.text import counted, natural, short_name, shorten, some
 
 K = TypeVar("K", bound=tuple[str, ...])
 _GAP, _WIDEST_NAME, _WIDEST_HEADING = 3, 36, 20  # columns
@@ -103,7 +103,7 @@ def rules_text(summary: Summary, broken: Mapping[str, int], room: int) -> str:
         f"{marks[summary.severities[id_]]}{shorten(id_, 60)} ({broken[id_]:,})" for id_ in summary.worst_of(broken)
     ]
     for count in range(min(len(names), room // _GAP), 0, -1):
-        text = ", ".join(names[:count]) + f" and {len(names) - count:,} more" * (count < len(names))
+        text = some(names, count)
         if cell_len(text) <= room or count == 1:
             return text
     return ""

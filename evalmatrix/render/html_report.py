@@ -66,8 +66,13 @@ def _page(
         left_out=left_out,
         style=page_file("report.css"),
         script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        script_hash=hash_for_policy(script),
     )
+
+
+def hash_for_policy(script: str) -> str:
+    """By which a page's Content-Security-Policy allows this script and no other."""
+    return base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
 
 
 @cache

@@ -17,7 +17,7 @@ from evalmatrix.render.transcript import conversation_text
 from evalmatrix.render.wording import SIGNS
 from evalmatrix.results.formatting import json_data, percent
 from evalmatrix.results.summary import AXES, BrokenCriterion
-from evalmatrix.text import counted, shorten
+from evalmatrix.text import counted, shorten, some
 
 _ROOM = 60_000  # bytes; GitHub refuses a comment of more than 65,536 characters
 _LISTED, _SCENARIOS, _CANDIDATES = 5, 30, 200
@@ -107,9 +107,8 @@ class MarkdownReport:
             f"{severity}{failure.type.replace('_', ' ')}: {_text(failure.description)}"
         ]
         for axis in AXES if self._report.summary.several_agents else AXES[1:]:
-            places = failure.places(axis)
-            worst = ", ".join(f"{_code(name, 80)} {broken:,}/{decided:,}" for name, broken, decided in places[:3])
-            lines.append(f"{axis}: {worst}" + (f" and {len(places) - 3:,} more" if len(places) > 3 else ""))
+            places = [f"{_code(name, 80)} {broken:,}/{decided:,}" for name, broken, decided in failure.places(axis)]
+            lines.append(f"{axis}: {some(places, 3)}")
         if example.evidence:
             lines.append(f"turn {example.turn} of {_code(example.case_id)}: {_code(example.evidence)}")
         elif example.reason:

@@ -16,9 +16,8 @@ from evalmatrix.render.corrections import corrections, override_lines
 from evalmatrix.render.grid import grid_of, has_grid, is_swept, rules_text, scenario_table
 from evalmatrix.render.transcript import score_lines, transcript_lines
 from evalmatrix.render.wording import cost_sentence
-from evalmatrix.results.formatting import some
 from evalmatrix.results.summary import Counts, Summary, case_name
-from evalmatrix.text import counted, natural, shorten
+from evalmatrix.text import counted, natural, shorten, some
 
 if TYPE_CHECKING:
     from evalmatrix.results.snapshot import Snapshot

@@ -10,7 +10,7 @@ import pandas as pd
 
 from evalmatrix.errors import InputError
 from evalmatrix.records import Run
-from evalmatrix.results.formatting import change_text, percent, some
+from evalmatrix.results.formatting import change_text, percent
 from evalmatrix.results.gate import (
     FAILED,
     MARGIN,
@@ -35,7 +35,7 @@ from evalmatrix.stats.intervals import ALPHA, Interval
 from evalmatrix.stats.paired import Decision, PairedTest, moves, pair_cells, paired_test
 from evalmatrix.stats.rates import CELL, COUNTS
 from evalmatrix.stats.sequential import alpha_at
-from evalmatrix.text import counted
+from evalmatrix.text import counted, some
 
 _HOW_TO_PAIR = {
     "agent": " Name the two agents to compare.",

@@ -41,8 +41,3 @@ def interval_text(estimate: float | None, low: float | None, high: float | None)
 
 def change_text(estimate: float, low: float, high: float) -> str:
     return f"{points(estimate)} points ({points(low)} to {points(high)})"
-
-
-def some(names: list[str], most: int = 5) -> str:
-    """The first few names, and how many more there are."""
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -1,6 +1,5 @@
 """An experiment's cases."""
 
-import hashlib
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +13,7 @@ from evalmatrix.spec.experiment import ExperimentSpec
 from evalmatrix.spec.persona import CATEGORICAL_FIELDS, Persona
 from evalmatrix.spec.scenario import Scenario
 from evalmatrix.spec.sweep import sweep_personas
-from evalmatrix.text import short_name
+from evalmatrix.text import short_digest, short_name
 
 CellKey = tuple[str, str, str]  # agent, persona and scenario
 MAX_CASES = 1_000_000
@@ -22,7 +21,7 @@ _AXES = ("agent", "persona", "scenario", "tag")
 
 
 def case_id(agent: str, persona: str, scenario: str, variation: int, attempt: int) -> str:
-    return hashlib.sha256(json.dumps([agent, persona, scenario, variation, attempt]).encode()).hexdigest()[:16]
+    return short_digest(json.dumps([agent, persona, scenario, variation, attempt]))
 
 
 @dataclass(frozen=True, slots=True)

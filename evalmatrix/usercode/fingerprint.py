@@ -4,7 +4,6 @@ Unlike a digest of its file, it stays the same when only an agent in that file i
 """
 
 import ast
-import hashlib
 import inspect
 import re
 import sys
@@ -17,6 +16,7 @@ from tempfile import gettempdir
 from types import CodeType
 from typing import Any
 
+from evalmatrix.text import short_digest
 from evalmatrix.usercode.reads import file_digest, files_named, is_users_own
 
 # Keys, addresses and generated names differ from one process to the next, and change no behaviour.
@@ -58,7 +58,7 @@ def setting_digests(target: Any) -> dict[str, str]:
 
 
 def _digest(parts: Iterable[str]) -> str:
-    return hashlib.sha256("\n".join(parts).encode(errors="replace")).hexdigest()[:16]
+    return short_digest("\n".join(parts))
 
 
 def _given(holder: Any, depth: int, *, is_argument: bool = False) -> Iterator[tuple[str, list[str]]]:

@@ -1,7 +1,5 @@
 """The pages of `view`, and what their scripts ask for. The keywords of each method are its request's parameters."""
 
-import base64
-import hashlib
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +10,7 @@ import jinja2
 from evalmatrix.errors import InputError, StoreError
 from evalmatrix.records import Annotation
 from evalmatrix.render.corrections import corrections
-from evalmatrix.render.html_report import TRANSCRIPT_SCRIPTS, page_file, served_page
+from evalmatrix.render.html_report import TRANSCRIPT_SCRIPTS, hash_for_policy, page_file, served_page
 from evalmatrix.render.page_data import cases_data, conversation_data
 from evalmatrix.render.wording import SIGNS
 from evalmatrix.results.formatting import interval_text, json_data, percent, points
@@ -144,7 +142,7 @@ class Site:
             store=self._runs.store.name,
             style=page_file("report.css") + _own_file("view.css"),
             script=script,
-            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+            script_hash=hash_for_policy(script),
             **values,
         )
 
