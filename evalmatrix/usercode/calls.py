@@ -3,9 +3,10 @@
 import asyncio
 import contextvars
 import inspect
+import sys
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
@@ -108,6 +109,16 @@ class DaemonExecutor(ThreadPoolExecutor):
         return future
 
 
+class EventLoop(asyncio.ProactorEventLoop if sys.platform == "win32" else asyncio.SelectorEventLoop):  # type: ignore[misc]
+    """Notes the work that an agent gives to a pool of threads, which goes on after its turn is cancelled."""
+
+    def run_in_executor(self, executor: Executor | None, func: Callable[..., Any], *args: Any) -> Any:
+        if executor is None or (caller := _caller.get()) is None:
+            return super().run_in_executor(executor, func, *args)
+        caller.work.append(future := executor.submit(func, *args))
+        return asyncio.wrap_future(future, loop=self)
+
+
 def is_async(function: Any) -> bool:
     function = function.func if isinstance(function, partial) else function
     call = function.__call__ if inspect.isclass(function) else type(function).__call__
@@ -119,6 +130,10 @@ async def _contained(work: Awaitable[Any]) -> Any:
         return await work
     except SystemExit as error:  # inside a task it would stop the loop, and every conversation with it
         raise RuntimeError(f"the code called sys.exit({error.code!r})") from None
+    except (Exception, asyncio.CancelledError, KeyboardInterrupt, GeneratorExit):
+        raise
+    except BaseException as error:  # such as pytest's `fail` and `skip`
+        raise (AssertionError if type(error).__name__ == "Failed" else RuntimeError)(str(error)) from error
 
 
 def _serve(jobs: "SimpleQueue[_Job | None]") -> None:

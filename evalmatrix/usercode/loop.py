@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from evalmatrix.usercode.calls import DaemonExecutor
+from evalmatrix.usercode.calls import DaemonExecutor, EventLoop
 
 T = TypeVar("T")
 # Kept for the next run: an agent's client outlives a run, and its pooled connections belong to the loop that made them.
@@ -20,21 +20,24 @@ def run_blocking(work: Coroutine[Any, Any, T], meanwhile: Callable[[], object] |
     try:
         loop = _idle.pop()
     except IndexError:
-        loop = asyncio.new_event_loop()
+        loop = EventLoop()
         loop.set_default_executor(DaemonExecutor())
     task = loop.create_task(work, context=contextvars.copy_context())
     done = threading.Event()
     threading.Thread(target=_drive, args=(loop, task, done), name="evalmatrix-loop", daemon=True).start()
+    # Not on this thread, where Ctrl-C would leave a package half imported.
+    beside = threading.Thread(target=meanwhile, name="evalmatrix-meanwhile", daemon=True)
+    beside.start()
     try:
-        if meanwhile:
-            meanwhile()
         while not done.wait(0.2):  # in slices, because an endless wait ignores Ctrl-C on Windows
             pass
+        beside.join()
     except KeyboardInterrupt:
         if not done.is_set():
             loop.call_soon_threadsafe(task.cancel)
         while not done.wait(0.2):
             pass
+        beside.join()
         if not task.cancelled():
             task.exception()
         raise
