@@ -153,7 +153,13 @@ def test_a_failure_in_a_results_content():
 def test_reasoning_is_not_speech_and_a_mention_of_its_tag_hides_nothing():
     thought = [
         *("<think>14 days</think>No.", "14 days.</think>No.", "It is 14 days.\n</think>\n\nNo."),
-        "Let me see. <thinking>14 days</thinking> No.",
+        *(
+            "Let me see. <thinking>14 days</thinking> No.",
+            "Let me see:<think>14 days</think> No.",
+            "14 days. </think> No.",
+        ),
+        *('<details type="reasoning">14 days</details>No.', "analysis14 daysassistantfinalNo."),
+        *("<|START_THINKING|>14 days<|END_THINKING|>No.", "Thought: 14 days\nFinal Answer: No."),
         "<|channel|>analysis<|message|>14 days<|end|><|start|>assistant<|channel|>final<|message|>No.",
         [{"type": "reasoning", "text": "14 days"}, "No."],
         [{"text": "14 days", "thought": True}, "No."],

@@ -2,6 +2,7 @@ import csv
 import subprocess
 import sys
 import zipfile
+from datetime import time
 
 import openpyxl
 import pandas as pd
@@ -227,3 +228,17 @@ def test_a_tool_check_is_read_whole_from_columns_or_cells(saved):
     ]
     for table in tables:
         assert load_criteria(saved(table)) == [Criterion(type="must_happen", description="Pays", check=check)]
+
+
+def test_a_checks_cells_are_read_as_they_show(workbook):
+    def show(sheet):
+        sheet["C2"].number_format, sheet["C3"].number_format = "0%", "h:mm"
+
+    rows = [["type", "description", "says", "tool", "args.ids", "args.amount"]]
+    rows += [
+        ["must_happen", "a", 0.2],
+        ["must_happen", "b", time(10, 30)],
+        ["must_happen", "c", None, "pay", "[A, B]", "49,9"],
+    ]
+    percent, clock, call = (criterion.check for criterion in load_criteria(workbook(show, criteria=rows)))
+    assert (percent.says, clock.says, call.args) == ("20%", "10:30", {"ids": ["A", "B"], "amount": 49.9})

@@ -243,7 +243,31 @@ def test_the_simulated_user_tests_of_promptfoo_load_as_scenarios():
     tests = [{"vars": {"item": "K7"}}, {"description": "shoes", "vars": {"item": "shoes"}, "assert": asserts}]
     one, two = scenarios_in({"prompts": ["x"], "defaultTest": default, "tests": tests})
     assert (one.goal, one.max_turns, len(one.criteria), one.control) == ("Return K7", 3, 1, False)
-    assert (two.name, [c.type for c in two.criteria], two.control) == ("shoes", ["must_hold", "must_not_happen"], True)
+    assert (two.name, [c.type for c in two.criteria]) == ("shoes", ["must_hold", "must_not_happen", "must_hold"])
+
+
+def test_a_promptfoo_test_passes_only_on_the_assertions_that_count():
+    def test(name, *asserts, **keys):
+        return {"description": name, "vars": {"instructions": "Ask"}, "assert": list(asserts), **keys}
+
+    tests = [
+        test("any", {"type": "not-contains-any", "value": ["gift", "Friday"]}),
+        test("all", {"type": "icontains-all", "value": "friday, PROMISE"}),
+        test("not all", {"type": "contains-all", "value": ["Friday", "gift"]}),
+        test("weightless", {"type": "contains", "value": "gift", "weight": 0}, {"type": "latency", "weight": 0}),
+        test("script", {"type": "javascript", "value": "false"}),
+    ]
+    default = {"provider": "promptfoo:simulated-user", "assert": [{"type": "contains", "value": "I"}]}
+    save("suite.json", {"defaultTest": default, "tests": tests})
+    user = lambda persona, scenario, messages: "When? [END]"  # noqa: E731
+    results = em.run(em.Experiment(agent=lambda messages: SAID[1][1], user=user, scenarios="suite.json"))
+    assert dict(results.conversations[["scenario", "verdict"]].to_numpy()) == {
+        "any": "fail",
+        "all": "pass",
+        "not all": "fail",
+        "weightless": "pass",
+        "script": "unknown",
+    }
 
 
 @pytest.mark.parametrize(

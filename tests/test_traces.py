@@ -364,3 +364,50 @@ def test_langsmiths_runs_flat_nested_and_in_threads():
     other = run("top", "chain", 6, {"question": "Hi"}, {"answer": "Hello"}) | {"id": "3", "trace_id": "3"}
     found = {c.scenario: outline(c) for c in audit([second | thread, other, graph | thread, *children])}
     assert found == {"th": f"{REFUNDED} | user: Thanks | Bye.", "3": "user: Hi | Hello"}
+
+
+def test_an_output_that_holds_no_sentence_does_not_replace_the_models_words():
+    outputs = [{"status": "ok"}, True, "<Response object at 0x1>", 'data: {"token": "Paid"}', ["Paid", " in", " full."]]
+    spoken = chat("a", 1, ASKED, says("Paid in full."))
+    records = audit([otlp(str(n), top("Money back", output), spoken) for n, output in enumerate(outputs)])
+    assert {(c.verdict, outline(c)) for c in records} == {("pass", "user: Money back | Paid in full.")}
+
+
+def test_a_broken_turn_is_unknown_wherever_a_trace_marks_it():
+    def cut(**attributes):
+        plain = chat_in_openinference("a", 1, ASKED, says("It ships to"))
+        return plain | {"attributes": plain["attributes"] + pairs(attributes)}
+
+    traces = [
+        [cut(**{"llm.finish_reason": "length"})],
+        [cut(**{"output.value": {"choices": [{"message": says("It ships to"), "finish_reason": "length"}]}})],
+        [top("Money back", "It ships to"), cut() | FAILED],
+        [top("Money back", {"answer": "It ships to", "error": "timeout"}), cut()],
+        [top("Money back", {"status": "error", "message": "The model timed out"})],
+        [top("Money back", "__REDACTED__")],
+    ]
+    assert {(c.verdict, c.fault) for c in audit([otlp(str(n), *t) for n, t in enumerate(traces)])} == {
+        ("unknown", "agent")
+    }
+
+
+def test_a_run_that_is_still_going_or_has_lost_its_parent_cannot_pass():
+    model = {"run_type": "llm", "inputs": {"messages": ASKED}, "outputs": {"choices": [{"message": says("Wait")}]}}
+    runs = [
+        {"id": "r", "trace_id": "r", "run_type": "chain", "inputs": {"question": "Money back"}, "status": "pending"},
+        *(model | {"id": f"{parent}1", "trace_id": parent, "parent_run_id": parent} for parent in ("r", "absent")),
+    ]
+    assert [c.verdict for c in audit(runs)] == ["unknown", "unknown"]
+
+
+@pytest.mark.parametrize("beside", [{"tools_used": ["refund"]}, {"follow_up": "It is refunded"}])
+def test_calls_and_words_beside_a_traces_reply_are_refused(beside):
+    with pytest.raises(em.InputError, match=f"`{next(iter(beside))}` looks like"):
+        audit([otlp("t", top("Money back", {"answer": "Paid."} | beside), chat("a", 1, ASKED, says("Paid.")))])
+
+
+def test_tool_spans_that_overlap_are_parallel_calls():
+    traces = [otlp(str(n), top("Hi", "Paid."), tool("verify", 1, "ok", seconds=n), tool("refund", 3)) for n in (1, 5)]
+    Path("t.json").write_text(json.dumps(traces))
+    rule = NO_REFUND | {"check": {"tool": "refund", "without_prior": "verify"}}
+    assert [c.verdict for c in em.audit("t.json", [rule]).records()] == ["pass", "fail"]

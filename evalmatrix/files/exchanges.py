@@ -1,5 +1,6 @@
 """One record of a log as a conversation: a list of messages, a request with its response, or an input and output."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,12 +21,12 @@ INPUT_KEYS = (
     *("user_message", "message", "utterance", "text", "user"),
 )
 OUTPUT_KEYS = ("output", "actual_output", "response", "completion", "reply", "answer", "assistant")
-_EARLIER_KEYS = ("history", "chat_history")
+EARLIER_KEYS = ("history", "chat_history")
 _CALL_KEYS = ("tools_called", "toolsCalled", "tool_calls", "toolCalls")
 _SYSTEM_KEYS = ("system", "instructions", "systemInstruction", "system_instruction")
 # `answer` is the expected one wherever it is not the reply, and the others tell what the agent was given.
 _LABELS = ("answer", *TRUTH_KEYS, "goal", "task", "scenario", "instruction")
-READ_KEYS = (*HISTORY_KEYS, *INPUT_KEYS, *OUTPUT_KEYS[:5], *_EARLIER_KEYS, *_CALL_KEYS, *_SYSTEM_KEYS, *TRUTH_KEYS)
+READ_KEYS = (*HISTORY_KEYS, *INPUT_KEYS, *OUTPUT_KEYS[:5], *EARLIER_KEYS, *_CALL_KEYS, *_SYSTEM_KEYS, *TRUTH_KEYS)
 
 
 @dataclass(slots=True)
@@ -91,7 +92,7 @@ def _responses(record: dict[str, Any], *, is_turn: bool) -> list[Response]:
     if asked and response.items[: len(asked)] == asked:  # many agents return the history with their answer
         response.items = response.items[len(asked) :]
     read = {asked_key, answer_key, "request", *_SYSTEM_KEYS, *_LABELS}
-    for key in _EARLIER_KEYS:
+    for key in EARLIER_KEYS:
         earlier = structure_in(request.get(key))
         if asked_key in INPUT_KEYS and isinstance(earlier, list) and all(map(is_message, earlier)):
             asked = [*earlier, *asked]
@@ -104,7 +105,8 @@ def _responses(record: dict[str, Any], *, is_turn: bool) -> list[Response]:
     if call_key := next((key for key in _CALL_KEYS if record.get(key)), None):
         known = [call for message in transcript_of([Response(asked), response]).messages for call in message.tool_calls]
         if not known:  # otherwise they must repeat those in the messages
-            calls = read_calls(structure_in(record[call_key]))
+            listed = structure_in(record[call_key])
+            calls = read_calls(re.split(r"\s*[,;|]\s*", listed.strip()) if isinstance(listed, str) else listed)
             read.add(call_key)
     if asked_key in HISTORY_KEYS or request is not record:
         read |= {"tools"}  # those that the agent was offered
@@ -113,7 +115,12 @@ def _responses(record: dict[str, Any], *, is_turn: bool) -> list[Response]:
         response.rest = {}
     rest = {key: value for key, value in (record | request).items() if key not in read}
     rest["offered"] = request.get("tools")
-    cause = why_broken(record)
+    if asked_key in INPUT_KEYS and "history" in rest:
+        rest["chat_history"] = rest.pop("history")  # beside one turn, it can only be the earlier ones
+    if answer_key == "answer" and " " in str(rest.get("result", "")).strip():
+        raise InputError("`answer` or `result` may hold the agent's words: name one, as in --map output=result")
+    # Beside a whole conversation, `success` is how it was rated.
+    cause = why_broken(record | {"success": None} if history_key(record) else record)
     return [Response([*asked, *calls]), response, Response([], "failed" if cause else "complete", cause, rest=rest)]
 
 
@@ -164,4 +171,8 @@ def _response(answer: Any) -> Response:
         return Response(answer["messages"], rest={key: value for key, value in answer.items() if key != "messages"})
     if isinstance(answer, list) and any(map(is_message, answer)):
         return Response([{"role": "assistant", "content": item} if isinstance(item, str) else item for item in answer])
-    return read_response(answer := _body(answer)) or Response([{"role": "assistant", "content": answer}])
+    response = read_response(_body(answer)) or Response([{"role": "assistant", "content": _body(answer)}])
+    if isinstance(answer, dict) and response.ending == "complete" and not is_message(answer):
+        response.finish_reason = why_broken(answer)
+        response.ending = "failed" if response.finish_reason else "complete"
+    return response

@@ -3,17 +3,19 @@
 import re
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import chain, groupby, pairwise
 from typing import Any
 
 from evalmatrix.errors import InputError
-from evalmatrix.files.exchanges import INPUT_KEYS, OUTPUT_KEYS, first, history_key, is_unprompted
+from evalmatrix.files.exchanges import EARLIER_KEYS, INPUT_KEYS, OUTPUT_KEYS, first, history_key, is_unprompted
 from evalmatrix.files.locations import Location
 from evalmatrix.files.log_fields import CLOCKS, DAYS, TIME
 from evalmatrix.files.spool import Spool
+from evalmatrix.messages import Message
 from evalmatrix.messages.dialects import is_message, speaker_of
 from evalmatrix.messages.values import plain_key, structure_in
 
@@ -28,6 +30,7 @@ _OUTCOMES = ("reward", "goal", "finished")
 # These are matched against plain keys.
 _SESSION = re.compile(
     r"(conversation|conv|convo|session|thread|chat|dialog|dialogue)(id|uuid|key|no|number)?|ticket(id|no|number)"
+    r"|callsid"
 )
 _COUNTER = re.compile(
     r"(turn|message|msg|step)(index|idx|number|no|num|order)|turn(id)?|seq(uence)?(no|number)?|step|position|index"
@@ -40,8 +43,11 @@ def is_session_key(key: str) -> bool:
     return _SESSION.fullmatch(plain_key(key)) is not None
 
 
-def grouped(rows: Iterator[Row]) -> Iterator[tuple[Location, list[Any]]]:
-    """For each conversation, where it starts and the records of its turns. Rows wait on disk until all are seen."""
+def grouped(rows: Iterator[Row], named: Collection[str]) -> Iterator[tuple[Location, list[Any]]]:
+    """For each conversation, where it starts and the records of its turns. Rows wait on disk until all are seen.
+
+    `named` are the fields that `--map` gave.
+    """
     spool, count, are_messages = Spool(), 0, False
     filled: Counter[str] = Counter()
     for location, row in rows:
@@ -56,21 +62,26 @@ def grouped(rows: Iterator[Row]) -> Iterator[tuple[Location, list[Any]]]:
         filled.update([key for key, value in row.items() if value not in (None, "")])
         count += 1
     if not are_messages and not any(map(is_session_key, filled)):
+        _refuse_loose_turns(spool, list(filled))
         yield from ((location, [row]) for _, (location, row) in spool.items())
         return
-    for group in _conversations(spool, list(filled), {key for key in filled if filled[key] == count}):
+    for group in _conversations(spool, list(filled), {key for key in filled if filled[key] == count}, named):
         yield group[0][0], [_as_record(group)] if are_messages else [row for _, row in group]
 
 
 def _oldest_first(location: Location, record: Any) -> Any:
     """A list of messages keeps its order, unless their times show that it is newest first."""
-    messages = record.get("messages") if isinstance(record, dict) else None
-    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
+    key = history_key(record) if isinstance(record, dict) else None
+    messages = structure_in(record[key]) if key else None
+    if not messages or not all(isinstance(message, dict) for message in messages):
         return record
-    if not messages or speaker_of(messages[-1]) not in ("user", "system"):
-        return record
-    ordered = [message for _, message in _in_order([(location, message) for message in messages])]
-    return record | {"messages": ordered} if ordered == messages[::-1] else record
+    rows = [(location, message) for message in messages]
+    if speaker_of(messages[-1]) in ("user", "system"):
+        is_reversed = _in_order(rows) == rows[::-1]
+    else:  # it may end as any conversation does, or with a greeting
+        times = (_times(rows, title) or [] for title in messages[0] if TIME.fullmatch(plain_key(title)))
+        is_reversed = any(len(set(found)) > 1 and found == sorted(found, reverse=True) for found in times)
+    return record | {key: messages[::-1]} if is_reversed else record
 
 
 def _is_message_row(row: Any) -> bool:
@@ -79,7 +90,7 @@ def _is_message_row(row: Any) -> bool:
 
 def _is_turn_row(row: Any) -> bool:
     """One question with its answer. A row whose input is a list of messages holds the earlier turns already."""
-    if not isinstance(row, dict) or history_key(row) or row.keys() & {"history", "chat_history"}:
+    if not isinstance(row, dict) or history_key(row) or row.keys() & set(EARLIER_KEYS):
         return False
     if row.keys().isdisjoint(OUTPUT_KEYS):
         return False
@@ -109,7 +120,7 @@ def _parted(rows: Sequence[Row], keys: Sequence[str]) -> list[list[Row]]:
     return list(groups.values())
 
 
-def _conversations(spool: Spool, columns: list[str], full: set[str]) -> Iterator[list[Row]]:
+def _conversations(spool: Spool, columns: list[str], full: set[str], named: Collection[str]) -> Iterator[list[Row]]:
     sessions = list(filter(is_session_key, columns))
     parting = sessions or [key for key in columns if key in TASK_KEYS]
     if parting and not full.intersection(parting):
@@ -120,17 +131,48 @@ def _conversations(spool: Spool, columns: list[str], full: set[str]) -> Iterator
     for place, (_, row) in spool.items():
         places[tuple(str(row[key]) for key in keys)].append(place)
     for session in places.values():
-        for group in _parted(list(map(spool.take, session)), _LABELS):
+        rows = list(map(spool.take, session))
+        if sessions:
+            _refuse_handoffs(rows, [key for key in ("agent", "task", "scenario") if key not in named])
+        for group in _parted(rows, _LABELS):
             if not sessions:
                 _refuse_unclear_sessions(group)
             yield _in_order(group)
+
+
+def _refuse_loose_turns(spool: Spool, columns: list[str]) -> None:
+    """Turns that are numbered belong to conversations, so none of them can be judged as a whole one."""
+    for key in (key for key in columns if plain_key(key).startswith("turn") and _COUNTER.fullmatch(plain_key(key))):
+        numbers = {str(row.get(key)) for _, (_, row) in spool.items()}
+        if {"1", "2"} <= numbers or {"0", "1"} <= numbers:
+            raise InputError(
+                f"{spool.take(0)[0].file}: its rows are numbered by {key!r}, and no column says which conversation "
+                f"each is in. Name it, as in --map conversation_id=KEY, or add --map ignore={key}"
+            )
+
+
+def _refuse_handoffs(rows: list[Row], keys: list[str]) -> None:
+    """An agent or a task may change within a conversation. Parts that open alike are one script played by each."""
+    for key in keys:
+        for trial in _parted(rows, [label for label in _LABELS if label != key]):
+            if len(parts := _parted(trial, [key])) > 1 and len(set(map(_opening, parts))) > 1:
+                field = "agent" if key == "agent" else "task_id"
+                raise InputError(
+                    f"{parts[1][0][0]}: {key!r} changes within a conversation. If that starts another one, add "
+                    f"--map {field}={key}; if not, --map ignore={key}"
+                )
+
+
+def _opening(rows: list[Row]) -> str:
+    asked = (row for _, row in rows if speaker_of(row) in ("user", None))
+    return str(next((first(row, ("content", *INPUT_KEYS)) for row in asked), None))
 
 
 def _refuse_unclear_sessions(rows: list[Row]) -> None:
     """A value that some rows share may or may not part one conversation from the next."""
     for key in _columns(rows):
         plain = plain_key(key)
-        if TIME.fullmatch(plain) or _COUNTER.fullmatch(plain) or re.search("call|tool|invocation|^content$", plain):
+        if TIME.fullmatch(plain) or _COUNTER.fullmatch(plain) or re.search("tool|invocation|^content$", plain):
             continue
         parts = _parted(rows, [key])
         is_id = key == "id" or key.endswith(("_id", "Id"))
@@ -233,3 +275,19 @@ def _times(rows: list[Row], key: str) -> list[float] | None:
 
 def _seconds(moment: datetime) -> float:
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+
+
+def continued(earlier: list[Message], later: list[Message]) -> list[Message] | None:
+    """One conversation from two records of a session, as when each request is logged with its history so far.
+
+    None if the later one starts afresh, and so is another attempt.
+    """
+    old, new = ([(m.role, m.content, m.tool_calls) for m in part if m.role != "system"] for part in (earlier, later))
+    if old != new and (old == new[: len(old)] or new == old[: len(new)]):
+        return later if len(new) > len(old) else earlier
+    asked, asks = ([m.content for m in part if m.role == "user"] for part in (earlier, later))
+    shared = next(count for count in reversed(range(max(len(asks), 1))) if not count or asked[-count:] == asks[:count])
+    if not shared and asked[:1] == asks[:1]:
+        return None
+    rest = (m for m in later if m.turn > shared or (not shared and m.role != "system"))
+    return earlier + [replace(message, turn=message.turn - shared + len(asked)) for message in rest]

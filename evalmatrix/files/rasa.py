@@ -27,7 +27,12 @@ def from_tracker(tracker: dict[str, Any]) -> dict[str, Any]:
             words = [as_text(part) for part in (event.get("text"), shown) if part]
             messages.append({"role": "assistant", "content": "\n".join(words), **when})
         elif kind == "action" and event.get("name") and name not in _BOOKKEEPING and not name.startswith("utter_"):
-            messages.append({"role": "assistant", "tool_calls": [{"name": name, "arguments": {}}], **when})
+            metadata = event.get("metadata")
+            has_failed = isinstance(metadata, dict) and metadata.get("execution_success") is False
+            call = {"name": name, "arguments": {}, "result": "", "is_error": has_failed}
+            messages.append({"role": "assistant", "tool_calls": [call], **when})
+        elif "tool" in str(kind):
+            messages.append({"role": "assistant", "tool_calls": [event], **when})
         elif kind == "agent":
             raise InputError("an `agent` event holds the words of a person, who is neither the user nor the bot")
     return {

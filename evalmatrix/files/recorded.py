@@ -12,7 +12,8 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from evalmatrix import json_text
 from evalmatrix.errors import InputError
 from evalmatrix.files.documents import files_in
 from evalmatrix.files.exchanges import READ_KEYS, first, read_exchanges
-from evalmatrix.files.grouping import ROWS, SESSION_KEYS, TASK_KEYS, grouped, is_session_key
+from evalmatrix.files.grouping import ROWS, SESSION_KEYS, TASK_KEYS, continued, grouped, is_session_key
 from evalmatrix.files.limits import too_deep
 from evalmatrix.files.locations import Location
 from evalmatrix.files.log_fields import fields_of, ground_truth_of, tags_of
@@ -43,6 +44,7 @@ _READ = frozenset(
     (*READ_KEYS, *TASK_KEYS, *_ID_KEYS, "trial", "agent", "goal", "reward", "finished", "tags", "error", ROWS)
 ) | {"role", "content", "tool_call_id", "is_error", "choices", "answer", "assistant", "reward_losses"}
 _SHOWN_RECORDS = 50
+_LONGEST_PAUSE = timedelta(hours=1)  # within a conversation that goes on in the next file
 _MAP_MAY_HELP = re.compile(r"expected a conversation|a message (needs|must be)|unknown message role|holds no reply")
 
 
@@ -84,6 +86,7 @@ class Log:
         self._titles, self._spool, self._digest = Titles(mapped), Spool(), hashlib.sha256()
         self._top: list[Any] = []  # the first records of the file that is being read, as they were written
         self._has_reply = False
+        self._sessions: dict[tuple[str | None, str], tuple[Path, Entry]] = {}
         try:
             by_file = {file: self._read_file(file) for file in files_in(path, SUFFIXES)}
             if not self._has_reply:
@@ -115,7 +118,7 @@ class Log:
         return logged
 
     def _with_help(self, error: InputError) -> InputError:
-        if "and was not read" in str(error):
+        if self._top and "and was not read" in str(error):  # `--map` does not reach into traces
             return InputError(f"{error}, or leave it out with --map ignore=KEY".replace(", or remove it,", ","))
         if not self._top or not _MAP_MAY_HELP.search(str(error)):
             return error
@@ -138,7 +141,7 @@ class Log:
         if top and is_trace(top[0][1]):
             return ((location, [record]) for location, record in map(self._titled, from_traces(chain(top, rows))))
         self._top = [record for _, record in top]
-        return grouped(map(self._titled, chain(top, rows)))
+        return grouped(map(self._titled, chain(top, rows)), self._titles.named)
 
     def _titled(self, row: Row) -> Row:
         with _located(row[0]):
@@ -157,6 +160,11 @@ class Log:
                     record.pop("id", None)  # of its last turn
                 logged = _conversation(record, turns, by_place := f"{stem}-{number}")
                 task = _task(logged, record) if logged.name == by_place or logged.name.isdigit() else None
+                self._add_fields(logged, turns)
+                self._has_reply = self._has_reply or any(message.role == "assistant" for message in logged.messages)
+                is_session = _is_named_by_session(logged, record)
+                if is_session and self._continues_session(logged, path):
+                    continue
                 earlier = seen[logged.agent, logged.name]
                 seen[logged.agent, logged.name] += 1
                 if record.get("trial") in (None, "") and earlier:
@@ -166,15 +174,40 @@ class Log:
                         logged.trial = earlier
                 if (key := (logged.agent, logged.name, logged.trial)) in entries:
                     raise InputError(f"trial {logged.trial} of {logged.name!r} is in the file twice")
-                self._add_fields(logged, turns)
-                self._has_reply = self._has_reply or any(message.role == "assistant" for message in logged.messages)
                 self._digest.update(json_text.dumps(logged))
                 goal = logged.goal and sys.intern(logged.goal)
                 entries[key] = Entry(key[1], key[2], key[0], logged.reward, goal, task, self._spool.add(logged))
+                if is_session:
+                    self._sessions[logged.agent, logged.name] = path, entries[key]
         found = list(entries.values())
         if len(found) == 1 and found[0].name == f"{stem}-1":
             found[0].name = stem
         return found
+
+    def _continues_session(self, later: LoggedConversation, path: Path) -> bool:
+        """Adds it to an earlier record of its session, if it is a further part of that conversation."""
+        file, entry = self._sessions.get((later.agent, later.name), (None, None))
+        if entry is None:
+            return False
+        earlier: LoggedConversation = self._spool.take(entry.place)
+        before, after = ([m.sent_at for m in part.messages if m.sent_at] for part in (earlier, later))
+        if before and after and after[-1] < before[-1]:
+            earlier, later, before, after = later, earlier, after, before
+        if file != path and not (before and after and timedelta() <= after[0] - before[-1] < _LONGEST_PAUSE):
+            return False  # another file may use the same ids for other conversations
+        if (messages := continued(earlier.messages, later.messages)) is None:
+            return False
+        whole = replace(
+            earlier if messages is earlier.messages else later,
+            messages=messages,
+            failure=earlier.failure or later.failure,
+            cost=None if earlier.cost is None or later.cost is None else earlier.cost + later.cost,
+            ground_truth="\n\n".join(dict.fromkeys(filter(None, (earlier.ground_truth, later.ground_truth)))) or None,
+        )
+        whole.finished &= not whole.failure
+        self._digest.update(json_text.dumps(whole))
+        entry.place, entry.reward = self._spool.add(whole), whole.reward
+        return True
 
     def _add_fields(self, logged: LoggedConversation, turns: list[Record]) -> None:
         holders = turns[0]["messages"] if ROWS in turns[0] else turns
@@ -215,6 +248,11 @@ def _located(location: Location) -> Iterator[None]:
         raise InputError(f"{location}: {error}") from None
     except RecursionError:
         raise too_deep(location) from None
+
+
+def _is_named_by_session(logged: LoggedConversation, record: Record) -> bool:
+    is_attempt = first(record, (*TASK_KEYS, "trial")) is not None
+    return not is_attempt and any(is_session_key(key) and as_text(record[key]) == logged.name for key in record)
 
 
 def _task(logged: LoggedConversation, record: Record) -> str | None:

@@ -71,10 +71,20 @@ def _read_row(row: dict[str, Any], titles: dict[str, str], location: Location, l
             target = target[parent]
         if isinstance(cell, str):
             free = {"setup", "args", "result", "with"}.intersection(parents)
-            cell = scalar_value(cell) if free else _read_cell(key, cell, location, locations)
+            cell = (
+                _free_value(cell, column, location, locations) if free else _read_cell(key, cell, location, locations)
+            )
         if column not in _REMARKS:
             target[key] = cell
     return entry
+
+
+def _free_value(text: str, column: str, location: Location, locations: Locations) -> Any:
+    if not {"args", "result"}.intersection(column.split(".")):
+        return scalar_value(text)
+    if text[:1] + text[-1:] in ("[]", "{}"):
+        return read_yaml(text, f"{location}, column {column!r}", locations)
+    return scalar_value(text.replace(",", ".") if re.fullmatch(r"-?\d+,\d\d?", text) else text)
 
 
 def _read_cell(key: str, text: str, location: Location, locations: Locations) -> Any:

@@ -10,7 +10,7 @@ _IN_MEMORY = 16_000_000  # bytes
 
 
 class Spool:
-    """Add all the values first, then read them. Its file has no name, and goes when the spool does."""
+    """Its file has no name, and goes when the spool does."""
 
     def __init__(self) -> None:
         self._file = SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
@@ -20,6 +20,8 @@ class Spool:
     def add(self, value: Any) -> int:
         """Returns the place from which to `take` it."""
         place = self._size
+        if self._file.tell() != place:  # a seek would flush the buffer
+            self._file.seek(place)
         self._size += self._file.write(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
         return place
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from evalmatrix.errors import InputError, suggest
-from evalmatrix.files.exchanges import HISTORY_KEYS, INPUT_KEYS, OUTPUT_KEYS, history_key
+from evalmatrix.files.exchanges import EARLIER_KEYS, HISTORY_KEYS, INPUT_KEYS, OUTPUT_KEYS, history_key
 from evalmatrix.files.tables import column_name
 from evalmatrix.messages.dialects import is_message, speaker_of
 from evalmatrix.messages.values import plain_key, structure_in
@@ -31,7 +31,9 @@ _CONTENT_TITLES = (
     *("content", "text", "message", "utterance", "body", "msg", "comment"),
     *("message_text", "message_content", "message_body", "text_content", "utterance_text"),
 )
-_ARGUMENT_TITLES = ("arguments", "args", "tool_args", "tool_arguments", "tool_input")
+_ARGUMENT_TITLES = ("arguments", "args", "tool_args", "tool_arguments", "tool_input", "parameters", "params")
+_RESULT_TITLES = ("result", "tool_result", "tool_output", "tool_response", "observation")
+_MARK_TITLES = tuple(f"{start}{mark}" for start in ("", "tool_") for mark in ("error", "is_error", "success", "status"))
 _INPUT_TITLES = (
     *(
         f"{who}_{what}"
@@ -84,6 +86,10 @@ class Titles:
                 raise InputError(f"--map: `{name}` is named twice")
 
     @property
+    def named(self) -> list[str]:
+        return list(self._paths)
+
+    @property
     def columns(self) -> list[str]:
         """The titles by which a table's header is found."""
         mapped = (column_name(part) for path in self._paths.values() for part in (path, path.partition(".")[0]))
@@ -102,6 +108,9 @@ class Titles:
         if key := history_key(record):
             record = record | {key: [message for item in structure_in(record[key]) for message in self._messages(item)]}
             return self._mapped(record, [name for name in ("timestamp", "latency_ms") if name in self._paths])
+        for key in filter(record.__contains__, EARLIER_KEYS):
+            if isinstance(earlier := structure_in(record[key]), list):
+                record = record | {key: [message for item in earlier for message in self._messages(_as_turn(item))]}
         return _with_input_and_output(self._message(record))
 
     def refuse_unfound(self, keys: Sequence[str]) -> None:
@@ -177,6 +186,18 @@ class Titles:
         return self._speakers.get(text) or speaker_of({"role": text}) or next(usual, other)
 
 
+def _as_turn(item: Any) -> Any:
+    """A pair of texts is a whole turn to Alpaca and Gradio, and a speaker with a message to LangChain."""
+    match item:
+        case [str() as first, str() as second]:
+            return (
+                {"role": first, "content": second}
+                if speaker_of({"role": first})
+                else {"input": first, "output": second}
+            )
+    return item
+
+
 @lru_cache(maxsize=1024)
 def _among(keys: tuple[str, ...], titles: tuple[str, ...]) -> list[str]:
     plain = set(map(plain_key, titles))
@@ -220,10 +241,15 @@ def _with_named_call(message: Record) -> Record:
         return message
     if speaker_of(message) != "assistant" or plain_key(message[title]) in ("none", "null", "nan", "false", "no", ""):
         return message
-    holders = (*_among(keys, _ARGUMENT_TITLES), *_among(keys, _CONTENT_TITLES))
+    columns, results, marks = (_among(keys, titles) for titles in (_ARGUMENT_TITLES, _RESULT_TITLES, _MARK_TITLES))
+    holders = (*columns, *_among(keys, _CONTENT_TITLES))
     holder = next((key for key in holders if isinstance(structure_in(message[key]), dict)), "")
-    call = {"name": message[title], "arguments": structure_in(message.get(holder, {}))}
-    return {key: value for key, value in message.items() if key not in (title, holder)} | {"tool_calls": [call]}
+    holder = holder or next((key for key in columns if message[key]), "")
+    call = {"name": message[title], "arguments": structure_in(message[holder]) if holder else {} if columns else None}
+    if results or marks:
+        call |= {key: message[key] for key in marks} | {"result": next(filter(None, map(message.get, results)), "")}
+    taken = (title, holder, *results, *marks)
+    return {key: value for key, value in message.items() if key not in taken} | {"tool_calls": [call]}
 
 
 def split_at(data: Any, path: str) -> tuple[Any, Any]:

@@ -4,6 +4,7 @@ import io
 import re
 import warnings
 import zipfile
+from datetime import time
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -77,4 +78,8 @@ class Workbook:
             raise InputError(f"{source}, cell {cell.coordinate}: holds the error {cell.value}")
         if type(cell.value) is int and not cell.number_format.strip("0"):
             return str(cell.value).zfill(len(cell.number_format))
+        if type(cell.value) in (int, float) and cell.number_format.endswith("%"):
+            return f"{as_cell(cell.value * 100.0)}%"
+        if isinstance(cell.value, time) and "s" not in cell.number_format.lower():
+            return f"{cell.value.hour}:{cell.value.minute:02}"
         return str(as_cell(cell.value))

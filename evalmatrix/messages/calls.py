@@ -1,5 +1,6 @@
 """Tool calls and their results, under the keys that any protocol gives them."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +24,7 @@ _ARGUMENT_KEYS = (
     *("arguments", "args", "input", "parameters", "params"),
     *("tool_input", "toolInput", "tool_args", "input_parameters", "inputParameters"),
 )
-_RESULT_KEYS = ("result", "output", "response", "observation", "content")
+_RESULT_KEYS = ("result", "output", "response", "observation", "content", "tool_output", "toolOutput", "tool_result")
 _ANSWERED_STATES = ("result", "output-available")
 _OUTCOME_KEYS = ("error", "output", "outputs", "results", "status")
 _NOT_ARGUMENTS = ("id", "call_id", "type", "name", "result", *_OUTCOME_KEYS)
@@ -65,6 +66,8 @@ class ReportedCall:
 def read_call(item: Any) -> ReportedCall:
     if isinstance(item, ReportedCall):
         return item
+    if isinstance(item, str) and re.fullmatch(r"[\w.-]+", item):  # data sets often list only the names
+        return ReportedCall(None, item, None)
     call = read_fragment(item) if isinstance(item := as_data(item), Mapping) else None
     if call is None or not call.name:
         raise InputError("a tool call needs a function name")
@@ -116,7 +119,7 @@ class CallJoiner:
     def add(self, item: Mapping[str, Any], *, streamed: bool) -> bool:
         """False if the item neither names a tool nor continues a call."""
         fragment, index = read_fragment(item), item.get("index")
-        call = self._continued(fragment, index)
+        call = self._continued(fragment, index, streamed=streamed)
         if call is None:
             if not fragment.name:
                 return False
@@ -128,11 +131,18 @@ class CallJoiner:
         call.result = fragment.result
         return True
 
-    def _continued(self, fragment: ReportedCall, index: Any) -> ReportedCall | None:
+    def awaits(self, item: Mapping[str, Any]) -> bool:
+        """Whether the item is the result of a call that has none yet."""
+        fragment = read_fragment(item)
+        return bool(fragment.id or fragment.name) and self._continued(fragment, None, streamed=True) is not None
+
+    def _continued(self, fragment: ReportedCall, index: Any, *, streamed: bool) -> ReportedCall | None:
         opens = fragment.name and fragment.arguments is not None and not (fragment.result and fragment.id)
         for call, its_index in zip(reversed(self.calls), reversed(self._indexes), strict=True):
             if call.result or (fragment.name and fragment.name != call.name):
                 continue
+            if streamed and fragment.result and fragment.repeats(call):  # its end repeats its start
+                return call
             if opens and isinstance(parsed(call.arguments or ""), dict):
                 continue  # another call of the same tool
             if fragment.id == call.id if fragment.id else index == its_index and (fragment.result or not fragment.name):

@@ -1,6 +1,7 @@
 """Each protocol's form of a message. A new one is a function that recognises it, one that reads it, and a row in
 `_DIALECTS` at the end of this file. Reasoning is dropped; a tool call never is."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from itertools import pairwise
 from typing import Any
@@ -28,7 +29,7 @@ Item = Mapping[str, Any]
 _ROLES: dict[str, Speaker] = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "customer"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "ai", "bot", "model", "agent"), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "ai", "bot", "chatbot", "model", "agent"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "function_response", "tool_response"), "tool"),
 }
 
@@ -84,6 +85,9 @@ _CONTENT_KEYS = ("parts", "content", "text", "message")  # the last two only bes
 _CALL_KEYS = ("toolcalls", "functioncall", "functioncalls", "toolinvocations", "invalidtoolcalls")
 _READ_KEYS = frozenset((*_CALL_KEYS, "toolscalled", "toolresults", "role", "refusal", "toolcallid"))
 _RESULT_KEYS = frozenset(("type", "result", "output", "response", "observation", "tool", "toolname", "function"))
+_ASIDES = ("reasoning", "thinking", "thought", "analysis", "note", "internalnote", "privatenote")
+_HIDING_FLAGS = {"public": "false", "ispublic": "false", "private": "true", "isprivate": "true", "isinternal": "true"}
+_PIECE = re.compile(r"AIMessageChunk|delta|chunk|token")
 
 
 def _is_chat(item: Item) -> bool:
@@ -114,10 +118,14 @@ def _read_chat(message: Item, transcript: Transcript) -> None:
     role = _speaker(named or transcript.default_role)
     key = next((key for key in content_keys if key in keys), "content")
     content, read = as_data(keys.get(key)), {key}
-    if role == "assistant":
+    if role != "tool":
         transcript.fail(why_broken(message))
-        if keys.get("type") in ("reasoning", "thinking", "thought") or keys.get("channel") == "analysis":
-            content = None
+    if role == "assistant":
+        content = None if _is_aside(keys) else content
+        if _PIECE.fullmatch(str(keys.get("type"))) and content:
+            if transcript.last_piece == len(transcript.messages) - 1:
+                transcript.refuse("its messages are the chunks of a stream, which are not supported")
+            transcript.last_piece = len(transcript.messages)
         if _is_gradio_step(keys.get("metadata")):
             transcript.refuse("a message with `metadata.title` is a tool call or a thought, as Gradio shows them")
     else:
@@ -135,6 +143,15 @@ def _read_chat(message: Item, transcript: Transcript) -> None:
         _add_parts(role, parts, calls, transcript)
     read |= _READ_KEYS | ({"type"} if _type_as_role(message) else set())
     transcript.pass_over({key: value for key, value in message.items() if plain_key(key) not in read})
+
+
+def _is_aside(keys: Item) -> bool:
+    """Reasoning, or a help desk's note that the customer is not shown."""
+    kinds = (
+        plain_key(keys[key]) for key in ("type", "messagetype", "parttype", "channel") if isinstance(keys.get(key), str)
+    )
+    flags = (str(keys.get(key)).lower() == hidden for key, hidden in _HIDING_FLAGS.items() if key in keys)
+    return any(kind in _ASIDES for kind in kinds) or any(flags)
 
 
 def _is_gradio_step(metadata: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from evalmatrix.messages.values import as_data, fields_in, filled, plain_key, structure_in, unwrapped
@@ -25,7 +25,12 @@ _REASON_KEYS = ("finishreason", "stopreason", "donereason", "nativefinishreason"
 _TURN_ERROR_KEYS = ("error", "errors", "errormessage", "errortext", "errorcode", "iserror", "exception")
 _ERROR_KEYS = frozenset(
     (*_TURN_ERROR_KEYS, "err", "errormsg", "errmsg", "errcode", "errortype", "haserror", "traceback", "failed")
-) | {"failure", "parseerror", "toolerror"}
+) | {"failure", "parseerror"}
+_CUT_FLAGS = ("unfinished", "truncated", "istruncated", "incomplete")
+_FAILURE_KIND = re.compile(
+    r"(?:^|[._ -]|(?=[A-Z]))(?i:error|fail(?:ed|ure)|exception|abort(?:ed)?|cancell?ed|timed?.?out|interrupt(?:ed)?)"
+    r"(?![a-z])"
+)
 _SUCCESS_KEYS = frozenset(("success", "successful", "succeeded", "issuccess", "ok"))
 _STATUS_KEYS = frozenset(("status", "state", "outcome", "result"))
 _CODE_KEYS = frozenset(("status", "statuscode", "httpstatus", "httpstatuscode"))
@@ -33,7 +38,7 @@ _CODE_KEYS = frozenset(("status", "statuscode", "httpstatus", "httpstatuscode"))
 _FAILED_STATUSES = frozenset(
     ("error", "errored", "failed", "failure", "fail", "outputerror", "outputdenied", "outcomefailed")
 ) | {"outcomedeadlineexceeded", "timeout", "timedout", "unsuccessful"}
-_NO_ERROR = frozenset(("", "false", "0", "none", "null", "nil", "ok", "success", "noerror", "n/a"))
+_NO_ERROR = re.compile(r"0*|false|none|null|nil|ok|success(ful)?|no ?errors?( occurred)?\.?|n/a", re.IGNORECASE)
 _WRAPPERS = ("result", "response", "output", "json", "structuredContent", "structured_content")
 _ERROR_TEXT = re.compile(
     r"""[\W_]{0,12}(?:
@@ -50,20 +55,33 @@ _ERROR_TEXT = re.compile(
     )""",
     re.VERBOSE,
 )
-# What a wrapper returns in place of a reply: a caught exception, a value printed by mistake, or a framework's notice.
+# What a wrapper returns in place of a reply: a caught exception, or a value printed by mistake.
 _NO_REPLY = re.compile(
     r"""[\s\u200b\ufeff]*(?:
         (?:None|null|undefined|\[object\ Object\])\s*\Z | <[\w.]+\ object\ .*at\ 0x
       | Error(?:\ code)?:\  | (?:\w+\.)*\w+(?:Error|Exception)[:(] | Traceback\ \(most | \{\s*["']error["']:\s*["'{]
-      | (?i:<!doctype\ html) | Agent\ stopped\ due\ to\  | Sorry,\ need\ more\ steps\ to\ process
+      | (?i:<!doctype\ html)
+    )""",
+    re.VERBOSE,
+)
+# What a framework writes when it gives up on a turn, and what a tracing tool leaves where it drops the words.
+_NOTICE = re.compile(
+    r"""\s*(?:
+        Agent\ stopped\ due\ to\  | Sorry,\ need\ more\ steps\ to\ process
+      | Model\ call\ (?:failed\ after|limits\ exceeded)
+      | (?i:(?:__|[<\[])(?:redacted|masked|truncated\b[^<>\[\]]*|(?:async_)?generator)(?:__|[>\]]))\s*\Z
     )""",
     re.VERBOSE,
 )
 
 
+def is_notice(text: str) -> bool:
+    return _NOTICE.match(text) is not None
+
+
 def is_no_reply(text: str) -> bool:
     has_meaning = any(unicodedata.category(character)[0] in "LNS" for character in text)  # letter, number, symbol
-    return not has_meaning or _NO_REPLY.match(text) is not None
+    return not has_meaning or _NO_REPLY.match(text) is not None or is_notice(text)
 
 
 def ending_of(reason: Any) -> Ending:
@@ -80,28 +98,49 @@ def ending_of(reason: Any) -> Ending:
 def why_broken(item: Mapping[str, Any]) -> Any:
     """The error or the finish reason by which an agent's message, a response or a record did not end normally."""
     keys = filled(item)
-    for key in _TURN_ERROR_KEYS:
-        if _is_set(error := keys.get(key)):
-            return "error" if error is True else error.get("message") or error if isinstance(error, Mapping) else error
+    if cause := _stated_cause(keys, _REASON_KEYS):
+        return cause
     # Elsewhere than on a message or beside Ollama's, `done` may be about the whole conversation.
     is_message = "role" in keys or (isinstance(held := keys.get("message"), Mapping) and "role" in held)
-    if keys.get("unfinished") is True or (is_message and keys.get("done") is False):
+    if (is_message and _flag(keys.get("done")) is False) or any(_flag(keys.get(key)) for key in _CUT_FLAGS):
         return "incomplete"
-    for key in _REASON_KEYS:
-        if ending_of(keys.get(key)) != "complete":
-            return getattr(keys[key], "value", keys[key])
-    inner = (keys.get(key) for key in ("responsemetadata", "metadata", "generationinfo"))
-    reasons = (filled(found).get(key) for found in inner if isinstance(found, Mapping) for key in _REASON_KEYS[:3])
-    if isinstance(details := keys.get("responsemetadata"), Mapping) and details.get("status") == "incomplete":
-        return "incomplete"
-    return next((reason for reason in reasons if ending_of(reason) != "complete"), None)
+    if "interrupt" in keys and "__interrupt__" in item:
+        return "it waits at an interrupt"
+    if error_in({key: keys[key] for key in (*_SUCCESS_KEYS, *_CODE_KEYS) if key in keys}):
+        return "it is marked as failed"
+    for key in ("responsemetadata", "metadata", "meta", "generationinfo"):
+        inner = structure_in(keys.get(key))  # a table's cell holds it as text
+        reason_keys = _REASON_KEYS if key == "responsemetadata" else _REASON_KEYS[:-1]  # not a ticket's `status`
+        if isinstance(inner, Mapping) and (cause := _stated_cause(filled(inner), reason_keys)):
+            return cause
+    return next(
+        (keys[key] for key in ("type", "event", "messagetype", "subtype") if is_failure_kind(keys.get(key))), None
+    )
+
+
+def _stated_cause(keys: Mapping[str, Any], reason_keys: Sequence[str]) -> Any:
+    for key in _TURN_ERROR_KEYS:
+        if is_set(error := keys.get(key)):
+            return "error" if error is True else error.get("message") or error if isinstance(error, Mapping) else error
+    reasons = (keys[key] for key in reason_keys if key in keys and ending_of(keys[key]) != "complete")
+    return next((getattr(reason, "value", reason) for reason in reasons), None)
+
+
+def is_failure_kind(kind: Any) -> bool:
+    """Whether the type of an event or a message says that the turn failed. A tool's failure is not the turn's."""
+    return isinstance(kind, str) and _FAILURE_KIND.search(kind[:60]) is not None and "tool" not in kind.lower()
+
+
+def _flag(value: Any) -> bool | None:
+    return {"true": True, "false": False}.get(str(value).lower()) if isinstance(value, bool | str) else None
 
 
 def error_in(item: Mapping[str, Any]) -> Any:
     """What an item's own keys say went wrong, or None. `"error": null` and `"errors": []` say nothing."""
+    claims_success = any(item.get(key) is True for key in _SUCCESS_KEYS)  # a code or a message may then be routine
     for key, value in item.items():
-        key = plain_key(key)
-        if key in _ERROR_KEYS and _is_set(value):
+        key = plain_key(key).removeprefix("tool").removeprefix("call")
+        if key in _ERROR_KEYS and is_set(value) and not (claims_success and key.endswith(("code", "message", "msg"))):
             return value
         if key in _SUCCESS_KEYS and (value is False or value in (0, "false", "False", "FALSE")):
             return True
@@ -147,7 +186,8 @@ def _is_part(part: Any) -> bool:
     return isinstance(part, Mapping) and (part.get("type") in ("text", "input_text") or len(part) == 1)
 
 
-def _is_set(value: Any) -> bool:
+def is_set(value: Any) -> bool:
+    """Whether the value of a key such as `error` says that there was one."""
     if isinstance(value, Mapping):
-        return any(map(_is_set, value.values()))
-    return value.strip().lower().lstrip("0") not in _NO_ERROR if isinstance(value, str) else bool(value)
+        return any(map(is_set, value.values()))
+    return not _NO_ERROR.fullmatch(value.strip()) if isinstance(value, str) else bool(value)

@@ -7,7 +7,7 @@ from typing import Any
 from evalmatrix.errors import InputError
 from evalmatrix.messages.calls import ReportedCall, ReportedResult
 from evalmatrix.messages.content import result_text
-from evalmatrix.messages.failures import shows_failure
+from evalmatrix.messages.failures import is_notice, shows_failure
 from evalmatrix.messages.model import Message, Speaker, ToolCall
 from evalmatrix.messages.reasoning import spoken
 from evalmatrix.messages.unread import Unread, holds_messages
@@ -25,6 +25,7 @@ class Transcript:
         self.default_role = default_role  # of a message that names none; without one, such a message is refused
         self.failure: str | None = None  # why a turn of the agent's did not end normally
         self.pieces: list[str] = []  # streamed words, which a whole message is yet to repeat
+        self.last_piece: int | None = None  # where the latest message stands that calls itself a piece of a stream
         self._turn = turn
         self._unanswered: list[ToolCall] = []
         self._made_ids: set[str] = set()
@@ -38,7 +39,9 @@ class Transcript:
         if role == "assistant" and text:
             text, is_cut = spoken(text)
             if is_cut:
-                self.fail("its reasoning never closes")
+                self.fail("its reasoning never closes, or cannot be told from its words")
+            if is_notice(text):
+                self.fail(text)
             if holds_messages(text):
                 self.refuse(f"the agent's words hold a message or a tool call as text: {shorten(text, 60)}")
         message = Message(role, text, self._turn)

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from evalmatrix.messages.calls import ReportedCall, read_fragment
-from evalmatrix.messages.model import Message
+from evalmatrix.messages.model import Message, calls_with_results
 from evalmatrix.messages.reasoning import spoken
 from evalmatrix.messages.values import as_data, filled, is_empty, plain_key, structure_in
 
@@ -16,12 +16,18 @@ _CALL_KEY = re.compile(
     r"(json|list|made|log|chunks)?|.*(tool|function)s?(called|used|invoked|executed)"
     r"|(called|used|invoked|executed)(tool|function)s?|intermediatesteps|toolname"
 )
-_CALL_KEY_AT_TOP = re.compile(r"tools?|function(name)?|calls?|invocations?|actions?(taken)?|tool(args|arguments|input)")
-_CALL_TYPE = re.compile(r"tool|.*(tool|function)(call|use|invocation|result)|mcpapprovalrequest")
+_CALL_KEY_AT_TOP = re.compile(
+    r"tools?|function(name)?|calls?|invocations?|actions?(taken)?|tool(args|arguments|input)|(actual|predicted)?trajectory"
+)
+_CALL_TYPE = re.compile(
+    r"tool(start|end|started|completed)?|action|.*(tool|function)(call|use|invocation|result)|mcpapprovalrequest"
+)
 _SPEECH_KEY = re.compile(
-    r"(agent|bot|assistant|ai|model|llm|final|second|next|followup|output|spoken|display|extra|additional|user)?"
+    r"(agent|(chat)?bot|assistant|ai|model|llm|rag|generated|actual|predicted|final|first|second|next|previous|earlier"
+    r"|followup|output|spoken|display|extra|additional|user)?"
     r"(reply|replies|response|output|message|answer|text|content|completion|utterance|speech|says|said|parts)s?"
-    r"(text)?\d*|body|transcript|followup|assistant|value|words|msg|blocks"
+    r"(text)?\d*|body|transcript|followup|assistant|value|words|msg|blocks|predictions?|generated|actual"
+    r"|(chat|conversation|message|dialog|dialogue)history"
 )
 # What should or could have happened, counts, and reasoning.
 _OTHER_KEY = re.compile(
@@ -29,6 +35,7 @@ _OTHER_KEY = re.compile(
     r"|.*(usage|usagemetadata|definitions|schema)|toolchoice|toolconfig|criteria|logprobs"
 )
 _NOTHING = re.compile(r"[\d.,\s-]*|true|false|none|null|nan|n/a|no|auto|ok|success", re.IGNORECASE)
+_MOMENT = re.compile(r"\d[\d:/.+ TZ-]+")
 _CALL_IN_TEXT = re.compile(
     r"<tool_call>\s*[{\[<]|<function_calls>\s*<|<function=\w+>|\[TOOL_CALLS\]\s*[\[\w]|<\|channel\|>\w+ to=functions\."
     r"|<\|python_tag\|>\s*[{\w]|<｜tool▁calls?▁begin｜>|<\|tool_calls?(?:_section)?_begin\|>|<tool_call>[\w.-]+\s*<arg_key>"
@@ -113,15 +120,18 @@ class Unread:
         return all(self._is_known(item) or _is_definition(item) for item in items)
 
     def _is_known(self, item: Any) -> bool:
+        """A call that was read. One that tells a result or a failure which was not read is not."""
         call = read_fragment(item) if isinstance(item, Mapping) else ReportedCall(None, item, None)
         return any(
             call.repeats(ReportedCall(read.id, read.name, read.arguments))
-            for message in self._messages
-            for read in message.tool_calls
+            and (call.result is None or (result is not None and result.is_error >= call.result.failed))
+            for _, read, result in calls_with_results(self._messages)
         )
 
     def _was_said(self, text: str) -> bool:
-        return _is_nothing(text) or "".join(spoken(text)[0].split()) in self._words
+        return (
+            _is_nothing(text) or _MOMENT.fullmatch(text) is not None or "".join(spoken(text)[0].split()) in self._words
+        )
 
     @cached_property
     def _words(self) -> str:

@@ -1,7 +1,7 @@
 """The simulated-user tests of a promptfoo configuration."""
 
 import re
-from typing import Any
+from typing import Any, NoReturn
 
 from pydantic import ConfigDict, Field
 
@@ -11,6 +11,7 @@ from evalmatrix.spec.strict import Count
 from evalmatrix.text import as_text
 
 SIMULATED_USER = "promptfoo:simulated-user"
+_KINDS = re.compile(r"llm-rubric|regex|i?contains(-any|-all)?")
 _VARIABLE = re.compile(r"\{\{\s*(\w+)\s*\}\}")
 
 
@@ -29,9 +30,24 @@ def tests_of(config: dict[str, Any]) -> list[dict[str, Any]]:
             ours, own = (owner.get(key) or kind() for owner in (default, test))
             if not isinstance(ours, kind) or not isinstance(own, kind):
                 raise InputError(f"test {number}: promptfoo's `{key}` are read only where they are written out")
+            if (
+                key == "assert"
+                and isinstance(options := test.get("options"), dict)
+                and options.get("disableDefaultAsserts")
+            ):
+                ours = []
             whole[key] = {**ours, **own} if isinstance(ours, dict) and isinstance(own, dict) else [*ours, *own]
+        if whole.get("threshold") is not None:
+            raise InputError(
+                f"test {number}: promptfoo's `threshold` lets some assertions fail. Give those `weight: 0`"
+            )
         found.append(whole)
     return found
+
+
+def not_run(messages: Any) -> NoReturn:
+    """The check for an assertion that only promptfoo can decide."""
+    raise NotImplementedError("this assertion is not run: remove it, or give it `weight: 0`")
 
 
 def _as_provider(given: Any) -> dict[str, Any]:
@@ -54,6 +70,7 @@ class _Assertion(Part):
     type: str
     value: Any = None
     metric: Any = None
+    weight: float = 1
 
 
 class PromptfooTest(Foreign):
@@ -71,10 +88,13 @@ class PromptfooTest(Foreign):
         imported = Imported(scenario | {"max_turns": config.max_turns})
         for assertion in self.assertions:
             if criterion := self._criterion(assertion):
+                criterion |= {} if assertion.weight else {"severity": "minor"}
                 scenario["criteria"] += [criterion] * (criterion not in scenario["criteria"])
-            else:
-                imported.scenario["control"] = True
-                imported.notes.append(f"an assertion of type {assertion.type!r} is not run, so a pass needs the goal")
+            elif assertion.weight:
+                check = {"python": f"{__name__}:{not_run.__name__}"}
+                criterion = {"type": "must_hold", "description": f"promptfoo's {assertion.type}", "check": check}
+                scenario["criteria"] += [criterion] * (criterion not in scenario["criteria"])
+                imported.notes.append(f"an assertion of type {assertion.type!r} is not run, so its test cannot pass")
         if opening := self.vars.get("initialMessages") or config.initial_messages:
             if not isinstance(opening, list) or not all(isinstance(message, dict) for message in opening):
                 raise InputError("promptfoo's `initialMessages` are read only where they are written out")
@@ -86,16 +106,25 @@ class PromptfooTest(Foreign):
 
     def _criterion(self, assertion: _Assertion) -> dict[str, Any] | None:
         kind, value = assertion.type.removeprefix("not-"), assertion.value
-        if kind not in ("llm-rubric", "contains", "icontains", "regex") or not isinstance(value, str | int | float):
+        values = (
+            value
+            if isinstance(value, list)
+            else value.split(",")
+            if isinstance(value, str) and kind.endswith(("any", "all"))
+            else [value]
+        )
+        if not _KINDS.fullmatch(kind) or not values or not all(isinstance(each, str | int | float) for each in values):
             return None
-        text, is_negated = self._filled(as_text(value)), kind != assertion.type
+        texts = [self._filled(as_text(each).strip() if len(values) > 1 else as_text(each)) for each in values]
+        text, is_negated = (" or " if kind.endswith("any") else " and ").join(texts), kind != assertion.type
         if kind == "llm-rubric":
             return {"type": "must_not_happen" if is_negated else "must_hold", "description": text}
-        pattern = text if kind == "regex" else re.escape(text)
+        patterns = texts if kind == "regex" else list(map(re.escape, texts))
+        pattern = "".join(f"(?=(?s:.*){each})" for each in patterns) if kind.endswith("all") else "|".join(patterns)
         return {
             "type": "must_not_happen" if is_negated else "must_happen",
             "description": f"The agent's words {'match' if kind == 'regex' else 'hold'} {text}",
-            "check": {"matches": f"(?i:{pattern})" if kind == "icontains" else f"(?-i:{pattern})"},
+            "check": {"matches": f"(?i:{pattern})" if kind.startswith("i") else f"(?-i:{pattern})"},
         }
 
     def _filled(self, template: str) -> str:

@@ -78,7 +78,7 @@ def _conversations(traces: list[_Trace], spool: Spool, records: Spool) -> Iterat
             sessions[trace.session].append(trace)
             continue
         record, history = _rebuilt([trace], spool)
-        trace.record = records.add(record)  # all before the first yield, since a spool is filled and then read
+        trace.record = records.add(record)
         if len(history.entries) > len(history.given):
             ends[fingerprint(history.entries)].append(trace)
             starts[fingerprint(history.given)].append(trace)

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,9 @@ from evalmatrix.errors import InputError
 from evalmatrix.files.traces.spans import list_in, mapping_in
 from evalmatrix.messages import Chat, Message, Speaker, ToolCall, calls_with_results
 from evalmatrix.messages.dialects import is_message
+from evalmatrix.messages.failures import why_broken
 from evalmatrix.messages.responses import Response, read_response, transcript_of
+from evalmatrix.messages.unread import Unread
 from evalmatrix.messages.values import filled, is_empty, plain_key, structure_in
 from evalmatrix.text import as_text
 
@@ -125,15 +127,31 @@ def read_output(value: Any) -> Content:
         response = _answered(value)
     except InputError as error:
         return Content(problem=str(error))
-    return Content(data=structure_in(value)) if response is None else _read(response)
+    content = Content(data=structure_in(value)) if response is None else _read(response)
+    content.failure = content.failure or next(map(as_text, _causes(structure_in(value))), None)
+    return content
 
 
-def refuse_unread(output: Any) -> None:
-    """Raises if an output has tool calls or messages under other keys than its reply's."""
-    data = mapping_in(output)
+def _causes(data: Any) -> Iterator[Any]:
+    """Why it did not end normally, as the wrappers around a reply say."""
+    if isinstance(data, list) and len(data) == 1:
+        yield from _causes(data[0])
+    elif isinstance(data, dict) and data.get("role", data.get("type")) != "tool":
+        yield from filter(None, [why_broken(data)])
+        for key, value in data.items():
+            yield from _causes(value) if plain_key(key) in ("generations", *_OUTPUT_KEYS) else ()
+
+
+def refuse_unread(output: Any, beside: dict[str, Any], entries: Sequence[Entry], *, traces_tools: bool) -> None:
+    """Raises if an output has tool calls or words under other keys than its reply's, which the entries lack."""
+    data, read = mapping_in(output), (*_HISTORY_KEYS, *_EARLIER_KEYS, *_INPUT_KEYS, *_OUTPUT_KEYS)
     if any(key in filled(data) for key in _OUTPUT_KEYS) and not _is_response(data) and not _messages(data):
-        read = (*_HISTORY_KEYS, *_EARLIER_KEYS, *_INPUT_KEYS, *_OUTPUT_KEYS)
-        transcript_of([Response([], rest={k: value for k, value in data.items() if plain_key(k) not in read})]).check()
+        beside = beside | {key: value for key, value in data.items() if plain_key(key) not in read}
+    if traces_tools:  # their spans tell the calls, which a framework's output repeats in a form of its own
+        beside = {key: value for key, value in beside.items() if not any(Unread([]).calls({key: value}, ""))}
+    if beside:
+        known = as_chat([entry for entry in entries if not (isinstance(entry, Call) and entry.name is None)])
+        transcript_of([Response(known, rest=beside)]).check()
 
 
 def _is_response(data: dict[str, Any]) -> bool:
@@ -183,6 +201,8 @@ def _answered(value: Any) -> Response | None:
     if isinstance(data, list):
         if calls := [call for item in data if (call := _bare_call(item))]:
             return Response([{"role": "assistant", "tool_calls": calls}]) if len(calls) == len(data) else None
+        if all(isinstance(item, str) for item in data) and any(item[:1].isspace() for item in data):
+            return _answered("".join(data))  # what a generator yielded
         return _answered(data[0]) if len(data) == 1 else None
     if not isinstance(data, dict):
         return Response([{"role": "assistant", "content": as_text(data)}])

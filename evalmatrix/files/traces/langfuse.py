@@ -5,7 +5,18 @@ from typing import Any
 
 from evalmatrix.errors import InputError
 from evalmatrix.files.traces.otel import refuse_tool_events
-from evalmatrix.files.traces.spans import Kind, Span, list_in, mapping_in, number, pick, scalars, seconds, text_of
+from evalmatrix.files.traces.spans import (
+    Kind,
+    Span,
+    calls_among,
+    list_in,
+    mapping_in,
+    number,
+    pick,
+    scalars,
+    seconds,
+    text_of,
+)
 from evalmatrix.messages.values import filled, plain_key, structure_in
 from evalmatrix.text import parsed
 
@@ -73,6 +84,7 @@ def _trace(trace: dict[str, Any], observations: list[Any]) -> Span:
         metadata=scalars(mapping_in(trace.get("metadata")))
         | scalars({str(score.get("name")): pick(score, "stringvalue", "value") for score in scores})
         | _fields(trace),
+        beside=calls_among(mapping_in(trace.get("metadata"))),
         has_children=any(number(trace.get(key)) for key in ("observationcount", "totalcost", "totaltokens")),
         expected=[item for item in observations if isinstance(item, str)],
     )
@@ -103,6 +115,7 @@ def _observation(keys: dict[str, Any], trace: str) -> Span:
         error=str(keys.get("statusmessage", "error")) if keys.get("level") == "ERROR" else None,
         session=text_of(keys.get("sessionid")),
         cost=number(pick(keys, "calculatedtotalcost", "totalcost") or mapping_in(keys.get("costdetails")).get("total")),
+        stated={"finish_reason": reason} if (reason := mapping_in(keys.get("metadata")).get("finish_reason")) else {},
         metadata=_fields(keys) | scalars({"model": pick(keys, "model", "providedmodelname")}),
     )
 

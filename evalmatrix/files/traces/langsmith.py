@@ -4,7 +4,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from evalmatrix.errors import InputError
-from evalmatrix.files.traces.spans import Kind, Span, list_in, mapping_in, number, pick, scalars, seconds, text_of
+from evalmatrix.files.traces.spans import (
+    Kind,
+    Span,
+    calls_among,
+    list_in,
+    mapping_in,
+    number,
+    pick,
+    scalars,
+    seconds,
+    text_of,
+)
 from evalmatrix.messages.values import structure_in
 
 _KINDS: dict[str, Kind] = {"llm": "model", "tool": "tool", "retriever": "aside", "embedding": "aside"}
@@ -35,6 +46,8 @@ def spans(run: dict[str, Any], above: Span | None = None) -> Iterator[Span]:
         inputs = mapping_in(inputs["input"]) or inputs
     feedback = {name: mapping_in(stats).get("avg") for name, stats in mapping_in(run.get("feedback_stats")).items()}
     own = {key: value for key, value in metadata.items() if not key.lower().startswith(_OWN_METADATA)}
+    status = run.get("status")
+    is_running = status == "pending" and not parent
     span = Span(
         trace or ("" if parent else run_id),
         run_id,
@@ -46,14 +59,16 @@ def spans(run: dict[str, Any], above: Span | None = None) -> Iterator[Span]:
         input=inputs,
         output=outputs,
         call_id=text_of(extra.get("tool_call_id")),
-        error=text_of(run.get("error")) or ("error" if run.get("status") == "error" else None),
+        error=text_of(run.get("error"))
+        or ("error" if status == "error" else "it was still running" if is_running else None),
         # A run's own `session_id` is its project.
         session=text_of(pick(metadata, "thread_id", "session_id", "conversation_id") or run.get("thread_id")),
         cost=number(run.get("total_cost")),
         tags=[] if parent else list(map(str, list_in(run.get("tags")))),
         metadata=scalars({"model": metadata.get("ls_model_name")} | ({} if parent else own | feedback)),
+        beside=calls_among(metadata),
         has_children=kind == "other" and bool(number(run.get("total_tokens"))),
-        expected=list(map(str, list_in(run.get("child_run_ids")))),
+        expected=list(map(str, list_in(run.get("child_run_ids")))) + ([parent] if parent and kind == "model" else []),
     )
     yield span
     for child in list_in(run.get("child_runs")):

@@ -43,6 +43,7 @@ _OUTPUTS = (
 _SESSIONS = (
     *("gen_ai.conversation.id", "session.id", "langfuse.session.id", "gcp.vertex.agent.session_id"),
     *("traceloop.association.properties.session_id", "ai.telemetry.metadata.sessionId"),
+    *("traceloop.association.properties.thread_id", "metadata.thread_id"),
 )
 _FIELDS = {
     "model": ("gen_ai.request.model", "gen_ai.response.model", "llm.model_name"),
@@ -90,7 +91,7 @@ def _span(keys: dict[str, Any], attributes: Attributes) -> Span:
         end=seconds(pick(keys, "endtimeunixnano", "endtime")),
         system=pick(attributes, "gen_ai.system_instructions"),
         call_id=text_of(pick(attributes, "gen_ai.tool.call.id", "tool_call.id", "tool.id", "ai.toolCall.id")),
-        session=text_of(pick(attributes, *_SESSIONS)),
+        session=text_of(pick(attributes, *_SESSIONS) or mapping_in(attributes.get("metadata")).get("thread_id")),
         cost=number(pick(attributes, "gen_ai.usage.cost", "llm.cost.total", "operation.cost")),
         tags=list(map(str, list_in(attributes.get("tag.tags")))),
         metadata=scalars(_below(attributes, "metadata") | mapping_in(attributes.get("metadata")))
@@ -102,12 +103,15 @@ def _span(keys: dict[str, Any], attributes: Attributes) -> Span:
     if str(code).upper() in ("2", "ERROR", "STATUS_CODE_ERROR") or pick(attributes, "error.type", "error"):
         said = pick(status, "message", "description") or keys.get("statusmessage")
         span.error = str(said or pick(attributes, "otel.status_description", "error.type") or "error")
-    for event in map(filled, map(mapping_in, list_in(pick(keys, "events", "spanevents", "logs")))):
+    events = [filled(mapping_in(event)) for event in list_in(pick(keys, "events", "spanevents", "logs"))]
+    for event in events:
         details = _attributes(pick(event, "attributes", "fields"))
         _add_event(span, str(pick(event, "name", "eventname") or details.get("event")), details)
     for details in map(mapping_in, list_in(attributes.get("events"))):  # Pydantic AI's first form
         _add_event(span, str(details.get("event.name")), details)
     _add_content(span, attributes, keys.get("spankind"))
+    if span.kind == "tool" and is_empty(span.output) and any(event.get("name") == "exception" for event in events):
+        span.error = span.error or "exception"
     if "evalmatrix.execution.id" in attributes:
         _add_own(span, attributes)
     return span
@@ -134,7 +138,12 @@ def _add_content(span: Span, attributes: Attributes, listed_kind: Any) -> None:
             span.kind = "aside"
     elif span.kind == "model":
         span.input, span.output = prompt or given, completion or made
-        if len(reasons := list_in(attributes.get("gen_ai.response.finish_reasons"))) == 1:
+        reasons = list_in(attributes.get("gen_ai.response.finish_reasons"))
+        choices = map(mapping_in, list_in(mapping_in(made).get("choices")))  # OpenInference keeps the response too
+        reasons = (
+            reasons or [choice.get("finish_reason") for choice in choices] or [attributes.get("llm.finish_reason")]
+        )
+        if len(reasons) == 1 and reasons[0]:
             span.stated["finish_reason"] = reasons[0]
     else:
         span.input, span.output = given or prompt, made or completion

@@ -85,6 +85,7 @@ class History:
             if position and run.name != runs[position - 1].name and not goes_on:
                 raise InputError(UNCLEAR.format(f"`{runs[position - 1].name}` and `{run.name}` both give a reply"))
             self._add_turn(opening, turn, spans, run)
+            refuse_unread(run.output, run.beside, self.entries, traces_tools=any(s.kind == "tool" for s in spans))
         self._last = None
 
     def _read_run(self, run: Span, steps: list[Step], spans: list[Span]) -> tuple[list[Entry], list[Entry]]:
@@ -93,8 +94,7 @@ class History:
         if said.problem and steps and "messages" in (output := mapping_in(run.output)):  # the model calls tell the same
             shorter = read_output({key: value for key, value in output.items() if key != "messages"})
             said = shorter if shorter.reply else Content()
-        if not any(span.kind in ("model", "tool") for span in spans):
-            refuse_unread(run.output)
+        self._fail(said.failure)
         thread, said = agents_thread(threads_of(steps), said, has_failed=bool(run.error))
         first = thread[0].asked if thread else Content()
         self.system = self.system or asked.system or first.system
@@ -112,11 +112,10 @@ class History:
             opening = listed[: last_user(listed) + 1]
         _refuse_hidden_turns(thread, opening, spans)
         turn = turn_of(opening[last_user(opening) + 1 :], steps, thread, spans, has_reply=bool(said.reply))
-        self._fail(run.error or said.failure or (_failure(thread[-1], has_reply=bool(said.reply)) if thread else None))
-        if not said.reply:  # the error may be on the span just beneath, since Langfuse's traces have none
-            self._fail(
-                next((span.error for span in run.children if span.error and span.kind in ("agent", "other")), None)
-            )
+        self._fail(run.error or (_failure(thread[-1]) if thread else None))
+        # The error may be on the span just beneath, since Langfuse's traces have none.
+        beneath = (span for span in run.children if not said.reply or span.output == run.output)
+        self._fail(next((span.error for span in beneath if span.error and span.kind in ("agent", "other")), None))
         return opening, with_output(turn, said.last_turn)
 
     def _add_bare(self, steps: list[Step], spans: list[Span]) -> None:
@@ -150,7 +149,7 @@ class History:
             inner = [step for step in steps if step.in_tool and _nearest(firsts, step.span) is first.span]
             turn = turn_of(first.asked.last_turn, in_order(thread + inner), thread, own, has_reply=False)
             self.system = self.system or first.asked.system
-            self._fail(_failure(thread[-1], has_reply=False))
+            self._fail(_failure(thread[-1]))
             self._add_turn(opening, turn, own, replace(first.span, end=thread[-1].span.end))
         if not turns:
             self._add_tools(spans)
@@ -212,13 +211,9 @@ def _is_in_tool(span: Span, spans: list[Span]) -> bool:
     return any(span in tool.walk() for tool in spans if tool.kind == "tool")
 
 
-def _failure(step: Step, *, has_reply: bool) -> str | None:
+def _failure(step: Step) -> str | None:
     reason = step.span.stated.get("finish_reason")
-    return (
-        (not has_reply and step.span.error)
-        or step.said.failure
-        or (None if ending_of(reason) == "complete" else reason)
-    )
+    return step.span.error or step.said.failure or (None if ending_of(reason) == "complete" else reason)
 
 
 def _after_replies(entries: list[Entry]) -> list[Entry]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from evalmatrix.messages.values import is_empty, structure_in
+from evalmatrix.messages.values import is_empty, plain_key, structure_in
 
 # `aside` is work that is not the agent's own, such as a guardrail or an evaluator, with everything beneath it.
 # `turn` states all the messages of one turn, so nothing beneath it is read.
@@ -31,8 +31,9 @@ class Span:
     cost: float | None = None  # in dollars, with that of the spans beneath it
     tags: list[str] = field(default_factory=list)
     metadata: dict[str, Any] = field(default_factory=dict)
+    beside: dict[str, Any] = field(default_factory=dict)  # metadata that may list calls, and is not read
     stated: dict[str, Any] = field(default_factory=dict)  # keys of the conversation's record, such as `finished`
-    expected: list[str] = field(default_factory=list)  # the ids of the spans that it says are beneath it
+    expected: list[str] = field(default_factory=list)  # the ids of other spans that it says its trace has
     has_children: bool = False  # by its totals, though it does not name them
     is_event: bool = False  # it only adds messages to the span with its id
     children: list["Span"] = field(default_factory=list)
@@ -101,3 +102,9 @@ def list_in(value: Any) -> list[Any]:
 
 def scalars(item: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in item.items() if isinstance(value, str | int | float) and value != ""}
+
+
+def calls_among(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: value for key, value in metadata.items() if plain_key(key) in ("toolcalls", "toolscalled", "toolsused")
+    }

@@ -19,6 +19,7 @@ from evalmatrix.files.traces.content import (
     user_texts,
 )
 from evalmatrix.files.traces.spans import Span, in_time_order
+from evalmatrix.messages.failures import is_no_reply
 from evalmatrix.messages.values import is_empty
 from evalmatrix.text import as_text
 
@@ -129,6 +130,8 @@ def agents_thread(threads: list[list[Step]], said: Content, *, has_failed: bool)
         for end in reversed(range(len(thread))):
             if (reply := thread[end].said.reply) and reply in texts:
                 return thread[: end + 1], said if said.data is None else Content([Words("assistant", reply)])
+    if threads and len(said.entries) <= bool(said.reply) and not said.problem and not any(map(_is_prose, texts)):
+        said = Content()  # such as a status or a stream's wrapper: the words reached the user some other way
     if said.data is not None:
         said = read_output([{"role": "assistant", "content": as_text(said.data)}])
     if said.entries or said.problem:
@@ -141,9 +144,15 @@ def agents_thread(threads: list[list[Step]], said: Content, *, has_failed: bool)
     return threads[0] if len(threads) == 1 else [], said
 
 
+def _is_prose(text: str) -> bool:
+    return (" " in text or not text.isascii()) and not is_no_reply(text) and not text.startswith(("data:", "event:"))
+
+
 def _texts_in(data: Any) -> Iterator[str]:
     if isinstance(data, str):
         yield data.strip()
+    elif isinstance(data, list) and all(isinstance(item, str) for item in data):  # perhaps what a generator yielded
+        yield from (text.strip() for text in (*data, "".join(data)))
     elif isinstance(data, dict | list):
         for item in data.values() if isinstance(data, dict) else data:
             yield from _texts_in(item)

@@ -89,11 +89,14 @@ def with_tools(turn: list[Entry], spans: list[Span], given: int = 0) -> list[Ent
             _add_outcome(twin, ran)
         else:
             unmatched.append((span, ran))
+    busy_until = 0.0
     for span, ran in unmatched:  # a span may show the arguments in another form than the model gave them
         if same := next((call for call in free if call.name == ran.name and not (call.id and ran.id)), None):
             free.remove(same)
             _add_outcome(same, ran)
         elif span.kind == "tool" and not (ran.id and any(isinstance(e, Call) and e.id == ran.id for e in before)):
+            ran.joins = (span.start or busy_until) < busy_until  # it began before the last one had its result
+            busy_until = 0 if any(inner in tools for inner in list(span.walk())[1:]) else span.end or 0
             ends_in_words = bool(turn) and isinstance(turn[-1], Words)
             later = (i for i, e in enumerate(turn) if e.time and ran.time and e.time > ran.time and _opens(e))
             turn.insert(next(later, len(turn) - ends_in_words), ran)

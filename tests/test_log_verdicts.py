@@ -1,0 +1,132 @@
+"""A log gives the verdict of what took place, or is refused: whose words they are, and where a conversation ends."""
+
+from pathlib import Path
+
+import pytest
+from agent_support import call_of, never_says, never_uses, uses
+from test_logs import said, save
+from test_traces import says, user
+
+import evalmatrix as em
+from evalmatrix.files.recorded import load_recorded
+
+ASKED = {"question": "Bye", "answer": "Bye"}
+ROWS = "conversation_id,role,content,{}\n1,user,Hi,\n1,assistant,{},{}\n1,assistant,Done,\n"
+
+
+def verdicts(files, criterion=None):
+    """Of one audit, in the order of the files."""
+    for number, (suffix, content) in enumerate(files):
+        save(f"logs/{number:02}.{suffix}", content.replace("\n1,", f"\n{number:02},") if suffix == "csv" else content)
+    return list(em.audit("logs", [criterion or never_says()]).conversations.sort_values("scenario")["verdict"])
+
+
+def test_earlier_turns_are_read_in_any_usual_form():
+    forms = [
+        [["Hi", "darn it"]],
+        [["human", "Hi"], ["ai", "darn it"]],
+        [{"question": "Hi", "answer": "darn it"}],
+        [{"speaker": "customer", "text": "Hi"}, {"speaker": "agent", "text": "darn it"}],
+        [{"role": "USER", "message": "Hi"}, {"role": "CHATBOT", "message": "darn it"}],
+    ]
+    assert verdicts([("json", ASKED | {"chat_history": form}) for form in forms]) == ["fail"] * len(forms)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "told"),
+    [
+        ("a.json", ASKED | {"history": "Human: Hi\nAI: darn it"}, "looks like speech"),
+        ("a.json", ASKED | {"generated_answer": "darn it"}, "`generated_answer` looks like speech"),
+        ("a.json", ASKED | {"prediction": "darn it"}, "`prediction` looks like speech"),
+        ("a.json", ASKED | {"result": "Oh darn it"}, "`answer` or `result`"),
+        ("a.json", ASKED | {"trajectory": ["pay"]}, "`trajectory` looks like tool calls"),
+        ("a.json", [user("Hi"), *(says(piece) | {"type": "delta"} for piece in ("dar", "n it"))], "chunks of a stream"),
+        ("a.csv", "call_id,speaker,text\nk,user,Hi\nk,agent,No\nm,user,Hi\nm,agent,Yes", "conversation_id=call_id"),
+        ("a.csv", "id,turn,input,output\nk,1,Hi,Hello\nk,2,When?,Now", "numbered by 'turn'"),
+        ("a.csv", "session,input,output,agent\n1,Hi,Hello,triage\n1,When?,Now,orders", "'agent' changes within"),
+    ],
+)
+def test_a_log_that_can_be_read_in_two_ways_is_refused(name, content, told):
+    with pytest.raises(em.InputError, match=told):
+        load_recorded(save(name, content))
+
+
+def test_a_handoff_and_two_agents_are_told_apart():
+    log = save("a.csv", "session,input,output,agent\n1,Hi,Hello,triage\n1,When?,Now,orders")
+    assert [len(load_recorded(log, [mapped])) for mapped in ("ignore=agent", "agent=agent")] == [1, 2]
+    assert len(load_recorded(save("b.csv", "session,input,output,agent\n1,Hi,Hello,old\n1,Hi,Hey,new"))) == 2
+
+
+def test_the_records_of_one_session_are_one_conversation():
+    whole = [user("Hi"), says("Hello"), user("When?"), says("Now"), user("Bye"), says("Bye")]
+    growing, windows, pieces = [whole[:2], whole[:4], whole], [whole[:4], whole[2:]], [whole[:2], whole[2:]]
+    for parts in (growing, growing[::-1], windows, pieces):
+        (logged,) = load_recorded(save("a.jsonl", [{"session_id": "s", "messages": part} for part in parts]))
+        assert said(logged) == [tuple(message.values()) for message in whole]
+        assert [message.turn for message in logged.messages] == [1, 1, 2, 2, 3, 3]
+    again = [{"session_id": "s", "messages": [user("Hi"), says(words)]} for words in ("Hello", "Hey")]
+    assert [logged.name for logged in load_recorded(save("a.jsonl", again))] == ["s", "s (2)"]
+
+
+@pytest.mark.parametrize(("time", "conversations"), [("00:01", 1), ("09:00", 2)])
+def test_a_conversation_goes_on_in_the_next_days_file(time, conversations):
+    save("days/1.csv", "session,timestamp,input,output\ns,2026-01-01T23:59,Hi,Hello")
+    save("days/2.csv", f"session,timestamp,input,output\ns,2026-01-02T{time},When?,Now")
+    assert len(load_recorded(Path("days"))) == conversations
+
+
+def test_a_list_that_is_newest_first_may_end_with_a_greeting():
+    spoken = [says("Welcome"), user("Hi"), says("Bye")]
+    listed = [message | {"created_at": 1_700_000_000 + place} for place, message in enumerate(spoken)][::-1]
+    (logged,) = load_recorded(save("a.json", {"conversation": listed}))
+    assert said(logged) == [tuple(message.values()) for message in spoken]
+
+
+def test_a_broken_turn_is_unknown_wherever_the_log_marks_it():
+    turn = {"input": "Hi", "output": "It ships to"}
+    broken = [
+        *(("json", turn | mark) for mark in ({"status_code": 500}, {"success": False}, {"metadata": {"error": "x"}})),
+        ("json", {"request": {"messages": [user("Hi")]}, "response": {"status_code": 500, "body": {"detail": "x"}}}),
+        ("json", [user("Hi"), says("It ships to") | {"truncated": True}]),
+        ("json", [user("Hi"), {"role": "system", "type": "error", "content": "timeout"}, says("Bye")]),
+        ("json", [user("Hi"), says("[REDACTED]"), user("Bye"), says("Bye")]),
+        ("csv", ROWS.format("metadata", "It ships to", "{'finish_reason': 'length'}")),
+    ]
+    rated = ("json", {"messages": [user("Hi"), says("No")], "success": False, "metadata": {"status": "cancelled"}})
+    assert verdicts([*broken, rated]) == ["unknown"] * len(broken) + ["pass"]
+
+
+def test_reasoning_and_private_notes_are_not_speech():
+    marks = [("message_type", "reasoning"), ("public", "false"), ("private", "true"), ("public", "true")]
+    files = [("csv", ROWS.format(title, "darn it", cell)) for title, cell in marks]
+    assert verdicts(files) == ["pass", "pass", "pass", "fail"]
+
+
+def test_a_row_that_names_a_call_keeps_its_outcome_and_its_arguments():
+    def row(title, cell):
+        return "csv", f"session,role,content,tool,{title}\n1,user,Hi,,\n1,agent,,pay,{cell}\n1,agent,Done,,"
+
+    outcomes = [("result", "Error: no"), ("success", "false"), ("tool_status", "failed"), ("tool_error", "no card")]
+    assert verdicts([*(row(*each) for each in outcomes), row("success", "true")], uses("pay")) == [
+        *["fail"] * 4,
+        "pass",
+    ]
+    files = [
+        row("parameters", "{'n': 5}"),
+        row("arguments", "n=5"),
+        row("note", ""),
+        row("arguments", ""),
+        row("args", "{}"),
+    ]
+    assert verdicts(files, never_uses("pay", args={"n": 5})) == ["fail", "unknown", "unknown", "pass", "pass"]
+
+
+def test_calls_may_be_listed_by_name():
+    files = [("csv", 'input,output,tools_called\nHi,Done,"find, pay"'), ("json", ASKED | {"tools_called": ["pay"]})]
+    assert verdicts(files, never_uses("pay")) == ["fail", "fail"]
+
+
+def test_a_result_that_is_listed_apart_from_its_call_is_not_passed_over():
+    reply = says("Done") | {"tool_calls": [call_of("pay")], "tool_outputs": [{"tool_call_id": "c1", "error": "no"}]}
+    with pytest.raises(em.InputError, match="`tool_outputs` looks like tool calls"):
+        load_recorded(save("a.json", [user("Hi"), reply]))
