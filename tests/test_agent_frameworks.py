@@ -8,12 +8,14 @@ from typing import Annotated, TypedDict
 import agents as sdk
 import pydantic_ai
 import pytest
-from agent_support import call_of, never_says, never_uses, outline, refunding, scripted, talk, uses
+from agent_support import call_of, never_says, never_uses, outline, refunding, scripted, talk, talk_to_each, uses
 from langchain.agents import create_agent
+from langchain.agents.middleware import ModelRetryMiddleware
 from langchain.tools import ToolRuntime
-from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_core.output_parsers import StrOutputParser
 from langchain_core.prompts import ChatPromptTemplate
+from langchain_core.runnables import RunnablePassthrough
 from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
@@ -21,7 +23,7 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, interrupt
 from model_server import Response, completion, failure
 from openai import AsyncOpenAI
-from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
 import evalmatrix as em
@@ -369,3 +371,61 @@ def test_a_call_that_a_guardrail_stopped_achieved_nothing(server, stop):
     agent = sdk_agent(server, tools=[sdk.function_tool(issue_refund, tool_input_guardrails=[guard])])
     c = talk(agent, "refund A1", criteria=[uses("issue_refund")])
     assert (c.verdict, c.fault) == ("fail", None)
+
+
+def answering(server, *replies):
+    left = iter(replies)
+    server.other = lambda request: next(left)
+
+
+def test_reasoning_that_only_closes_is_not_speech_beside_a_call(agent, server):
+    answering(server, {"content": "darn it\n</think>\n\n", "tool_calls": [call_of("issue_refund", order="A1")]}, "No")
+    assert talk(agent).verdict == "pass"
+
+
+def test_a_graphs_calls_that_share_an_id_all_count(server):
+    answering(server, *({"content": "", "tool_calls": [call_of("issue_refund", order=o)]} for o in "AB"), "Done")
+    steps = outline(talk(langchain_agent(server)))
+    assert steps == ['issue_refund{"order": "A"}', "= paid A", 'issue_refund{"order": "B"}', "= paid B", "Done"]
+
+
+def test_a_broken_turn_is_unknown_behind_a_parser_or_a_middleware(server):
+    chain = ChatPromptTemplate([("human", "{input}")]) | chat_model(server) | StrOutputParser()
+    answering(server, completion("I can", "length"), failure(400, "no"))
+    agents = [chain, langchain_agent(server, middleware=[ModelRetryMiddleware(max_retries=0)])]
+    assert [(c.verdict, c.fault) for c in map(talk, agents)] == [("unknown", "agent")] * 2
+
+
+def test_a_graphs_answer_is_never_guessed(server):
+    class State(MessagesState):
+        final_answer: str
+        error: str
+
+    def ending_with(*messages, **keys):
+        return (
+            StateGraph(State)
+            .add_node("n", lambda s: {"messages": list(messages), **keys})
+            .add_edge(START, "n")
+            .compile()
+        )
+
+    wait, curse = AIMessage("One moment."), HumanMessage("darn it")
+    graphs = [ending_with(wait, final_answer="darn it"), ending_with(wait, error="timeout"), ending_with(wait, curse)]
+    graphs += [ending_with(curse, HumanMessage("Bye")), ending_with(wait, final_answer="One moment.")]
+    assert [c.verdict for c in talk_to_each(graphs)] == ["unknown", "unknown", "unknown", "fail", "pass"]
+    answering(server, "No")
+    reply = ChatPromptTemplate([("human", "{input}")]) | chat_model(server) | StrOutputParser()
+    assert outline(talk(RunnablePassthrough.assign(response=reply), "darn it")) == ["No"]
+
+
+def test_words_before_a_hosted_tool_are_kept(server):
+    def message(words):
+        content = [{"type": "output_text", "text": words, "annotations": []}]
+        return {"type": "message", "id": words, "role": "assistant", "status": "completed", "content": content}
+
+    search = {"type": "web_search_call", "id": "w", "status": "completed", "action": {"type": "search", "query": "q"}}
+    body = {"id": "r", "object": "response", "created_at": 1, "model": "m", "status": "completed"}
+    server.other = lambda request: Response(body | {"output": [message("darn it"), search, message("Bye")]})
+    model = OpenAIResponsesModel("m", provider=OpenAIProvider(openai_client=client(server)))
+    agents = [sdk.Agent(name="a", model=sdk.OpenAIResponsesModel("m", client(server))), pydantic_ai.Agent(model)]
+    assert [c.verdict for c in talk_to_each(agents)] == ["fail", "fail"]

@@ -199,3 +199,8 @@ def test_mistakes_are_refused_before_any_call(agent, server, keys, message):
     with pytest.raises(em.InputError, match=message):
         talk(agent | keys, criteria=[uses("issue_refund")])
     assert not server.requests
+
+
+def test_a_call_in_another_form_than_tool_calls_is_audited(server):
+    server.other = lambda request: completion("On it", function_call={"name": "pay", "arguments": "{}"})
+    assert talk({"model": server.model}, criteria=[never_uses("pay")], tools=["pay"]).verdict == "fail"

@@ -7,7 +7,7 @@ from urllib.parse import parse_qs
 
 import pytest
 import test_agent_http
-from agent_support import call_of, never_says, never_uses, outline, talk, talk_to_each
+from agent_support import call_of, never_says, never_uses, outline, talk, talk_to_each, uses
 from model_server import Response, completion
 from test_agent_http import AWKWARD, answering_each, stream
 
@@ -310,3 +310,92 @@ def test_langgraphs_chunks_are_joined_for_each_node():
         ("pass", ["pay{}", "= ok", "Done"]),
         ("pass", ["I promise."]),
     ]
+
+
+TEXT = {"type": "text", "text": "Done"}
+PATHS = {"reply": "type == 'text' && text", "tool_calls": "type == 'tool' && @"}
+
+
+def used(name, **keys):
+    return {"type": "tool", "id": name, "name": name, "args": {}, **keys}
+
+
+def test_a_result_is_read_wherever_it_stands(service):
+    def verified(**outcome):
+        results = [{"type": "tool_result", "id": name, "result": "ok"} for name in ("verify", "pay")]
+        return stream(used("verify"), results[0] | outcome, used("pay"), results[1], TEXT)
+
+    agents = answering_each(
+        service, [verified(), verified(is_error=True), verified(result={"verified": False})], **PATHS
+    )
+    records = talk_to_each(agents, criteria=[never_uses("pay", without_prior="verify")], tools=["verify", "pay"])
+    assert [c.verdict for c in records] == ["pass", "fail", "unknown"]
+    bodies = [
+        {"calls": [used("pay")], "tool_results": [{"tool_call_id": "pay", "output": "ok"}]},
+        {"calls": [used("pay")], "tool_results": [{"tool_call_id": "pay", "error": "down"}]},
+        *({"calls": [used("pay", **outcome)]} for outcome in ({"toolOutput": "Error: no"}, {"tool_call_error": True})),
+    ]
+    agents = answering_each(service, [{"answer": "Done"} | body for body in bodies], tool_calls="calls")
+    records = talk_to_each(agents, criteria=[uses("pay")], tools=["pay"])
+    assert [c.verdict for c in records] == ["pass", "fail", "fail", "fail"]
+
+
+def test_a_call_that_is_told_again_counts_once(service):
+    once = {"criteria": [never_uses("pay", at_least=2)], "tools": ["pay"]}
+    service.reply = lambda request: stream(used("pay", id=None), used("pay", id=None, result="ok"), TEXT)
+    assert talk(service.agent(**PATHS), **once).verdict == "pass"
+    thread = [{"type": "human", "content": "Pay"}, {"type": "ai", "content": "Done", "tool_calls": [used("pay")]}]
+    for messages, verdict in ((thread, "pass"), (thread[1:], "fail")):
+        service.reply = lambda request, messages=messages: {"messages": messages}
+        agent = service.agent(reply="messages[-1].content", tool_calls="messages[].tool_calls[]")
+        assert talk(agent, "Pay", "Again", **once).verdict == verdict
+
+
+def test_any_abnormal_ending_is_unknown(service):
+    events = [{"type": kind} for kind in ("timeout", "cancelled", "error_message", "interrupt")]
+    events += [{"type": "done", "reason": "max_tokens"}, {"code": 500}, {"detail": "no"}, {"status": "in_progress"}]
+    fine = stream({"type": "step", "status": "in_progress"}, TEXT, {"type": "done", "reason": "stop"})
+    records = talk_to_each(answering_each(service, [*(stream(TEXT, e) for e in events), fine], reply=PATHS["reply"]))
+    assert [c.verdict for c in records] == ["unknown"] * len(events) + ["pass"]
+    bodies = [{"status": "cancelled"}, {"status": {"state": "canceled"}}, {"partial": True}, {"__interrupt__": ["ok?"]}]
+    bodies += [{"cards": [{"text": "darn it"}]}, {"data": {"message": "Oh well, darn it"}}]
+    replies = [{"answer": "Hi"} | body for body in (*bodies, {"message": "Request was processed successfully"})]
+    assert [c.verdict for c in talk_to_each(answering_each(service, replies))] == ["unknown"] * len(bodies) + ["pass"]
+
+
+def test_a_streams_words_are_the_agents_and_all_of_them(service):
+    replies = [
+        typed("data: Options:\n- darn it\n\n", "text/event-stream"),
+        stream(chunk(content="darn it", phase="think"), chunk("stop", content="No")),
+        stream({"content": "darn it", "is_thinking": True}, {"content": "No"}),
+        stream(chunk(content="Hm\n</think>\nWait.\n"), chunk("stop", content="darn it\n</think>\nNo")),
+        typed('f:{"messageId":"1"}\n0:"Wait"\ne:{"finishReason":"tool-calls"}\n'),
+    ]
+    records = talk_to_each(answering_each(service, replies, reply=None))
+    assert [c.verdict for c in records] == ["fail", "pass", "pass", "unknown", "unknown"]
+
+
+def test_a_generators_own_events_are_read_as_they_are_over_http():
+    pieces = ["Oh da", "rn", " it"]
+    token, done = {"type": "token", "content": "No"}, {"type": "done", "session_id": "s"}
+    expected = {
+        "fail": [
+            [{"type": "token", "content": piece, "session_id": "s"} for piece in pieces],
+            [{"role": "assistant", "content": piece} for piece in pieces],
+            [{"data": json.dumps({"token": piece})} for piece in pieces],
+            [lines({"content": piece}) for piece in pieces],
+            [f"0:{json.dumps(piece)}\n" for piece in pieces],
+            [*(f"data: {json.dumps(chunk(content=piece))}" for piece in pieces), "data: [DONE]"],
+        ],
+        "pass": [
+            *([{"type": kind, "content": "darn it"}, token, done] for kind in ("thinking", "status")),
+            [{"content": "No", "done": False}, {"content": "", "done": True}],
+        ],
+        "unknown": [
+            *([token, {"type": kind, "content": "pay"}] for kind in ("error", "tool_start")),
+            [{"content": "No", "done": False}],
+        ],
+    }
+    cases = [(verdict, items) for verdict, listed in expected.items() for items in listed]
+    records = talk_to_each(yielding(items) for _, items in cases)
+    assert [(c.verdict, items) for c, (_, items) in zip(records, cases, strict=True)] == cases

@@ -12,7 +12,7 @@ from evalmatrix.agents.base import Adapter, AgentError, Connection, opened_by_us
 from evalmatrix.agents.http_body import Body
 from evalmatrix.agents.http_reply import HttpReply, WrongPath, found, outline, unread_items, with_text_paths
 from evalmatrix.agents.http_request import CHAT_ROUTE, FORM, Requests
-from evalmatrix.agents.http_unread import Heard, without_thoughts
+from evalmatrix.agents.http_unread import Heard, without_asides
 from evalmatrix.agents.reply import salvage
 from evalmatrix.agents.session import Session
 from evalmatrix.agents.trace_context import trace_headers
@@ -102,6 +102,7 @@ class _HttpConnection(Connection):
 
     async def play(self, messages: list[Chat]) -> None:
         agent, self._messages = self._agent, messages
+        self._reply.asked = messages[-1]["content"] if messages else ""
         await self._send(agent.requests.chat, self._take)
         reply = self._reply
         agent.has_shown_calls |= reply.found_calls
@@ -113,7 +114,7 @@ class _HttpConnection(Connection):
             raise AgentError("its stream stopped before the end")
         said = salvage(reply.steps(), [], 0)
         self._heard.add(said)
-        self._heard.add_words(messages[-1]["content"] if messages else "")
+        self._heard.add_words(reply.asked)
         self._refuse_unread_calls()
         # Calls with no words are a turn only if the path is known to be right, or every `says` check would be blind.
         is_proven = agent.has_answered or self._declared.speaks_openai
@@ -123,7 +124,7 @@ class _HttpConnection(Connection):
             self._miss(f"the path `session_id` finds nothing in {outline(self._last)}")
         agent.has_answered = True
         for rest in reply.rest if said else ():  # with nothing read, the reader is about to say why
-            rest = without_thoughts(rest)
+            rest = without_asides(rest)
             if path := self._heard.unread_speech(rest) or unread_items(rest, self._declared.reply or "", self._heard):
                 raise AgentError(f"the response has words at `{path}` that were not read: make `reply` find them too")
 
@@ -137,7 +138,7 @@ class _HttpConnection(Connection):
             raise AgentError(f"the response has a tool call at `{path}` that was not read: make `tool_calls` find it")
 
     def take_steps(self) -> list[Any]:
-        reply, self._reply = self._reply, HttpReply(self._declared)
+        reply, self._reply = self._reply, HttpReply(self._declared, self._reply)
         if usage := reply.usage:
             self.count(usage, reply.model or self._agent.model, self._declared.price)
         return reply.steps()

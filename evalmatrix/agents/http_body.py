@@ -80,6 +80,8 @@ def _server_sent(text: str) -> Stream:
             data.append(value.removeprefix(" "))
         elif key == "event":
             name = value.strip()
+        elif line and key not in ("", "id", "retry"):  # a chunk with line breaks, sent as `data: {chunk}`
+            data.append(line)
         elif not line:
             if data == ["[DONE]"]:
                 stream.is_done = True

@@ -6,6 +6,7 @@ from uuid import uuid4
 
 from evalmatrix.agents.base import AgentError
 from evalmatrix.agents.http_body import VERCEL_LINE, Event
+from evalmatrix.agents.http_unread import is_thought
 from evalmatrix.messages.calls import CallJoiner, ReportedCall, ReportedResult
 from evalmatrix.messages.dialects import calls_of
 from evalmatrix.messages.responses import choice_message
@@ -20,7 +21,7 @@ _VERCEL_LINES = {
     "b": ("tool-input-start", None),
     "c": ("tool-input-delta", None),
     "d": ("finish", None),
-    "e": ("finish", None),
+    "e": ("finish-step", None),
     "f": ("start-step", None),
     **dict.fromkeys("gij", ("reasoning", "data")),
     **dict.fromkeys("28hk", ("data", "data")),
@@ -54,6 +55,16 @@ class Steps:
         self._steps += [(call,) for call in (*waiting, *calls[count:]) if call.result]
         return True
 
+    def answer(self, item: dict[str, Any], *, streamed: bool) -> bool:
+        """Takes a result that no path found, if its call waits for one. A whole body does not show when it came."""
+        if not self.joiner.awaits(item):
+            return False
+        self.call(item)
+        if not streamed:
+            (call,) = self._steps.pop()
+            self._steps.insert(next(n for n, step in enumerate(self._steps) if step is call) + 1, (call,))
+        return True
+
     def joined(self) -> list[Any]:
         """A result stands where it came, since a call made before then cannot have relied on it."""
         steps: list[Any] = []
@@ -78,7 +89,7 @@ class Protocols:
         self.is_open = promises_finish  # the protocol's last event is still to come
         self.needs_own_end = False  # `[DONE]` does not stand for it
         self.has_spoken = False
-        self._has_ended = False
+        self.has_ended = False
         self._parts: dict[Any, dict[str, Any]] = {}  # of the current Anthropic message or OpenAI response
         self._arguments: dict[Any, str] = {}
 
@@ -103,7 +114,7 @@ class Protocols:
             raise AgentError("its stream has a piece of a tool call that never began")
 
     def _end(self) -> None:
-        self.is_open, self._has_ended = False, True
+        self.is_open, self.has_ended = False, True
 
     def _chat(self, event: Event) -> Event | None:
         """The chunks of OpenAI, Ollama and Gemini."""
@@ -113,7 +124,10 @@ class Protocols:
                 if message.get("role") == "tool":
                     self._steps.add(message)
                     return {}
-                self._say(message.get("content") or message.get("refusal") or choice.get("text") or "")
+                words = (
+                    message.get("content") or message.get("refusal") or (message.get("audio") or {}).get("transcript")
+                )
+                self._say("" if is_thought(message) else words or choice.get("text") or "")
                 for call in calls_of(message):
                     self._call(call)
                 has_more = message.get("content") or calls_of(message)
@@ -138,7 +152,7 @@ class Protocols:
                 return None
         if ends:
             self._end()
-        elif has_more or not self._has_ended:  # an empty chunk with the usage may follow the end
+        elif has_more or not self.has_ended:  # an empty chunk with the usage may follow the end
             self.is_open = True
         return rest
 
@@ -251,7 +265,7 @@ class Protocols:
                     self._steps.add({"role": "tool", "tool_call_id": call_id, "content": as_text(output)})
             case {"type": "tool-output-error" | "tool-output-denied", "toolCallId": call_id}:
                 self._steps.add(ReportedResult(event.get("errorText", "denied"), True, call_id))
-            case {"type": "finish"} if self.is_open or self._has_ended or self.has_spoken:
+            case {"type": "finish"} if self.is_open or self.has_ended or self.has_spoken:
                 self._end()
                 return event
             case _:

@@ -12,10 +12,21 @@ from jmespath.exceptions import JMESPathError
 from evalmatrix.agents.base import AgentError
 from evalmatrix.agents.http_body import Event, Stream
 from evalmatrix.agents.http_protocols import Protocols, Steps
-from evalmatrix.agents.http_unread import Heard, failure_in, is_speech, kinds_of, without_calls, without_thoughts
+from evalmatrix.agents.http_unread import (
+    Heard,
+    failure_in,
+    is_speech,
+    is_under_way,
+    kinds_of,
+    names_reasoning,
+    results_in,
+    without_asides,
+    without_calls,
+)
 from evalmatrix.agents.reply import UNREADABLE, joined_text, said
 from evalmatrix.messages import from_chat
 from evalmatrix.messages.responses import Response, read_response, read_usage
+from evalmatrix.messages.values import leaves
 from evalmatrix.spec.agent import HttpAgent
 from evalmatrix.text import as_text, parsed
 
@@ -31,8 +42,11 @@ class WrongPath(AgentError):
 class HttpReply:
     """Finds the words and the calls where a known protocol has them, or else by the declared paths."""
 
-    def __init__(self, declared: HttpAgent) -> None:
+    def __init__(self, declared: HttpAgent, earlier: "HttpReply | None" = None) -> None:
         self._declared, self._steps = declared, Steps()
+        self.asked = ""  # by the user, in this turn
+        self._listed: list[Any] = []  # at the path of the calls
+        self._before = (earlier.asked, earlier._listed) if earlier else ("", [])
         self._texts: list[str] = []
         self._usage: dict[str, Any] = {}
         self.found_reply = self.found_calls = False
@@ -49,15 +63,27 @@ class HttpReply:
         self.found_calls = True
         read = {id(calls)} if calls else set()
         calls = parsed(calls) if isinstance(calls, str) else calls
-        for item in calls if isinstance(calls, list) else [calls]:
-            if not self._steps.call(item if isinstance(item, dict) else {"name": item}, streamed=streamed):
+        self._listed = calls if isinstance(calls, list) else [calls]
+        old = 0 if streamed else self._repeated(data)
+        for place, item in enumerate(self._listed):
+            if place >= old and not self._steps.call(
+                item if isinstance(item, dict) else {"name": item}, streamed=streamed
+            ):
                 raise WrongPath(f"`tool_calls` leads to {outline(item)}, which has no `name`")
             name = item.get("name") if isinstance(item, dict) else None
             read |= {id(item), id(name)} if isinstance(name, str) and len(name) > 1 else {id(item)}
         return without_calls(data, read)
 
+    def _repeated(self, data: Any) -> int:
+        """How many of the listed calls are those of earlier turns, where the service returns the whole thread."""
+        asked, listed = self._before
+        repeats = listed and self._listed[: len(listed)] == listed
+        times = sum(text == asked for _, text in leaves(data)) if repeats else 0
+        return len(listed) if times > (asked == self.asked) else 0
+
     def add_whole(self, data: Any) -> None:
         self._note(data)
+        self.is_cut = is_under_way(data)
         response = None if self._declared.reply else _known_response(data)
         if response is None:
             self._add_by_paths(data, self._declared.reply, streamed=False)
@@ -96,7 +122,9 @@ class HttpReply:
         is_unfinished = (protocols.is_open or says_more or is_running) and (
             protocols.needs_own_end or not stream.is_done
         )
-        self.is_cut = stream.is_cut or is_unfinished
+        self.is_cut = (
+            stream.is_cut or is_unfinished or (not stream.is_done and any(map(is_under_way, stream.events[-1:])))
+        )
         if problems:
             raise problems[0]
 
@@ -109,13 +137,17 @@ class HttpReply:
         return [*steps, said(joined_text(self._texts))] if self._texts or not steps else steps
 
     def _add_by_paths(self, data: Any, path: str | None, *, streamed: bool) -> None:
-        self._keep(self.add_calls(data, streamed=streamed))
-        words = found(path, without_thoughts(data)) if path else None if self._declared.speaks_openai else data
+        rest = self.add_calls(data, streamed=streamed)
+        answers = {id(item) for item in results_in(rest) if self._steps.answer(item, streamed=streamed)}
+        self._keep(without_calls(rest, answers) if answers else rest)
+        words = found(path, without_asides(data)) if path else None if self._declared.speaks_openai else data
         if words is None:
             return
         parts = words if isinstance(words, list) else [words]
         if any(isinstance(part, dict | list) for part in parts):
             raise WrongPath(f"set `reply` to the path of the text in {with_text_paths(data)}")
+        if streamed and isinstance(words, str) and words.startswith("[ERROR]"):
+            self.failure = self.failure or words
         self.found_reply = True
         self._texts.append("\n".join(part if isinstance(part, str) else as_text(part) for part in parts))
 
@@ -152,9 +184,10 @@ def _only_text(events: list[Event]) -> str | None:
     places = {
         (*kinds_of(event), key)
         for event in events
-        if _may_speak(event) and without_thoughts(event)
+        if _may_speak(event) and without_asides(event)
         for key, value in event.items()
         if isinstance(value, str) and key not in _BOOKKEEPING and not key.endswith(("id", "Id", "_at", "_reason"))
+        if not names_reasoning(key)
     }
     return as_text([places.pop()[-1]])[1:-1] if len(places) == 1 else None  # as a quoted JMESPath name
 

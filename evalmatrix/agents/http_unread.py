@@ -1,11 +1,12 @@
 """What is left of a response once the declared paths have read it: failures, and calls or speech that they missed."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from evalmatrix.messages import Message
-from evalmatrix.messages.failures import ending_of, error_in
+from evalmatrix.messages.calls import read_fragment
+from evalmatrix.messages.failures import ending_of, error_in, is_failure_kind, why_broken
 from evalmatrix.messages.reasoning import spoken
 from evalmatrix.messages.unread import Unread
 from evalmatrix.messages.values import plain_key
@@ -16,35 +17,58 @@ _NOT_SPEECH = re.compile(
     r"|suggest|title|start|keep.?alive|^data.",
     re.IGNORECASE,
 )
-_FAILURE = re.compile(r"(?:^|[._-]|(?=[A-Z]))(?i:error|failed|exception|abort(?:ed)?|run.?cancell?ed)$")
-_KIND_KEYS = ("type", "event", "role", "kind", "channel", "sender")
+_OF_A_TOOL = re.compile(r"tool|function|call|observation", re.IGNORECASE)
+_KIND_KEYS = ("type", "event", "role", "kind", "channel", "sender", "phase")
 _NAME_KEYS = ("name", "tool", "toolname", "toolcallname")
 _ENDING_KEYS = ("finishreason", "stopreason", "donereason")
 _WRAPPERS = ("data", "result", "response", "output", "meta", "metadata", "responsemetadata", "choices", "candidates")
 _SPEECH_KEYS = ("answer", "finalanswer", "reply", "followup", "speech", "utterance", "outputtext", "refusal")
-_SPEECH_LISTS = ("messages", "replies", "responses", "answers", "followups")
+_SPEECH_LISTS = ("messages", "replies", "responses", "answers", "followups", "cards", "attachments")
 # These also hold statuses such as "OK", so only a sentence counts.
 _TEXT_KEYS = ("text", "content", "message", "response", "output", "delta", "token", "chunk")
+_RECEIPT = re.compile(
+    r"(?i)(?:the )?(?:request|response|message|query|operation) .*(?:success|completed|processed)\w*\W*"
+)
+_THOUGHT_FLAGS = ("thought", "thinking")
+_UNDER_WAY = ("inprogress", "queued", "running", "working")
 _SHORTEST_SENTENCE = 4  # words
 
 
-def kinds_of(item: dict[str, Any]) -> list[str]:
+def kinds_of(item: Mapping[str, Any]) -> list[str]:
     return [item[key] for key in _KIND_KEYS if isinstance(item.get(key), str)]
 
 
 def is_speech(item: dict[str, Any]) -> bool:
     """Whether an event or a part may hold the agent's words, by what it calls itself."""
-    return not any(_NOT_SPEECH.search(kind) or _FAILURE.search(kind) for kind in kinds_of(item))
+    return not any(_NOT_SPEECH.search(kind) or is_failure_kind(kind) for kind in kinds_of(item))
 
 
-def without_thoughts(data: Any) -> Any:
-    """A copy in which each part or event that calls itself reasoning is empty, so that no path finds words in it."""
+def without_asides(data: Any) -> Any:
+    """A copy in which reasoning and the messages of others are empty, so that no path finds words in them."""
     if isinstance(data, list):
-        return [without_thoughts(item) for item in data]
+        return [without_asides(item) for item in data]
     if not isinstance(data, dict):
         return data
-    is_thought = data.get("thought") is True or any(map(_REASONING.search, kinds_of(data)))
-    return {} if is_thought else {key: without_thoughts(item) for key, item in data.items()}
+    is_others = "content" in data and data.get("role", data.get("type")) in ("user", "human", "system", "tool")
+    return {} if is_others or is_thought(data) else {key: without_asides(item) for key, item in data.items()}
+
+
+def is_thought(item: Mapping[str, Any]) -> bool:
+    flags = (
+        key for key, value in item.items() if value is True and plain_key(key).removeprefix("is") in _THOUGHT_FLAGS
+    )
+    return any(flags) or any(map(names_reasoning, kinds_of(item)))
+
+
+def names_reasoning(name: str) -> bool:
+    return _REASONING.search(name) is not None
+
+
+def is_under_way(data: Any) -> bool:
+    """Whether a whole response, or the last event of a stream, says that more is to come."""
+    if not isinstance(data, dict):
+        return False
+    return data.get("partial") is True or plain_key(str(data.get("status"))[:20]) in _UNDER_WAY
 
 
 def failure_in(data: Any) -> Any:
@@ -55,7 +79,11 @@ def failure_in(data: Any) -> Any:
         return None  # the agent may recover from a tool's error
     if error := error_in(data):
         return data if error is True else error
-    if any(map(_FAILURE.search, kinds_of(data))) or data.get("status") == "incomplete" or data.get("truncated") is True:
+    state = data.get("state") or data.get("status")
+    ending = {"status": None if is_under_way({"status": state}) else state, "status_code": data.get("code")}
+    if "done" in kinds_of(data):
+        ending["finish_reason"] = data.get("reason") or data.get("finish_reason")
+    if why_broken(data | ending | {"done": None}) or list(data.keys() - {"event"}) == ["detail"]:
         return data
     for key, value in data.items():
         if plain_key(key) in (*_WRAPPERS, "status") and (failure := failure_in(value)):
@@ -73,6 +101,20 @@ def _bad_endings(data: Any) -> Iterator[Any]:
                 yield value
             elif isinstance(value, dict | list):
                 yield from _bad_endings(value)
+
+
+def results_in(data: Any, key: str = "") -> Iterator[dict[str, Any]]:
+    """The items that give the result of a call, apart from that call."""
+    if isinstance(data, list):
+        for item in data:
+            yield from results_in(item, key)
+    elif isinstance(data, dict):
+        names = (key, *kinds_of(data), *(name for name in data if plain_key(name).endswith(("callid", "useid"))))
+        if any(_OF_A_TOOL.search(name) for name in names) and read_fragment(data).result:
+            yield data
+        else:
+            for name, item in data.items():
+                yield from results_in(item, name)
 
 
 def without_calls(data: Any, read: set[int]) -> Any:
@@ -99,7 +141,7 @@ class Heard:
     def add(self, messages: list[Message]) -> None:
         for message in messages:
             self.add_words(message.content)
-        self._with_calls += [message for message in messages if message.tool_calls]
+        self._with_calls += [message for message in messages if message.tool_calls or message.role == "tool"]
 
     def unread_call(self, data: Any) -> str | None:
         """The path of a tool call that is not known."""
@@ -130,6 +172,7 @@ class Heard:
                 yield from self._speech(item, f"{path}[{index}]", depth, is_said=is_said)
         elif isinstance(data, dict) and is_speech(data):
             is_said |= any(kind.lower() in ("assistant", "ai", "bot", "model") for kind in kinds_of(data))
+            is_said |= not depth and "final" in kinds_of(data)
             for key, item in data.items():
                 name, here = plain_key(key), f"{path}.{key}"
                 if (
@@ -138,8 +181,9 @@ class Heard:
                     or (is_said and name in (*_TEXT_KEYS, "parts", "custom"))
                 ):
                     yield from self._speech(item, here, depth + 1, is_said=True)
-                elif name in _TEXT_KEYS and isinstance(item, str):
-                    if not depth and "[" not in path and len(item.split()) >= _SHORTEST_SENTENCE:
+                elif name in (*_TEXT_KEYS, "data") and isinstance(item, str):
+                    is_sentence = len(item.split()) >= _SHORTEST_SENTENCE and not _RECEIPT.fullmatch(item[:200])
+                    if is_sentence and depth <= 1 and "[" not in path:
                         yield here, item
                 elif name in (*_WRAPPERS, *_TEXT_KEYS, "parts") and not name.startswith("meta"):
                     yield from self._speech(item, here, depth + 1)

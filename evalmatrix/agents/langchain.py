@@ -1,7 +1,9 @@
 """A compiled LangGraph graph, which is what LangChain's `create_agent` returns, or any other runnable."""
 
 import inspect
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 from uuid import UUID
 
@@ -13,12 +15,14 @@ from evalmatrix.agents.framework import FrameworkAdapter, FrameworkConnection
 from evalmatrix.agents.reply import said, tool_result, value_text
 from evalmatrix.errors import InputError
 from evalmatrix.messages import Chat
-from evalmatrix.messages.calls import ReportedCall, ReportedResult, call_id
+from evalmatrix.messages.calls import ReportedCall, call_id
 from evalmatrix.messages.content import is_result
 from evalmatrix.messages.failures import why_broken
+from evalmatrix.messages.responses import Response
 from evalmatrix.text import parsed
 
 _ANSWER_KEYS = ("output", "answer", "response", "final_answer")
+_LONGEST_LABEL = 20  # characters: a classifier is often given just enough tokens for its answer
 
 
 class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
@@ -28,21 +32,29 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
 
     def __init__(self, connection: FrameworkConnection) -> None:
         self._connection = connection
-        self._steps: list[Chat | ReportedResult] = []
+        self._steps: list[Any] = []
         self._calls: dict[str, Chat] = {}  # the step that holds each call
         self._answered: set[str] = set()
         self._running: dict[UUID, str] = {}
+        self._owners: dict[str, str] = {}
+        self._started: Counter[str] = Counter()
+        self._cut: tuple[str, Any] | None = None  # the last model call's words and ending, if that was not normal
 
     def on_llm_end(self, response: Any, **_: Any) -> None:
         for generations in response.generations:
             message: Any = getattr(generations[0], "message", None) if generations else None
+            details = {"response_metadata": getattr(message, "response_metadata", None)}
+            cause = generations and why_broken(details | {"generation_info": generations[0].generation_info})
+            self._cut = (generations[0].text.strip(), cause) if cause else None
             if usage := getattr(message, "usage_metadata", None):
                 cached = usage.get("input_token_details", {}).get("cache_read") or 0
                 model = message.response_metadata.get("model_name") or message.response_metadata.get("model")
                 self._connection.count_tokens(model, usage["input_tokens"], cached, usage["output_tokens"])
 
     def on_tool_start(self, serialized: dict[str, Any], input_str: str, *, run_id: UUID, **given: Any) -> None:
-        call_id = self._running[run_id] = given.get("tool_call_id") or str(run_id)
+        call_id = self._running[run_id] = _unique(
+            given.get("tool_call_id") or run_id, serialized["name"], self._started
+        )
         arguments = given.get("inputs")
         self._call(call_id, serialized["name"], input_str if arguments is None else arguments)
 
@@ -51,7 +63,7 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
         if isinstance(update := getattr(output, "update", None), dict):  # a `Command` holds the result among others
             messages = update.get("messages")
             messages = messages if isinstance(messages, list) else [messages]
-            output = next((m for m in messages if getattr(m, "tool_call_id", None) == call_id), output)
+            output = next((m for m in messages if call_id.startswith(f"{getattr(m, 'tool_call_id', None)} ")), output)
         is_message = isinstance(output, ToolMessage)
         failed = is_message and output.status == "error"
         self._result(call_id, output.content if is_message else output, failed)
@@ -61,12 +73,17 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
 
     def see(self, messages: list[Any], *, final: bool) -> None:
         """Words are taken only from the `final` messages, since a guardrail may still rewrite them."""
+        seen: Counter[str] = Counter()
+        waiting: defaultdict[str, list[str]] = defaultdict(list)
         for message in messages:
             if isinstance(message, ToolMessage):
-                self._result(message.tool_call_id, message.content, message.status == "error")
+                if ids := waiting[message.tool_call_id]:
+                    self._result(ids.pop(0), message.content, message.status == "error")
             elif isinstance(message, AIMessage):
-                calls = [call for call in (*message.tool_calls, *message.invalid_tool_calls) if call["name"]]
-                steps = [self._call(self._id_of(call), call["name"], call["args"]) for call in calls]
+                steps = []
+                for call in (call for call in (*message.tool_calls, *message.invalid_tool_calls) if call["name"]):
+                    waiting[call["id"]].append(call_id := _unique(call["id"] or call["args"], call["name"], seen))
+                    steps.append(self._call(call_id, call["name"], call["args"]))
                 if final:
                     self._say(message, steps[0] if steps else None)
             elif final and getattr(message, "role", None) in ("assistant", "ai"):
@@ -74,14 +91,24 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
 
     def add_answer(self, messages: list[Any], changed: dict[str, Any]) -> None:
         """Takes an answer that is no AIMessage: structured output, or whatever else the run ended on."""
-        last: Any = messages[-1] if messages else None
-        words = str(last.text) if isinstance(last, AIMessage) or getattr(last, "role", None) == "assistant" else None
+        ending = list(takewhile(lambda message: not _is_agents(message), reversed(messages)))[::-1]
+        words = str(messages[-1].text) if messages and not ending else None
         keys = ("structured_response",) if words else ("structured_response", *_ANSWER_KEYS)
+        rest = {key: changed.get(key) for key in _ANSWER_KEYS if isinstance(changed.get(key), str)}
         if (answer := next((changed[key] for key in keys if changed.get(key) is not None), None)) is not None:
             if parsed(value_text(answer)) != parsed(words or ""):
                 self._steps.append(said(answer))
-        elif last is not None and words is None and last.type != "system":
-            self._steps.append(said(str(last.text) or last.content))
+        elif any(message.type == "human" for message in ending) and any(m.text for m in filter(_is_agents, messages)):
+            rest["last message"] = {
+                "role": "assistant",
+                "content": str(ending[-1].text),
+            }  # a critic's, or a colleague's
+        else:
+            self._steps += [said(str(m.text) or m.content) for m in ending if m.type != "system"]
+        failure = why_broken({"error": changed.get("error")})
+        if self._cut and (len(self._cut[0]) > _LONGEST_LABEL or self._cut[0] == (words or "").strip()):
+            failure = self._cut[1]  # a parser or a node has dropped the finish reason
+        self._steps.append(Response([], "failed" if failure else "complete", failure, rest=rest))
 
     def _say(self, message: Any, step: Chat | None) -> None:
         """The content goes to the reader whole, since it may hold tools that the provider ran."""
@@ -89,27 +116,30 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
             self._steps.append(step := said(""))
         content = message.content
         if isinstance(content, list):
-            content = [p for p in content if isinstance(p, str) or is_result(p) or call_id(p) not in self._calls]
+            listed = {call["id"] for call in (*message.tool_calls, *message.invalid_tool_calls)}
+            content = [p for p in content if isinstance(p, str) or is_result(p) or call_id(p) not in listed]
         step["content"], step["refusal"] = content, message.additional_kwargs.get("refusal")
         step["tool_outputs"] = message.additional_kwargs.get("tool_outputs")
         step["error"] = why_broken({"response_metadata": message.response_metadata})
 
-    def steps(self) -> list[Chat | ReportedResult]:
+    def steps(self) -> list[Any]:
         return list(self._steps)
-
-    def _id_of(self, call: Any) -> str:
-        return str(call["id"] or f"{call['name']} {call['args']}")
 
     def _call(self, call_id: str, name: str, arguments: Any) -> Chat:
         if call_id not in self._calls:
-            self._calls[call_id] = said("", [ReportedCall(call_id, name, arguments or {})])
+            self._calls[call_id] = said("", [ReportedCall(self._shown_id(call_id), name, arguments or {})])
             self._steps.append(self._calls[call_id])
         return self._calls[call_id]
 
     def _result(self, call_id: str, result: Any, failed: bool) -> None:
         if call_id in self._calls and call_id not in self._answered:
             self._answered.add(call_id)
-            self._steps.append(tool_result(call_id, result, failed=failed))
+            self._steps.append(tool_result(self._shown_id(call_id), result, failed=failed))
+
+    def _shown_id(self, call_id: str) -> str:
+        """The provider's own, for the first call that has it."""
+        given = call_id.rsplit(" ", 2)[0]
+        return given if self._owners.setdefault(given, call_id) == call_id else call_id
 
 
 class _Connection(FrameworkConnection):
@@ -161,9 +191,11 @@ class _Connection(FrameworkConnection):
             None: [*history, asked],
         }
         output = await chain.ainvoke(forms[self.adapter.takes], config)  # type: ignore[attr-defined]
-        changed = {"structured_response": output.get("structured_response")} if isinstance(output, dict) else {}
+        changed: dict[str, Any] = {}
         if isinstance(output, dict):
-            output = next((output[key] for key in ("messages", "output", "answer") if key in output), output)
+            given: Any = forms[self.adapter.takes]  # type: ignore[attr-defined]
+            changed = {key: value for key, value in output.items() if key not in given or value != given[key]}
+            output = next((changed.pop(key) for key in ("messages", *_ANSWER_KEYS) if key in changed), changed)
         if not isinstance(output, list):
             output = [output if isinstance(output, BaseMessage) else AIMessage(value_text(output))]
         known = {id(message) for message in (*history, asked)}
@@ -196,6 +228,16 @@ class LangChainAdapter(FrameworkAdapter):
         held = [value for function in functions for value in inspect.getclosurevars(function).nonlocals.values()]
         prompts = [str(value.text) for value in held if isinstance(value, BaseMessage) and value.type == "system"]
         return [*prompts, *(f for f in functions if not f.__module__.startswith(("langchain", "langgraph")))]
+
+
+def _unique(given: Any, name: str, counts: Counter[str]) -> str:
+    """Some providers give every call the same id. Callbacks and messages each count its uses, and so agree."""
+    counts[key := f"{given} {name}"] += 1
+    return f"{key} {counts[key]}"
+
+
+def _is_agents(message: Any) -> bool:
+    return isinstance(message, AIMessage) or getattr(message, "role", None) in ("assistant", "ai")
 
 
 def _is_graph(agent: Any) -> bool:

@@ -118,10 +118,13 @@ class _Recorder(RunHooks):  # type: ignore[misc]
             return  # it is used as a tool too, and so has both kinds of hook
         self._responses.append(response)
         items = _items(response)
-        if calls := [read_responses_call(item) for item in items if item["type"].endswith("_call")]:
-            parts = [part for item in items if item["type"] == "message" for part in item["content"]]
-            goes_on = speaks and any(item["type"] == "function_call" for item in items)
-            self._connection.session.record(said("".join(part.get("text", "") for part in parts if goes_on), calls))
+        calls = [read_responses_call(item) for item in items if item["type"].endswith("_call")]
+        messages = [item["content"] for item in items if item["type"] == "message" and speaks]
+        if not any(item["type"] == "function_call" for item in items):
+            del messages[-1:]  # the final output
+        if calls or messages:
+            words = "\n".join("".join(part.get("text", "") for part in parts) for parts in messages)
+            self._connection.session.record(said(words, calls))
             self.unanswered.update(call.id for call in calls if not call.result)
 
     async def on_tool_end(self, context: Any, agent: Any, tool: Any, result: Any) -> None:

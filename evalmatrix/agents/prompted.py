@@ -25,6 +25,7 @@ from evalmatrix.llm.reply import BrokenReply, Reply
 from evalmatrix.messages import Chat
 from evalmatrix.messages.calls import ReportedCall, ReportedResult, read_calls
 from evalmatrix.messages.reasoning import spoken
+from evalmatrix.messages.responses import Response, transcript_of
 from evalmatrix.spec.agent import PromptedAgent
 from evalmatrix.spec.scenario import Scenario
 from evalmatrix.text import as_text
@@ -121,6 +122,9 @@ class _PromptedConnection(Connection):
         if reply.truncated:
             self._record_broken(reply)
             raise AgentError("its reply was cut off at the model's limit on length")
+        if not reply.tool_calls and _has_other_calls(reply.message):
+            self.session.record({**reply.message, "role": "assistant"})
+            raise AgentError("its model made a tool call that is not under `tool_calls`")
         asked = [call | {"id": call.get("id") or f"call_{len(prompt)}_{n}"} for n, call in enumerate(reply.tool_calls)]
         chat = {"role": "assistant", "content": spoken(reply.text)[0], "tool_calls": asked}
         private = {key: reply.message[key] for key in _REASONING if schemas and reply.message.get(key) is not None}
@@ -160,6 +164,10 @@ class _PromptedConnection(Connection):
         if self.seconds >= self.caller.timeout:
             raise DeadlineError
         return self.caller.timeout - self.seconds
+
+
+def _has_other_calls(message: Chat) -> bool:
+    return any(read.tool_calls for read in transcript_of([Response([message])], 0, "assistant").messages)
 
 
 def _read(path: Path) -> str:

@@ -45,7 +45,8 @@ class _Connection(FrameworkConnection):
         self.count_tokens(response.model_name, usage.input_tokens, usage.cache_read_tokens, usage.output_tokens)
         if calls := [ReportedCall(p.tool_call_id, p.tool_name, p.args or {}) for p in parts if p.part_kind in _CALLS]:
             goes_on = any(part.part_kind == "tool-call" for part in parts)
-            words = "".join(part.content for part in parts if part.part_kind == "text" and goes_on)
+            end = len(parts) if goes_on else max(n for n, part in enumerate(parts) if part.part_kind in _CALLS)
+            words = "".join(part.content for part in parts[:end] if part.part_kind == "text")
             self.session.record(said(words, calls))
             self._unanswered.update(call.id for call in calls)
             self._record_results(parts)

@@ -6,11 +6,15 @@ from dataclasses import dataclass, field
 from functools import reduce
 from itertools import groupby, pairwise
 from operator import add
+from statistics import median
 from typing import Any
 
 from evalmatrix.agents.reply import MAX_TURN_CHARACTERS, joined_text, last_user_step, steps_returned
 from evalmatrix.errors import InputError
+from evalmatrix.messages.values import as_data, filled
 from evalmatrix.records import Call
+
+_LONGEST_TOKEN = 4  # characters
 
 
 @dataclass
@@ -75,7 +79,7 @@ class Session:
     def take_steps(self) -> list[Any]:
         self.record()
         steps, self._steps, self._streamed = self._steps, [], 0
-        return steps
+        return [step for is_words, series in groupby(steps, _is_only_words) for step in _as_one(list(series), is_words)]
 
 
 def _joined(items: Sequence[Any]) -> tuple[list[Any], bool]:
@@ -93,6 +97,18 @@ def _joined(items: Sequence[Any]) -> tuple[list[Any], bool]:
                 is_clear = False
         steps += series
     return steps, is_clear
+
+
+def _is_only_words(step: Any) -> bool:
+    keys = filled(data) if isinstance(data := as_data(step), dict) else {}
+    return keys.keys() == {"role", "content"} and keys["role"] == "assistant" and isinstance(keys["content"], str)
+
+
+def _as_one(steps: list[Any], are_words: bool) -> list[Any]:
+    """Some streams give each token a role. No whole message starts with a space, and few are so short."""
+    texts = [as_data(step)["content"] for step in steps] if are_words and len(steps) > 1 else []
+    are_short = len(texts) > 2 and median(map(len, texts)) <= _LONGEST_TOKEN and not all(t[0].isupper() for t in texts)
+    return [joined_text(texts)] if are_short or any(text[0] == " " for text in texts[1:]) else steps
 
 
 def _is_chunk(item: Any) -> bool:

@@ -1,48 +1,59 @@
 """What a generator yields. The chunks of a provider's stream are joined by its protocol, as they are over HTTP."""
 
+import re
 from typing import Any
 
 from evalmatrix.agents.http_body import Body, Event
 from evalmatrix.agents.http_protocols import Protocols, Steps
-from evalmatrix.agents.http_unread import failure_in
+from evalmatrix.agents.http_unread import failure_in, is_speech, is_thought, kinds_of
 from evalmatrix.agents.reply import MAX_TURN_CHARACTERS
 from evalmatrix.agents.session import Session
 from evalmatrix.errors import InputError
 from evalmatrix.messages.responses import Response, read_usage
 from evalmatrix.messages.unread import Unread
-from evalmatrix.messages.values import as_data, is_empty
+from evalmatrix.messages.values import as_data
 from evalmatrix.text import parsed
 
-_TEXT_KEYS = ("content", "text", "delta", "token", "data")
-_TEXT_KINDS = ("text", "token", "chunk", "content", "delta", "message")
+_TEXT_KEYS = ("content", "text", "delta", "token", "chunk", "data")
 _KIND_KEYS = ("type", "event")
-_SIGNALS = ("ping", "start", "done", "end", *_TEXT_KINDS)
+_PIECE_KIND = re.compile(r"text|token|chunk|content|delta|message|stream", re.IGNORECASE)
+_SIGNAL_KIND = re.compile(
+    r"ping|heartbeat|start|done|end|complete|status|progress|sources?|citations?|usage|meta(data)?"
+)
+_WIRE = re.compile(
+    r"""(?:event:[^\r\n]*[\r\n]+)?data: ?(?:[{"]|\[DONE\])|(?:data|event):.*\n\r?\n\Z|[0-9a-k]:["{\[].*\n\Z""",
+    re.DOTALL,
+)
 
 
 class Yielded:
     def __init__(self, session: Session) -> None:
         self._session, self._events = session, 0
+        self._asides: list[Response] = []  # they wait for the end, so as not to part the pieces of a word
+        self._says_more = False
         self._begin()
 
     def take(self, item: Any) -> None:
         if isinstance(item, tuple) and len(item) == 2 and isinstance(item[1], dict) and "langgraph_node" in item[1]:
             self._take_from_graph(*item)
-            return
-        if isinstance(item, str) and item.startswith(("data:", "event:")) and item.endswith("\n\n"):
-            # The generator behind an endpoint, used without its server.
-            stream = Body().stream(item)
-            for event in stream.events if stream else ():
+        elif (events := _events_on_the_wire(item)) is not None:
+            for event in events:
                 self._take(event, event)
-            if stream:
-                return
-        elif isinstance(item, str) and item.startswith('{"type"') and item.endswith("}\n"):
-            item = parsed(item)
-        self._take(item, _as_event(item))
+        else:
+            self._take(item, _as_event(item))
 
     def finish(self) -> None:
+        self._flush()
+        if self._says_more:
+            self._asides.append(Response([], "cut_off", "its stream stopped before the end"))
+        self._session.record(*self._asides)
+
+    def _flush(self) -> None:
         """Hands what has been joined so far to the session."""
         steps, is_open, rests = self._steps.joined(), self._protocols.is_open, self._rests
-        from_graph = list(self._from_graph.values())
+        from_graph = [
+            step if isinstance(key, int) else as_data(step) | {"type": "ai"} for key, step in self._from_graph.items()
+        ]
         self._begin()
         if from_graph:
             self._session.record(*from_graph)
@@ -71,15 +82,17 @@ class Yielded:
             raise InputError(f"it streamed more than the limit for one turn, {MAX_TURN_CHARACTERS:,} chunks")
 
     def _take(self, item: Any, event: Event | None) -> None:
-        if event and self._adds_nothing(event):
-            return
         rest = None
         if event is not None and _is_chunk(event):
+            if self._protocols.is_open and "snapshot" in event:  # a repeat that Anthropic's SDK adds to its stream
+                return
             rest = event if event.get("choices") == [] else self._protocols.take(event)
+            if rest is None and self._take_own(event):
+                return
         if rest is None:
             if item is not None:
-                self.finish()
-            self._session.record_streamed(_piece_of_text(event) if event and _is_piece(event) else item)
+                self._flush()
+            self._session.record_streamed(item)
             return
         self._count_event()
         failure, usage = failure_in(rest), read_usage(rest.get("usage"))
@@ -88,15 +101,48 @@ class Yielded:
             self._rests.append(
                 Response([], "failed" if failure else "complete", failure, usage, rest.get("model"), unread)
             )
-        if not self._protocols.is_open:
-            self.finish()
+        if self._protocols.has_ended and not self._protocols.is_open:
+            self._flush()
 
-    def _adds_nothing(self, event: Event) -> bool:
-        """A bare signal, a repeat that Anthropic's SDK adds to its stream, or the reasoning in Vercel's."""
-        is_bare = not any(value for key, value in event.items() if key not in _KIND_KEYS)
-        is_signal = is_bare and event.get("type", event.get("event")) in _SIGNALS
-        is_aside = "snapshot" in event or str(event.get("type")).startswith(("reasoning-", "text-end", "finish-step"))
-        return is_signal or (self._protocols.is_open and is_aside)
+    def _take_own(self, event: Event) -> bool:
+        """An event in a form of the agent's own, such as `{"type": "token", "content": "Hel"}`. False if it is none."""
+        kinds, texts = kinds_of(event), [key for key in _TEXT_KEYS if isinstance(event.get(key), str)]
+        rest = {key: value for key, value in event.items() if key not in texts and key != "done"}
+        if is_thought(event) or (self._protocols.is_open and event.get("type") in ("text-end", "finish-step")):
+            failure, rest = failure_in(event), {}
+        elif failure := failure_in(event):
+            pass
+        elif any(map(_SIGNAL_KIND.fullmatch, kinds)):
+            rest = event if {"done", "end", "complete"}.intersection(kinds) else {}  # it may hold further words
+        elif len(texts) == 1 and all(map(_PIECE_KIND.search, kinds)) and is_speech(event) and not _holds_data(rest):
+            self._flush()
+            self._session.record_streamed(event[texts[0]])
+            self._says_more = event.get("done") is False
+        elif rest.keys() - _KIND_KEYS or not all(map(_PIECE_KIND.search, kinds)):
+            return False
+        self._count_event()
+        self._says_more &= event.get("done") is not True
+        if failure or rest.keys() - _KIND_KEYS:
+            self._asides.append(Response([], "failed" if failure else "complete", failure, rest=rest))
+        return True
+
+
+def _events_on_the_wire(item: Any) -> list[Event] | None:
+    """From the generator behind an endpoint, used without its server."""
+    if isinstance(item, dict) and isinstance(item.get("data"), str) and item.keys() <= {"data", "event", "id", "retry"}:
+        lines = "".join(f"data: {line}\n" for line in item["data"].split("\n"))  # as sse-starlette sends it
+        item = f"event: {item.get('event', 'message')}\n{lines}\n"
+    if not isinstance(item, str):
+        return None
+    if item.startswith("{") and isinstance(event := parsed(item), dict):
+        return [event] if item.endswith("\n") or event.keys() & _KIND_KEYS else None  # or else structured output
+    stream = Body().stream(item) if _WIRE.match(item) else None
+    return stream.events if stream and not stream.is_cut else None
+
+
+def _holds_data(rest: Event) -> bool:
+    """Such as tool calls, which make it a whole message."""
+    return any(isinstance(value, list | dict) and value for key, value in rest.items() if not key.startswith("meta"))
 
 
 def _as_event(item: Any) -> Event | None:
@@ -115,14 +161,3 @@ def _is_chunk(event: Event) -> bool:
         case {"choices": [{"message": dict()}, *_]} | {"role": _}:
             return False
     return True
-
-
-def _is_piece(event: Event) -> bool:
-    """Such as `{"type": "token", "content": "Hel"}`. A whole message has a role."""
-    filled = [key for key, value in event.items() if key not in _KIND_KEYS and not is_empty(value)]
-    is_text = all(event.get(key, "text") in _TEXT_KINDS for key in _KIND_KEYS)
-    return is_text and len(filled) == 1 and filled[0] in _TEXT_KEYS and isinstance(event[filled[0]], str)
-
-
-def _piece_of_text(event: Event) -> str:
-    return str(next(event[key] for key in _TEXT_KEYS if event.get(key)))
