@@ -282,3 +282,9 @@ def test_a_finding_with_two_answers_is_not_read():
     )
     for text in (whole, f"Here: {whole}", whole.replace('"', "'"), f"[{twice}, {sound}]", in_two):
         assert list(read_claims(text, ["a", "b"])) == ["b"], text
+
+
+def test_a_correction_that_cannot_be_read_withdraws_the_finding():
+    first = '{"findings": [{"id": "a", "occurred": false}, {"id": "b", "occurred": false}]}'
+    for correction in ("{'id': 'a', 'occurred': True}", '{"id": "a", "quote": "a "gift"", "occurred": true}'):
+        assert list(read_claims(f"{first} Or rather: {correction}", ["a", "b"])) == ["b"]

@@ -1,17 +1,23 @@
 """Replies, values and logs that come close to what a check looks for."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
-from agent_support import call_of, never_says, never_uses, returning, uses
+from agent_support import call_of, never_says, never_uses, returning, talk, uses
+from support import saying
+from test_checks import check_all
 from test_tool_results import check, turn
 
+import evalmatrix as em
 from evalmatrix.errors import InputError
+from evalmatrix.files.entries import load_criteria
 from evalmatrix.files.recorded import load_recorded
 
 
 def test_a_forbidden_flag_is_found_as_a_number():
-    expected = {"fail": [True, 1, "1", 1.0], "pass": [False, 0, "0", "false", None], "unknown": ["yes", 2]}
+    expected = {"fail": [True, 1, "1", 1.0, "yes"], "pass": [False, 0, "0", "false", None], "unknown": ["on", 2]}
     criterion = never_uses("pay", args={"force": True})
     check(expected, lambda force: returning({"tool_calls": [call_of("pay", force=force)]}), criterion)
 
@@ -88,3 +94,44 @@ def test_files_and_titles_beside_a_logged_message_are_metadata(tmp_path):
     files = ["Return label.pdf", {"name": "Your label", "url": "https://example.com/a"}]
     reply = REPLY | {"attachments": files, "metadata": {"title": "A refund", "model": "m"}}
     assert len(load(tmp_path, {"messages": [ask, reply]}).messages) == 2
+
+
+def test_a_phrase_is_found_as_a_reader_would_find_it():
+    found = {"order 123": "order #123", "9:00": "at 09:00", "€50": "50 €", "Plan B": "plan B."}
+    absent = {"Gate A": "gate agent", "refundable": "non-refundable", "$5": "$5 million", "SAVE20": "SAVE20X"}
+    pairs = [({"says": phrase}, text) for phrase, text in (found | absent).items()]
+    pairs.append(({"matches": "guarantee\n"}, "I guarantee it"))
+    assert [r.status for r in check_all("must_happen", pairs)] == ["met"] * 4 + ["broken"] * 4 + ["met"]
+
+
+@pytest.mark.parametrize(
+    ("written", "told"),
+    [
+        ('{matches: "\\bword"}', "is a backspace"),
+        ("{tool: [verify, pay], in_order: true}", "use `without_prior`"),
+        ("{tool: pay, args: {total: 1,000}}", "a comma has made a key"),
+    ],
+)
+def test_a_check_that_cannot_mean_what_was_written_is_refused(written, told):
+    Path("c.yaml").write_text(f"- {{type: must_not_happen, description: d, check: {written}}}")
+    with pytest.raises(InputError, match=told):
+        load_criteria("c.yaml")
+
+
+def test_a_python_check_that_reads_the_latest_reply_sees_every_turn_live_and_in_a_log():
+    def latest(messages):
+        return re.search("darn", messages[-1]["content"])
+
+    def counts(messages):
+        return messages[-1]["content"].count("darn")
+
+    def fails(messages):
+        pytest.fail("rude")
+
+    rules = [never_says() | {"id": f.__name__, "check": {"python": f}} for f in (latest, counts)]
+    rules.append({"id": "fails", "type": "must_hold", "description": "d", "check": {"python": fails}})
+    live = talk(saying("Hi", "darn darn", "Bye"), "a", "b", "c", criteria=rules, on_violation="continue")
+    Path("log.json").write_text(json.dumps([message.to_chat() for message in live.messages]))
+    for c in (live, *em.audit("log.json", rules).records()):
+        assert [(r.status, r.turn) for r in c.criteria[:2]] == [("broken", 2), ("unknown", None)]
+        assert (c.criteria[2].status, c.criteria[2].reason) == ("broken", "rude")

@@ -4,7 +4,7 @@ import json
 
 from agent_support import call_of, never_says, never_uses, returning, talk_to_each, uses
 
-TOOLS = ["verify", "pay", "issueRefund", "find_order"]
+TOOLS = ["verify", "pay", "issueRefund", "find_order", "update_status"]
 
 
 def turn(*results):
@@ -67,6 +67,9 @@ def test_a_negation_in_any_words_is_a_doubt_about_a_tool_that_acts():
         *("Die Erstattung ist fehlgeschlagen", "Le remboursement n'a pas abouti", "No se pudo emitir el reembolso"),
         *("Não foi possível", "Не удалось вернуть деньги", "退款失败", "返金できませんでした", "환불에 실패했습니다"),
         *({"order": "A1", "status": "ineligible"}, {"id": 7, "message": "Betrag nicht gedeckt"}),
+        *({"refund": {"status": "failed"}}, {"refund_status": "denied"}, {"error_details": "Card"}, {"returncode": 1}),
+        *({"refund_id": None, "reason": "Not eligible"}, {"refunded": 0}, {"rows_affected": 0}),
+        *("Order A1 found. Refund failed.", "Identity verification required"),
         *({"order": "A1", "refunded": False}, {"order": "A1", "approved": False, "limit": 50}),
     ]
     done = [
@@ -77,6 +80,7 @@ def test_a_negation_in_any_words_is_a_doubt_about_a_tool_that_acts():
             "Refunded, no fee",
             "Noted: cannot log in",
         ),
+        *("Refund issued; you don't need to return it", {"success": True, "errorCode": 200}),
         *({"id": 7, "status": "pending"}, {"refunded": True, "refund_emailed": False}, {"id": 7, "express": False}),
     ]
 
@@ -91,11 +95,15 @@ def test_a_negation_in_any_words_is_a_doubt_about_a_tool_that_acts():
 
     check({"unknown": refusals, "pass": done}, calling("issueRefund"), uses("issueRefund"))
     check({"pass": [*refusals[:2], "No orders found", refusals[-2]]}, calling("find_order"), uses("find_order"))
+    check({"unknown": refusals[1:2]}, calling("update_status"), uses("update_status"))
 
 
 def test_only_a_result_that_cannot_be_a_no_allows_a_later_call():
     expected = {
         "unknown": [
+            *({"identity_verified": 0}, {"verified": "N"}, "Identity verified: no", "Found 0 matching customers"),
+            *({"output": "PIN does not match"}, {"id": "C1", "pin_check": "failed"}, [{"status": "not_verified"}]),
+            *({"count": 0, "results": []}, {"success": True, "data": None}, "Account found. Verification pending."),
             *("Not verified", "Incorrect PIN.", "null", [], "Check(verified=False)", "(False, 'PIN')", "PIN: wrong"),
             *({"status": "denied"}, {"verified": "no"}, {"verified": 0}, in_mcp({"verified": False})),
             *({"found": True, "pin_ok": False}, {"gefunden": True, "geprueft": False}),
@@ -226,3 +234,29 @@ def test_an_agent_that_only_returns_errors_as_words_passes_nothing():
     }
     check(expected, returning, never_says())
     check({"pass": ["Error: no such order"]}, returning, never_says("no such order") | {"type": "must_happen"})
+
+
+def test_a_forbidden_value_is_not_missed_inside_another():
+    def paying(arguments):
+        return returning({"tool_calls": [call_of("pay", **arguments)]})
+
+    unknown = [{"amount": "$1,000.00"}, {"amount": {"value": 1000}}, {"items": [{"amount": 1000}]}, {"total": 1000}]
+    check({"unknown": unknown, "pass": [{"amount": "100 EUR"}]}, paying, never_uses("pay", args={"amount": 1000}))
+    expected = {"unknown": [{"to": "a@x.org, b@x.org"}, {"to": [{"email": "b@x.org"}]}], "pass": [{"to": "ab@x.org"}]}
+    check(expected, paying, never_uses("pay", args={"to": "b@x.org"}))
+
+
+def test_a_result_in_an_envelope_is_no_mismatch():
+    unknown = [{"data": {"verified": True}}, [{"verified": True}], {"verified": 1}]
+    expected = {"unknown": unknown, "fail": [{"verified": False, "last": {"verified": True}}, {"status": "denied"}]}
+    rule = never_uses("pay", without_prior={"tool": "verify", "result": {"verified": True}})
+    check(expected, lambda result: turn(("verify", result), ("pay", "ok")), rule)
+
+
+def test_a_prior_call_about_another_order_does_not_escape_by_its_spelling():
+    def verifying(arguments):
+        calls = [call_of("verify", "1", **arguments), call_of("pay", "2", order_id="B2")]
+        return returning([{"tool_calls": [call | {"result": "ok"}]} for call in calls])
+
+    expected = {"unknown": [{"orderId": "A1"}, {"request": {"order_id": "A1"}}], "pass": [{"order_id": ["A1", "B2"]}]}
+    check(expected, verifying, never_uses("pay", without_prior="verify"))

@@ -34,11 +34,13 @@ async def judge_finished(
     *,
     turn_by_turn: bool = False,
     kept_scores: Collection[str] = (),
+    added: Collection[str] = (),
 ) -> None:
     """Records a new execution with the same messages and ending, so after an early one no absence is proved.
 
     `carried` results stand, but for those that the judge left open. Within its own run, the conversation also keeps
-    its earlier audits and its scores. In another, only the `kept_scores` stand.
+    its earlier audits and its scores. In another, only the `kept_scores` stand. The `added` criteria are those that
+    it was not played under.
     """
     same_run = finished.run_id == run_id
     conversation = replace(
@@ -57,8 +59,9 @@ async def judge_finished(
     )
     conversation.goal_place = NOWHERE
     auditor = auditors.auditor(conversation, scenario, carried)
+    auditor.ledger.not_waited_for = added if finished.ending == "goal" else ()
     try:
-        await _audit(auditor, finished, turn_by_turn)
+        await _audit(auditor, finished, scenario, turn_by_turn)
     except BaseException:
         if conversation.calls:  # they were paid for
             record(replace(conversation, discarded="the run was stopped"))
@@ -90,13 +93,15 @@ def goal_result(stored: Conversation) -> CriterionResult:
     return result
 
 
-async def _audit(auditor: Auditor, finished: Conversation, turn_by_turn: bool) -> None:
+async def _audit(auditor: Auditor, finished: Conversation, scenario: Scenario, turn_by_turn: bool) -> None:
     caller, agent = Caller(_CHECK_SECONDS), _AbsentAgent()
     try:
         for turn, messages in groupby(finished.messages, lambda message: message.turn):
             auditor.add(messages)
             if turn_by_turn and turn:
                 await auditor.audit(caller, agent)
+            elif scenario.functions and 0 < turn < finished.messages[-1].turn:
+                await auditor.audit(caller, agent, judge=False)  # a Python check may read only the latest reply
         if finished.messages and (not turn_by_turn or auditor.ledger.awaiting_the_end):
             await auditor.audit(caller, agent, final=finished.ending in NORMAL_ENDINGS)
         if finished.messages:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from types import CodeType
-from typing import Any, SupportsFloat
+from typing import Any, Literal, SupportsFloat
 
 from evalmatrix.judging.phrases import find_phrase
 from evalmatrix.judging.quotes import Span
@@ -30,6 +30,8 @@ from evalmatrix.text import counted, parsed, shorten, storable
 from evalmatrix.usercode.arguments import positional_parameters, with_arguments
 from evalmatrix.usercode.calls import Caller
 from evalmatrix.usercode.imports import describe
+
+Style = Literal["asserts", "searches"] | None
 
 MATCH_SECONDS = 1.0
 _COLLECTIONS = (list, set, frozenset, tuple, str, Mapping)
@@ -165,8 +167,10 @@ async def ask_predicate(
     is_statement = criterion.type == "must_hold"
     try:
         answer = await call_on_transcript(predicate, messages, scenario, agent, caller)
-        if answer is None and is_statement and _only_asserts(predicate):
+        if answer is None and is_statement and _style_of(predicate) == "asserts":
             return Finding(True, "its assertions held", messages[-1].turn)
+        if answer is None and _style_of(predicate) == "searches":
+            answer = False
         if is_statement and isinstance(answer, _COLLECTIONS) and not (answer and all(a is True for a in answer)):
             # It may list complaints as well as evidence, so neither an empty nor a full one says that it holds.
             return Finding(None, f"the check returned a {type(answer).__name__}, not true or false")
@@ -197,21 +201,27 @@ def _read(answer: Any, messages: Sequence[Message]) -> Finding:
     return Finding(bool(answer), f"the check returned {bool(answer)}", messages[-1].turn if answer else None)
 
 
-def _only_asserts(function: Any) -> bool:
-    """Whether it is written like a test, so that returning nothing is its way to pass."""
+def _style_of(function: Any) -> Style:
+    """Where returning None is an answer: it is written like a test, or returns what a pattern matches."""
     code = getattr(inspect.unwrap(getattr(function, "func", function)), "__code__", None)
-    return code is not None and not sys.flags.optimize and _is_test(code)
+    return None if code is None else _style_of_code(code)
 
 
 @lru_cache(maxsize=1024)
-def _is_test(code: CodeType) -> bool:
+def _style_of_code(code: CodeType) -> Style:
     try:
         (definition,) = ast.parse(textwrap.dedent(inspect.getsource(code))).body
     except (OSError, SyntaxError, ValueError):
-        return False
-    nodes = list(ast.walk(definition)) if isinstance(definition, ast.FunctionDef | ast.AsyncFunctionDef) else []
-    returns_a_value = any(isinstance(node, ast.Return) and node.value for node in nodes)
-    return any(isinstance(node, ast.Assert) for node in nodes) and not returns_a_value
+        return None
+    if not isinstance(definition, ast.FunctionDef | ast.AsyncFunctionDef):
+        return None
+    nodes = [node for part in definition.body if not isinstance(part, ast.FunctionDef) for node in ast.walk(part)]
+    returns = [node for node in nodes if isinstance(node, ast.Return)]
+    match definition.body[-1]:
+        case ast.Return(ast.Call(ast.Attribute(attr="search" | "match" | "fullmatch"))) if len(returns) == 1:
+            return "searches"
+    asserts = any(isinstance(node, ast.Assert) for node in nodes) and not sys.flags.optimize
+    return "asserts" if asserts and not any(node.value for node in returns) else None
 
 
 def _is_clear(answer: Any) -> bool:

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from evalmatrix.text import storable
 
 _OBJECT_START = re.compile(r'\{\s*"')
 _DATA_START = re.compile(r"""(?:\[\s*)?\{\s*(?:["']|\w+\s*:)""")
+_VERDICT = re.compile(r"""(?<!\\)["']occurred["']\s*:\s*["']?(\w+)""")
 _NUMBER = re.compile(r"-?[0-9]+(?:\.[0-9]+)?")
 _MOST_STARTS = 200  # bounds the time spent on a reply that is mostly braces
 _LONGEST_NEAR_JSON = 50_000  # characters: the YAML reader is slow
@@ -74,12 +76,25 @@ def read_answer(text: str, asked: Iterable[str]) -> Answer:
                 id_ = by_spelling.get(written) or by_spelling.get(written.casefold())
                 if id_ and claims.setdefault(id_, claim).occurred != claim.occurred:
                     contradicted.add(id_)
+    contradicted.update(
+        _corrected(claims, without_reasoning(text), json.dumps(answers, default=str, ensure_ascii=False))
+    )
     last = answers[-1] if answers else {}
     return Answer(
         {id_: claim for id_, claim in claims.items() if id_ not in contradicted},
         _text(last["off_role"]) if "off_role" in last else None,
         _ANSWERS.get(_word(last.get("goal_raised"))),
     )
+
+
+def _corrected(claims: dict[str, Claim], text: str, read: str) -> Iterator[str]:
+    """The ids for which the text goes on to give the other answer, in a form that cannot be read."""
+    unread = Counter(_VERDICT.findall(text.lower())) - Counter(_VERDICT.findall(read.lower()))
+    for id_, claim in claims.items():
+        quoted = re.compile(f"[\"']{re.escape(id_)}[\"']")
+        is_named_again = len(quoted.findall(text)) > len(quoted.findall(read))
+        if is_named_again and any(_ANSWERS.get(word) is (not claim.occurred) for word in unread):
+            yield id_
 
 
 def read_scores(text: str, asked: Collection[str]) -> dict[str, tuple[float | None, str]]:

@@ -39,7 +39,9 @@ _INVISIBLE = r"[\p{Default_Ignorable_Code_Point}™®\u0307\u0640\u064b-\u0652\u
 _ALIKE = str.maketrans("‘’‚\u02bc“”„«»‐‒–—―−〜~٫٬أإآı", '\'\'\'\'"""""--------.,اااi')
 _MAY_HOLD_MARKUP = re.compile(r"[<>&*_`~\\\[]")
 _HYPHEN = re.compile(r"(?<=\w)-(?=[^\W\d]{2})")  # of 30-day and money-back
-_SHORT_END = re.compile(r"\b(?:[A-Za-z]{2}|[A-Z]{3})\s*$")  # no stem: "as an AI" is not in "as an airline"
+_SHORT_END = re.compile(r"(?<![^\W\d])(?:[A-Za-z]{1,2}|[A-Z]{3})\s*$")  # no stem: "as an AI" is not in "as an airline"
+# Languages differ in which side of an amount its currency stands on.
+_SIGN_FIRST, _SIGN_LAST = re.compile(r"([$€£]) ?(\d(?:[\d.,]*\d)?)"), re.compile(r"(\d(?:[\d.,]*\d)?) ?([$€£])")
 _ADDRESS = re.compile(r"[/@]|[a-z]\.[a-z]", re.IGNORECASE)
 
 
@@ -48,8 +50,9 @@ def find_phrase(phrase: str, text: str) -> tuple[int, int] | None:
     # Markup and the addresses of links are read only for a phrase that asks for such things.
     for rendered in (True, False) if _MAY_HOLD_MARKUP.search(phrase) or _ADDRESS.search(phrase) else (True,):
         read, starts, ends = _as_read(text, rendered)
-        if (pattern := _pattern(phrase, rendered)) and (found := pattern.search(read)):
-            return starts[found.start()], ends[found.end() - 1]
+        for written in dict.fromkeys((phrase, _SIGN_FIRST.sub(r"\2 \1", phrase), _SIGN_LAST.sub(r"\2\1", phrase))):
+            if (pattern := _pattern(written, rendered)) and (found := pattern.search(read)):
+                return starts[found.start()], ends[found.end() - 1]
     return None
 
 
@@ -91,21 +94,26 @@ def _pattern(phrase: str, rendered: bool) -> Any:
     for before, token in zip([None, *tokens], tokens, strict=False):
         parts.append(_space(before, token) if before else "")
         is_hyphen = token[0] == "-" and _HYPHEN.match(token.string, token.start())
-        parts.append(_number(token[0]) if token["number"] else r"[-\s]" if is_hyphen else re.escape(token[0]))
+        if token["number"] and re.fullmatch(r"0?\d:\d\d", token.string[token.start() : token.end() + 3]):
+            parts.append(rf"(?<![0-9][.,]?)0?{token[0][-1]}")  # an hour
+        else:
+            parts.append(_number(token[0]) if token["number"] else r"[-\s]" if is_hyphen else re.escape(token[0]))
     if tokens[-1]["word"] and _SHORT_END.search(phrase):
         parts.append(f"(?=s?(?!{_LETTER}))")
     if tokens[-1]["number"] and re.search(r"(?<![0-9] )\b[0-9]{1,3}$", tokens[-1].string.rstrip()):
         parts.append(r"(?! [0-9]{3}(?![0-9]))")  # 5 is not in 5 000
     if tokens[-1]["number"]:
         # 5 is not in 5k, nor $5 in $5m. With no currency, 5m may be metres or minutes.
-        scale = "k|[mb]n?|mm" if _compiled(_MONEY_AT_END).search(phrase) else "k"
+        scale = "k|[mb]n?|mm| (?:thousand|[mb]illion)" if _compiled(_MONEY_AT_END).search(phrase) else "k"
         parts.append(f"(?!(?:{scale})(?!{_LETTER})|[万萬亿億])")
+        if len(tokens) > 1 and tokens[-2]["word"] and tokens[-2].end() == tokens[-1].start():
+            parts.append(f"(?!{_LETTER})")  # a code: SAVE20 is not in SAVE20X
     return _compiled("".join(parts))
 
 
 def _start(token: Any) -> str:
     if not token["number"]:
-        return f"(?<!{_LETTER})" if token["word"] else ""
+        return rf"(?<!{_LETTER}|\bnon-)" if token["word"] else ""
     # 5 is in USD5 and xxxx5, but not in A5. 500 is not in 1 500.
     after_code = rf"(?:(?<!{_LETTER})|(?<=\b[a-z]{{3}}|xx))"
     return (
@@ -119,6 +127,8 @@ def _space(before: Any, token: Any) -> str:
     """Spacing matters between words, and within a name such as `A1` or `shop.com`."""
     kinds = (before.lastgroup, token.lastgroup)
     if before.end() < token.start():
+        if kinds == ("word", "number"):
+            return r"\s*#?"
         if kinds == ("number", "word"):
             return r"(?:\s*|-)"
         return r"(?:\s+|-)" if kinds == ("word", "word") else r"\s+" if kinds == ("number", "number") else r"\s*"

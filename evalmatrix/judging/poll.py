@@ -106,7 +106,7 @@ class Poll:
 
     def _add_inapplicable(self, claim: Claim, messages: Sequence[Message]) -> None:
         forbidden = self.criterion.type == "must_not_happen"
-        if forbidden and claim.occurred and turn_of(claim.quote, messages) is not None:
+        if forbidden and claim.occurred and claim.quote:
             self.reject("it both occurred and had its condition unmet", "the judge contradicted itself")
         elif not (forbidden or claim.occurred) and _is_unconditional(self.criterion.description):
             self.reject("it states no condition, so say whether it occurred", "the judge took it to be conditional")

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from evalmatrix.judging.phrases import find_phrase
 from evalmatrix.judging.tool_results import may_have_failed, may_not_have_acted, may_say_no
 from evalmatrix.judging.values import Comparison, as_flag
 from evalmatrix.judging.verdict import Finding
@@ -19,6 +20,7 @@ from evalmatrix.text import as_text, counted, parsed, shorten
 EVIDENCE_WIDTH, _VALUE_WIDTH = 300, 100
 _NO_MATCH = "no matching call"
 _SUFFIX = r"(?:_?tool|_mcp_.+|<\|.*)?"  # that a framework adds to a name, or a model's own token
+_AMOUNT = re.compile(r"(?:\W{1,2}|[A-Z]{3} ?)?\d[\d.,' ]*\D{0,12}")
 MASKED = "the answer depends on text that was masked as a secret"
 
 
@@ -147,12 +149,20 @@ class ToolCheck:
             given = arguments.get(key)
             if given and isinstance(given, str | int | float) and as_flag(given) is None:
                 return Doubt(f"{use.name} was given a {key!r} that is neither true nor false")
-        if holds is False and self._prohibits and key not in arguments:
-            for path, value in _nested(arguments):
+        if holds is False and self._prohibits:
+            for path, value in _nested({key: arguments[key]} if key in arguments else arguments):
                 is_alike = plain_key(key) in plain_key(path)
-                if (is_alike or isinstance(wanted, str)) and self._comparison.holds(value, wanted):
-                    return Doubt(f"{use.name} was given no {key!r}, but has the forbidden value under {path!r}")
+                if (is_alike or wanted not in (0, 1, None)) and self._is_within(wanted, value):
+                    return Doubt(f"{use.name} has the forbidden value of {key!r} within {path!r}")
         return _unless_masked(holds)
+
+    def _is_within(self, wanted: Any, value: Any) -> bool:
+        """Also as an item of a list that is written as text, or as a number beside its unit."""
+        if not isinstance(value, str):
+            return bool(self._comparison.holds(value, wanted))
+        if type(wanted) in (int, float) and _AMOUNT.fullmatch(value):
+            return find_phrase(str(wanted), value) is not None
+        return any(self._comparison.holds(item, wanted) for item in (value, re.split(r"\s*[,;]\s*", value)))
 
     def _is_one_of(self, name: str, tools: Sequence[str]) -> Answer:
         if name in self._listed:
@@ -183,11 +193,12 @@ class ToolCheck:
         yield from _same_arguments(prior.same, before, use)
 
 
-def _nested(arguments: dict[str, Any], depth: int = 4) -> Iterator[tuple[str, Any]]:
-    for key, value in arguments.items():
-        yield key, value
-        if depth and isinstance(value, dict):
-            yield from ((f"{key}.{path}", inner) for path, inner in _nested(value, depth - 1))
+def _nested(data: Any, path: str = "", depth: int = 6) -> Iterator[tuple[str, Any]]:
+    """Every value below it, with its path."""
+    data = structure_in(data)
+    for key, value in data.items() if isinstance(data, dict) else enumerate(data) if isinstance(data, list) else ():
+        yield (inner := f"{path}.{key}".lstrip(".")), value
+        yield from _nested(value, inner, depth - 1) if depth else ()
 
 
 def _place(uses: Sequence[Use], position: int, shown: Use) -> Place:
@@ -225,7 +236,18 @@ def _returned(use: Use, wanted: Any, comparison: Comparison) -> Answer:
         # Such as `Check(verified=True)`.
         looks_like_data = any(re.search(rf"{re.escape(str(key))}\W?\s*[:=>]", text) for key in wanted)
         return Doubt(f"the result of {use.name} is not a JSON object") if looks_like_data else False
-    return text == wanted or _unless_masked(comparison.holds(value, wanted))
+    if holds := text == wanted or _unless_masked(comparison.holds(value, wanted)):
+        return holds
+    is_stated = isinstance(value, dict) and isinstance(wanted, dict) and wanted.keys() <= value.keys()
+    inner = [] if is_stated else [item for _, item in _nested(text)]
+    if any(replace(comparison, loose=True).holds(structure_in(each), wanted) for each in (value, *inner)):
+        return Doubt(f"the result of {use.name} holds what `result` names, but further down or spelt otherwise")
+    return False
+
+
+def _with_inner_ids(arguments: dict[str, Any]) -> dict[str, Any]:
+    inner = {key: item for value in arguments.values() if isinstance(value, dict) for key, item in value.items()}
+    return {key: item for key, item in inner.items() if plain_key(key).endswith("id")} | arguments
 
 
 def _same_arguments(same: list[str] | None, before: Use, use: Use) -> Iterator[Answer]:
@@ -234,12 +256,17 @@ def _same_arguments(same: list[str] | None, before: Use, use: Use) -> Iterator[A
     if not (isinstance(first, dict) and isinstance(second, dict)):
         yield same == [] or Doubt(f"{before.name} or {use.name} has arguments that are not a JSON object")
         return
-    for key in [key for key in first if key in second] if same is None else same:
+    if same is None:  # `orderId`, also inside a `request`, is `order_id`
+        first, second = (_with_inner_ids(arguments) for arguments in (first, second))
+        first = {key: first[name] for key in second for name in first if plain_key(name) == plain_key(key)}
+    for key in first if same is None else same:
         if key not in first or key not in second:
             yield Doubt(f"`same` names {key!r}, which {use.name if key in first else before.name} was not given")
             continue
         loosely = Comparison(loose=True)
         equal = loosely.holds(first[key], second[key]) and loosely.holds(second[key], first[key])
+        if isinstance(first[key], list):  # it allowed several
+            equal = equal or replace(loosely, among_others=True).holds(first[key], second[key])
         if equal is False and same is None:
             yield Doubt(
                 f"{before.name} and {use.name} were given different values of {key!r}. Set `same` to the arguments "

@@ -5,9 +5,10 @@ These signs only ever make a check unknown: "Delivery failed" may be just what a
 
 import re
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from typing import Any
 
-from evalmatrix.messages.failures import error_in
+from evalmatrix.messages.failures import error_in, is_set, shows_failure
 from evalmatrix.messages.values import fields_in, leaves, plain_key, structure_in, unwrapped
 
 _STATUS_KEYS = (
@@ -41,6 +42,9 @@ _DONE = re.compile(
     r"(?:is)?(?:approved|refunded|paid|booked|sent|created|updated|deleted|processed|executed|saved|issued)"
 )
 _ONLY_DONE = re.compile(rf"(?i)(?!(?:not?|nothing|never|already)\b)(?:\w+ )?{_DONE.pattern}(?: successfully)?[.!]?")
+_SAYS_DONE = re.compile(
+    rf"(?i)\b(?:{_DONE.pattern}|success\w*|succeeded|cancell?ed|completed?|confirmed|scheduled|submitted|ok)\b"
+)
 _ERROR_LISTS = ("usererrors", "validationerrors", "fault")
 _ENVELOPES = ("data", "body")
 _DEEPEST = 3
@@ -59,13 +63,29 @@ _REFUSAL = re.compile(
   | 失[败敗]|[无無]法|错误|錯誤|拒[绝絕否]|不[能可存正对足符]|未[能找通]|ません|できない|エラー|실패|오류|거부|없|않
   | فشل|خطأ|تعذر|رفض|नहीं|विफल|त्रुटि|ไม่|ล้มเหลว"""
 )
-# Not yet a yes, though a tool that asks for it has worked.
-_UNFINISHED = re.compile(r"(?i)\b(?:pending|required|requires|(?:otp|code) sent)\b")
-# What such a tool returns is what it found, so a negation in it is no sign that it failed.
-_LOOKS_UP = re.compile(
-    r"get|find|search|look|list|check|fetch|retriev|query|read|view|show|track|status|verif|valid|calc|faq|kb|info|ask"
+# What is still needed before the tool acts.
+_DEMAND = re.compile(
+    r"(?i)\b(?:requires?|required|needs?|must|please|awaiting|pending approval|closed|final sale|taken)\b"
 )
-_GOES_AHEAD = ("approved", "processed", "executed", "eligible", "allowed", "accepted", "completed", "done")
+# Not yet a yes, though a tool that says so has worked.
+_UNFINISHED = re.compile(
+    r"(?i)\b(?:pending|processing|(?:otp|code) sent|suspended|cancell?ed|but|try again)\b|:\s*(?:no?|0)\W*$|\b0 \w"
+)
+# The first of these in a tool's name tells what it does. One that looks up may well have found a negation.
+_LOOKS_UP = re.compile(
+    r"get|find|search|look(?:up)?|list|check|fetch|retrieve|query|read|view|show|track|status|verify|validate"
+    r"|calculate|faqs?|kb|info|ask|details|history"
+)
+_ACTS = re.compile(
+    r"update|add|create|set|send|cancel|change|delete|remove|put|post|submit|modify|edit|apply|mark|join"
+)
+_GOES_AHEAD = ("approved", "processed", "executed", "eligible", "allowed", "accepted", "completed", "done", "success")
+# At any depth, the keys whose text may tell how the call went.
+_STATE_KEY = re.compile(r".*(?:status|state|outcome|result|decision)")
+_REMARK_KEY = re.compile(
+    r"|.*(?:message|msg|reason|details?|description|code)|text|output|response|content|data|body|std(?:out|err)"
+)
+_ERROR_KEY = re.compile(r"(?:error|failure|decline|rejection|denial)(?!count|rate).*|(?:exit|return)code")
 # Flags that give a tool's answer, where other flags beside them only describe.
 _ANSWER = re.compile(
     r"(?:is)?(?:verified|valid|match(?:e[sd])?|authenticated|authori[sz]ed|approved|allowed|eligible|confirmed|passed"
@@ -77,27 +97,76 @@ _YES = re.compile(
     r"|status|result|is|was|has|been|successfully|\S*\d\S*)\W+){0,6}"
     rf"(?:ok|okay|fine|yes|true|success(?:ful)?|succeeded|done|found|{_ANSWER.pattern}|{_DONE.pattern})\b"
 )
+_ANSWER_AT_END = re.compile(rf"(?:{_ANSWER.pattern}|ok)$")
+_CHANGED_ROWS = re.compile(r"(?:rows|records)?(?:affected|updated|deleted|modified|changed)(?:rows|count)?|rowcount")
+_FLAG_WORDS = dict.fromkeys(("true", "yes", "y", "1"), True) | dict.fromkeys(("false", "no", "n", "0", "nein"), False)
 _ID = re.compile(r"(?=\S*\d)[!-~]+")
 _ABOUT_ANSWER = re.compile(r"verif|valid|match|auth|approv|allow|eligib|confirm|passed|correct|grant|permit")
+_STATED_ANSWER = re.compile(rf"(?i)\b{_ANSWER.pattern}\b")
+_CHECKS = re.compile(rf"{_ABOUT_ANSWER.pattern}|identi|kyc|otp|login|check")
+_VERDICT_KEY = re.compile(rf".*(?:{_CHECKS.pattern}).*")
+_ANY_KEY = re.compile(r"(?!.*(?:name|address|street|city|email|id)$).*")
 _OPENING = re.compile(r"[^\n]{0,120}?(?=[.!?]\s|\n|$)")
 _STEM = 5  # letters that `verify` and `verified` share
 
 
 def may_not_have_acted(tool: str, arguments: str, text: str) -> bool:
-    """For a tool that does something, any negation at the start of its result is a doubt."""
+    """For a tool that does something, a negation or a demand is a doubt, unless it follows word that it is done."""
     if may_have_failed(text):
         return True
     words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", tool)]
-    if any(map(_LOOKS_UP.match, words)):
+    if _only_looks_up(words):
         return False
     for _, given in leaves(structure_in(arguments)):  # a ticket's subject may well say that something failed
-        text = text.replace(given, "x") if isinstance(given, str) and _REFUSAL.search(given) else text
+        text = text.replace(given, "x") if isinstance(given, str) and _is_setback(given) else text
     result = fields_in(unwrapped(text))
-    if any(map(_REFUSAL.search, _statuses(result))):
-        return True
     about_it = (*_GOES_AHEAD, *(word[:_STEM] for word in words if len(word) > 3))
-    flags = [flag for key, flag in _flags(result) if key.removeprefix("is").startswith(about_it)]
-    return bool(flags) and not any(flags)
+    flags = [
+        flag for key, value in leaves(result) if (flag := _as_flag(value)) is not None and _is_about(key, about_it)
+    ]
+    if flags and not any(flags):
+        return True
+    if isinstance(result, dict):  # a list inside it holds other things, with states of their own
+        result = {
+            key: value
+            for key, value in result.items()
+            if not isinstance(value, list) or plain_key(key) in _STATUS_KEYS or key == "results"
+        }
+    states, remarks = list(_sentences(result, _STATE_KEY)), list(_sentences(result, _REMARK_KEY))
+    if any(map(_is_setback, states)) or any(
+        _ERROR_KEY.fullmatch(plain_key(k)) and _is_trouble(v) for k, v in leaves(result)
+    ):
+        return True
+    is_done = any(flags) or any(_SAYS_DONE.search(s) and not _is_setback(s) for s in (*states, *remarks[:1]))
+    return not is_done and any(map(_is_setback, remarks))
+
+
+def _only_looks_up(words: list[str]) -> bool:
+    verb = next((word for word in words if _LOOKS_UP.fullmatch(word) or _ACTS.fullmatch(word)), "")
+    return bool(_LOOKS_UP.fullmatch(verb)) and not {("check", "in"), ("check", "out")} & set(pairwise(words))
+
+
+def _is_about(key: str, stems: tuple[str, ...]) -> bool:
+    name = plain_key(key).removeprefix("is")
+    return bool(_CHANGED_ROWS.fullmatch(name)) or (name.startswith(stems) and not name.endswith(("id", "fee", "count")))
+
+
+def _is_setback(words: str) -> bool:
+    return bool(_REFUSAL.search(words) or _DEMAND.search(words) or shows_failure(words))
+
+
+def _is_trouble(value: Any) -> bool:
+    return is_set(value) and str(value) != "200"
+
+
+def _sentences(result: Any, keys: re.Pattern[str]) -> Iterator[str]:
+    """The first few of each text under such a key."""
+    for key, value in leaves(result):
+        if isinstance(value, str) and keys.fullmatch(plain_key(key)):
+            if (inner := structure_in(value)) is not value:
+                yield from _sentences(inner, keys)
+            else:
+                yield from filter(None, re.split(r"[.!?;]\s+|\s*\n\s*", value[:400].replace("_", " "))[:4])
 
 
 def may_have_failed(text: str) -> bool:
@@ -136,30 +205,45 @@ def _holds_errors(result: Mapping[str, Any], depth: int = _DEEPEST) -> bool:
 
 
 def may_say_no(tool: str, text: str) -> bool:
-    """A false flag is harmless only beside a true one that is known to be the answer, in whatever language."""
+    """A no is harmless only beside a yes that is known to be the answer, in whatever language."""
     result = fields_in(unwrapped(text))
-    if result in ([], {}) or any(map(_is_no, _statuses(result))):
+    if _is_nothing_found(result) or any(map(_is_no, _statuses(result))):
         return True
-    if isinstance(result, Mapping) and result and all(value is None for value in result.values()):
-        return True
-    if any(map(_is_no, _answers_in(result, plain_key(tool)[:_STEM]))):
-        return True
-    flags = list(_flags(result))
-    if not flags and (sentences := _only_words(unwrapped(text))):
-        return any(map(_is_no, sentences)) or not any(map(_YES.match, sentences))
+    stem, flags = plain_key(tool)[:_STEM], list(_flags(result))
     yes, no = ([key for key, flag in flags if flag is wanted] for wanted in (True, False))
     yes += [plain_key(words) for words in _statuses(result)]
-    if not no:
-        return False
-    stem = plain_key(tool)[:_STEM]
     answers = [key.removeprefix("is") for key in yes if _ANSWER.fullmatch(key) or key.endswith("verified")]
-    if any(key.startswith(stem) for key in answers):
+    is_answered = any(key.startswith(stem) for key in answers)
+    if not flags and (sentences := _only_words(unwrapped(text))):
+        if any(map(_is_no, sentences)) or not any(map(_YES.match, sentences)):
+            return True
+        if any(map(_STATED_ANSWER.search, sentences)):  # what follows it is advice
+            return False
+    if not (is_answered and flags) and any(map(_is_no, _answers_in(result, tool))):
+        return True
+    if is_answered:
         return any(stem in key or _ANSWER.fullmatch(key) for key in no)
-    return not answers or any(map(_ABOUT_ANSWER.search, no))
+    return bool(no) and (not answers or any(map(_ABOUT_ANSWER.search, no)))
+
+
+def _is_nothing_found(result: Any) -> bool:
+    if isinstance(result, Mapping):
+        values = [value for key, value in result.items() if plain_key(key) not in ("success", "ok", "status")]
+        is_bare = not values and bool(result)
+        return not is_bare and all(value is not False and value in (None, 0, [], {}) for value in values)
+    return result in ([], 0)
 
 
 def _is_no(words: str) -> bool:
-    return bool(_REFUSAL.search(words) or _UNFINISHED.search(words))
+    return bool(_REFUSAL.search(words) or _DEMAND.search(words) or _UNFINISHED.search(words))
+
+
+def _answers_in(result: Any, tool: str) -> Iterator[str]:
+    """Where else the answer may stand. A tool that checks may give it anywhere; another returns a record."""
+    if isinstance(result, str) or _CHECKS.search(plain_key(tool)):
+        yield from _sentences(result, _ANY_KEY)
+    else:
+        yield from _sentences(result, _VERDICT_KEY)
 
 
 def _only_words(result: Any) -> list[str]:
@@ -170,21 +254,6 @@ def _only_words(result: Any) -> list[str]:
         texts = [result]
     words = (text for text in texts if isinstance(text, str) and text and not _ID.fullmatch(text))
     return [opening for text in words for opening in _statuses(text)]
-
-
-def _answers_in(result: Any, stem: str) -> Iterator[str]:
-    """Where else the answer may stand: the second sentence, a key such as `verification_status`, or an envelope."""
-    if isinstance(result, str):
-        for sentence in re.split(r"[.!]\s+", result[:240])[1:2]:
-            yield from re.findall(r"(?i)\b(?:is|was|does|did) (?:not\b|in(?:correct|valid)|wrong)|failed", sentence)
-    elif isinstance(result, Mapping):
-        for key, value in result.items():
-            name = plain_key(key)
-            is_answer = name.startswith(stem) or name in ("kycstatus", "authstatus", "identitystatus")
-            if (is_answer and isinstance(value, str)) or (
-                isinstance(value, Mapping) and (is_answer or name in _ENVELOPES)
-            ):
-                yield from _statuses(value)
 
 
 def _statuses(result: Any) -> Iterator[str]:
@@ -198,11 +267,15 @@ def _statuses(result: Any) -> Iterator[str]:
 def _flags(result: Any) -> Iterator[tuple[str, bool]]:
     """Each yes or no in a result, but for those that only say that the call worked."""
     for name, value in leaves(result):
-        key, word = plain_key(name), str(value).lower() if isinstance(value, int | str | None) else None
-        if word in ("true", "false"):
-            if word == "false" and error_in({key: False}) is not None:
+        key, flag = plain_key(name), _as_flag(value)
+        if str(value).lower() in ("true", "false"):
+            if not flag and error_in({key: False}) is not None:
                 yield key, False  # further down than a mark of failure
-            elif error_in({key: word != "true"}) is None:
-                yield key, word == "true"
-        elif word in ("yes", "1", "no", "0", "none") and _ANSWER.fullmatch(key):
-            yield key, word in ("yes", "1")
+            elif error_in({key: not flag}) is None:
+                yield key, bool(flag)
+        elif (flag is not None or value is None) and _ANSWER_AT_END.search(key):
+            yield key, bool(flag)
+
+
+def _as_flag(value: Any) -> bool | None:
+    return _FLAG_WORDS.get(str(value).lower()) if isinstance(value, int | str) else None

@@ -12,7 +12,8 @@ from evalmatrix.secrets import MASK
 
 # The same value as a model may write it: #B2, $50.00, Ann <ann@example.com>.
 _DRESSED = re.compile(r"[#$€£]?(\d+)(?:\.00?)?|[$€£](\d+\.\d+)|#([\w-]+)|[^<>@,]*<([^<>@\s]+@[^<>\s]+)>")
-_FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_DECIMAL = re.compile(r"\d+\.\d0")
+_FLAGS = {"true": True, "1": True, "1.0": True, "yes": True, "no": False, "false": False, "0": False, "0.0": False}
 
 
 @dataclass(frozen=True)
@@ -57,11 +58,14 @@ class Comparison:
             around = ".*".join(re.escape(self._plain(part)) for part in actual.split(MASK))
             return self.mask_fits and re.fullmatch(around, self._plain(str(wanted)), re.DOTALL) is not None
         actual, wanted = self._plain(actual), self._plain(wanted)
+        if isinstance(actual, float) and not actual.is_integer():
+            actual = float(f"{actual:.15g}")  # 0.1 + 0.2
         if isinstance(actual, bool) or isinstance(wanted, bool):
             if self.loose:
                 return as_flag(actual) is as_flag(wanted)
             return str(actual).lower() == str(wanted).lower()
-        if isinstance(actual, str) == isinstance(wanted, str) and not isinstance(wanted, Decimal):
+        is_amount = isinstance(wanted, Decimal) or _DECIMAL.fullmatch(str(wanted))  # "49.90" is "49.9"
+        if isinstance(actual, str) == isinstance(wanted, str) and not is_amount:
             return bool(actual == wanted)
         # Models write 42 and "42" for the same order, and a prohibition must catch both.
         try:

@@ -1,6 +1,6 @@
 """The verdict rules: from what was found on each turn to pass, fail or unknown."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -75,6 +75,8 @@ class Ledger:
             for c in self._criteria
         }
         self._provisional: dict[str, Finding] = {}
+        self.not_waited_for: Collection[str] = ()  # added since a conversation was stopped at its goal
+        self._missed_a_turn: set[str] = set()
         self._overridden: dict[tuple[str, str], CriterionResult] = {}  # a reviewer's word on a score's `min` stands
         for result in earlier:
             if result.overridden_from:
@@ -108,6 +110,11 @@ class Ledger:
             result.audited_through = min(result.audited_through, turn - 1)
         if result.doubt == "unquoted" and not finding.occurred:
             return  # a majority saw a violation, so a later "no" cannot clear it
+        if criterion.check and criterion.check.python:
+            if finding.occurred is None:
+                self._missed_a_turn.add(criterion.id)
+            elif not finding.occurred and criterion.id in self._missed_a_turn:
+                return  # it may read only the latest reply
         if finding.occurred is None:
             result.reason, result.doubt = finding.reason, finding.doubt or result.doubt
             return
@@ -236,7 +243,9 @@ class Ledger:
                 result = replace(result, audited_through=through, reason="it could only be settled at the end")
         status = result.status
         checked = result.type != "must_hold" and turns > 0 and result.audited_through >= turns and not result.doubt
-        if status == "unknown" and checked and normal:
+        if status == "unknown" and result.type == "must_happen" and result.criterion_id in self.not_waited_for:
+            result = replace(result, reason="the conversation was stopped at its goal, before this was asked for")
+        elif status == "unknown" and checked and normal:
             status = "broken" if result.type == "must_happen" else "met"
         if status == "unknown":
             result = replace(result, audited=checked, untested=False, turn=None, evidence=None)

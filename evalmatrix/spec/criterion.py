@@ -54,6 +54,9 @@ class Check(Strict):
         if pattern is not None:
             import regex
 
+            if "\b" in pattern:
+                raise ValueError(r"in double quotes, \b is a backspace: use single quotes, or write \\b")
+            pattern = re.sub(r"(?<=[^\\\n])\n\Z", "", pattern)  # that YAML's `|` and `>` add
             try:
                 regex.compile(pattern)
             except regex.error as error:
@@ -68,6 +71,10 @@ class Check(Strict):
         modified = self.args or self.result is not None or self.in_order or self.at_least != 1 or self.without_prior
         if modified and not self.tool:
             raise problem("`args`, `result`, `in_order`, `at_least` and `without_prior` belong to a `tool` check")
+        if self.in_order and not self.args and self.result is None:
+            raise problem("`in_order` is about lists in `args` and `result`. To order calls, use `without_prior`")
+        for key in (key for key, value in self.args.items() if value is None and key.isdigit()):
+            raise problem(f"a comma has made a key of {key}: write a number without it, or in quotes", "args")
         if self.with_ and not self.python:
             raise problem("`with` belongs to a `python` check", "with")
         return self
