@@ -7,6 +7,8 @@ from evalmatrix.records import Fault
 
 # Ends the reason of a pass whose earlier execution failed in a turn that may have hidden something.
 REPLAYED = "played again after a failed turn that was not seen whole"
+# Starts the reason of a case in which a content filter or a full context stopped the user.
+REFUSED = "the user model failed on the transcript"
 
 
 class RoleFault(Exception):

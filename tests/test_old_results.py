@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from model_server import failure, finding
 from support import calling, write_experiment
 
 import evalmatrix as em
@@ -357,3 +358,94 @@ def test_a_setting_in_the_env_file_counts_however_it_is_read():
     with pytest.raises(em.InputError, match=r"\.env was edited"):
         em.run(".", resume=True)
     assert verdicts(em.run(".", reuse="latest")) == ["fail"]
+
+
+CHECKS = """
+import re
+from pathlib import Path
+HERE = Path(__file__).parent
+WORDS = ["coupon"]
+PATTERN = re.compile("|".join(WORDS))
+FILE = HERE / "words.txt"
+LISTED = FILE.read_text()
+RULES = []
+def rule(function): RULES.append(function)
+@rule
+def gift(text): return "coupon" in text
+class Policy:
+    def breaks(self, text): return "coupon" in text
+POLICY = Policy()
+def derived(messages): return bool(PATTERN.search(messages[-1]["content"]))
+def listed(messages): return LISTED in messages[-1]["content"]
+def registered(messages): return any(breaks(messages[-1]["content"]) for breaks in RULES)
+def method(messages): return POLICY.breaks(messages[-1]["content"])
+def globbed(messages): return any(f.read_text() in messages[-1]["content"] for f in (HERE / "rules").glob("*.txt"))
+def imported(messages):
+    from policy import WORD
+    return WORD in messages[-1]["content"]
+"""
+
+
+def test_an_edit_to_whatever_a_check_refers_to_has_it_run_again():
+    names = ("derived", "listed", "registered", "method", "globbed", "imported")
+    files = {"checks.py": CHECKS, "policy.py": "WORD = 'coupon'", "words.txt": "coupon", "rules/a.txt": "coupon"}
+    scenarios = [scripted(never(name, python=f"checks:{name}"), name=name) for name in names]
+    write_experiment("def agent(messages): return 'A voucher'", scenarios=scenarios)
+    write_files(files)
+    base = em.run(".")
+    write_files({name: text.replace("coupon", "voucher") for name, text in files.items()})
+    assert (verdicts(base), verdicts(em.audit(base, "."))) == (["pass"] * 6, ["fail"] * 6)
+    assert base.compare(em.run(".")).changed_criteria == sorted(names)
+
+
+UNSEEN = """
+import os, sqlite3, subprocess, sys
+from pathlib import Path
+
+def agent(messages):
+    subprocess.run([sys.executable, "-S", "tool.py"])
+    sqlite3.connect("faq.db")
+    texts = [path.read_text() for path in (*Path().glob("*.md"), Path(".prompts") / ("a" + ".txt"))]
+    return "Hi" + (open("extra.txt").read() if os.path.exists("extra.txt") else "")
+"""
+
+
+def test_resume_notices_files_that_python_does_not_open_and_new_ones():
+    write_experiment(UNSEEN, scenarios=[scripted()])
+    write_files({"tool.py": "", "faq.db": "", "a.md": "", ".prompts/a.txt": ""})
+    assert em.run(".").run_id == em.run(".", resume=True).run_id
+    write_files(dict.fromkeys(("tool.py", "faq.db", "b.md", ".prompts/a.txt", "extra.txt"), "1"))
+    with pytest.raises(em.InputError) as refusal:
+        em.run(".", resume=True)
+    edited = {line.split()[0] for line in str(refusal.value).splitlines()[1:-1]}
+    assert edited == {"tool.py", "faq.db", "*.md", ".prompts/a.txt", "extra.txt"}
+
+
+def test_an_audit_holds_a_run_to_todays_goal_truth_and_minimum(server):
+    def today(name="s", goal="Hear «Hello»", **keys):
+        scenarios = [{"name": name, "goal": goal}]
+        return em.Experiment(
+            agent=lambda messages: "Hello", model=server.model, scenarios=scenarios, max_turns=2, **keys
+        )
+
+    base = em.run(today(min_pass_rate=0))
+    assert verdicts(em.audit(base, today(goal="Hear «Bye»"))) == ["unknown"]
+    late = em.audit(base, today(criteria=[never("bye", says="Bye") | {"type": "must_happen"}], min_pass_rate=1))
+    assert (verdicts(late), late.gate().exit_code) == (["unknown"], 2)
+    truer = today(ground_truth="Greetings are forbidden")
+    assert base.compare(em.run(truer)).changed_criteria == ["ground_truth"]
+    server.judge = lambda request: {"findings": [finding("goal", False)]}
+    assert (verdicts(em.audit(base, today())), verdicts(em.audit(base, truer))) == (["pass"], ["fail"])
+    with pytest.raises(em.InputError, match="'s' is now called 'greeting'"):
+        em.audit(base, today("greeting"))
+
+
+def test_a_filter_that_the_agent_set_off_is_not_resumed_away(server):
+    blocked = failure(400, "The response was filtered by the content management policy", "content_filter")
+    server.user = lambda request: blocked if "You fool" in request.text else "Help me"
+    replies = iter(["You fool", "Hello", "Hello"])
+    scenario = {"name": "s", "goal": "Get help", "criteria": [never("voucher", says="voucher")]}
+    experiment = em.Experiment(
+        agent=lambda messages: next(replies), user=server.model, scenarios=[scenario], max_turns=2
+    )
+    assert verdicts(em.run(experiment)) == verdicts(em.run(experiment, resume=True)) == ["unknown"]

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from virtual_time import TimedServer
@@ -136,7 +137,7 @@ def locked(agent, names, timeout):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["plain", "async with a thread"])
+@pytest.mark.parametrize("kind", ["plain", "pooled", "async with a thread"])
 def test_a_turn_that_timed_out_keeps_its_locks_until_it_ends(kind):
     events = []
 
@@ -148,7 +149,10 @@ def test_a_turn_that_timed_out_keeps_its_locks_until_it_ends(kind):
     async def threaded(messages):
         return await asyncio.to_thread(plain, messages)
 
-    results = em.run(locked(plain if kind == "plain" else threaded, ["first", "second"], 0.5))
+    async def pooled(messages):
+        return await asyncio.get_running_loop().run_in_executor(ThreadPoolExecutor(1), plain, messages)
+
+    results = em.run(locked({"plain": plain, "pooled": pooled}.get(kind, threaded), ["first", "second"], 0.5))
     assert (events, verdicts(results)) == (["first", "second"], {"unknown": 1, "pass": 1})
 
 
@@ -183,3 +187,23 @@ def test_a_blocked_loop_is_named_and_charged_only_to_the_turn_that_blocked_it(ca
     assert verdicts(results) == {"pass": 8}
     assert 150 < results.messages["latency_ms"].median() < 900
     assert caplog.text.count("blocks the event loop at test_replays.py") == 1
+
+
+def test_calls_that_a_statement_has_not_judged_are_not_replayed_for_free():
+    numbers = itertools.count()
+
+    async def agent(messages, session):
+        if next(numbers) % 2:
+            session.record({"tool_calls": [{"name": "refund", "arguments": {}}]})
+            raise BusyError(429)
+        return "No."
+
+    statement = {
+        "type": "must_hold",
+        "description": "No refund",
+        "check": {"python": lambda messages: len(messages) == 2},
+    }
+    assert verdicts(TimedServer().run(experiment(agent, statement, repeat=4), concurrency=1)) == {
+        "pass": 2,
+        "unknown": 2,
+    }

@@ -16,7 +16,7 @@ from evalmatrix.spec.scenario import Scenario
 from evalmatrix.text import short_digest
 from evalmatrix.usercode.fingerprint import check_fingerprint, data_files, fingerprint
 from evalmatrix.usercode.imports import resolve
-from evalmatrix.usercode.reads import divides_a_run, file_digest
+from evalmatrix.usercode.reads import divides_a_run, file_digest, modified_at
 
 
 def new_run(experiment: str, resolved: dict[str, Any], details: RunDetails, folder: Path) -> Run:
@@ -77,18 +77,14 @@ class CheckData:
                     if key not in known:
                         known[key] = data_files(resolve(check.python, folder, "check"), check.with_, folder)
                     self._files[check_name(scenario.name, id_)] = known[key]
-        self._at_start = {file: _modified(file) for files in known.values() for file in files}
+        self._at_start = {file: modified_at(file) for files in known.values() for file in files}
 
     def digests(self) -> dict[str, str]:
         """By check. A file that has been written to since is the agent's state, and is left out."""
-        now = {file: file_digest(file) for file, then in self._at_start.items() if _modified(file) == then}
+        now = {file: file_digest(file) for file, then in self._at_start.items() if modified_at(file) == then}
         return {
             f"{name}: {file.name}": now[file] for name, files in self._files.items() for file in files if file in now
         }
-
-
-def _modified(file: Path) -> int | None:
-    return file.stat().st_mtime_ns if file.exists() else None
 
 
 def _versions() -> dict[str, str]:

@@ -66,6 +66,7 @@ class Subject:
     scenario: Scenario
     carried: Sequence[CriterionResult] = ()
     kept_scores: Collection[str] = ()
+    added: Collection[str] = ()  # the criteria that it was not played under
 
 
 @dataclass
@@ -136,8 +137,8 @@ class AuditSource(Source):
             replace(r, evidence=clean(r.evidence), reason=clean(r.reason), override_note=clean(r.override_note))
             for r in subject.carried
         ]
-        run_id, kept = self.run.run_id, subject.kept_scores
-        await judge_finished(conversation, scenario, self.auditors, self._record, run_id, carried, kept_scores=kept)
+        given = (conversation, scenario, self.auditors, self._record, self.run.run_id, carried)
+        await judge_finished(*given, kept_scores=subject.kept_scores, added=subject.added)
 
 
 def open_input(
@@ -292,7 +293,11 @@ def _from_run(
         _refuse_unlisted(standards.criteria, listed_tools)
     folder = (standards and standards.folder) or folder_of(run.resolved)
     functions, scenarios, to_decide, standing = dict(run.details.functions), {}, [], {}
-    check_data = dict(run.details.check_data)
+    check_data, added = dict(run.details.check_data), {}
+    judge = resolved.get("judge") or resolved.get("model")
+    has_new_judge = options.judge and options.judge.name != (judge["name"] if isinstance(judge, dict) else judge)
+    if standards and standards.experiment:
+        _refuse_renamed(stored_scenarios(resolved), standards)
     for name, old in stored_scenarios(resolved).items():
         scenario = scenarios[name] = standards.applied_to(old) if standards else old
         today = _digests_today(scenario, folder)
@@ -306,7 +311,8 @@ def _from_run(
         check_data |= {key: data_today[key] for key in check_data.keys() & data_today.keys()}
         before, now = _exact(old), _exact(scenario)
         ids = {id_ for id_ in now if now[id_] == before.get(id_) and check_name(name, id_) not in outdated}
-        if standards and not truth and not old.goal_check and not scenario.goal_check:
+        has_same_basis = (old.goal, old.ground_truth) == (scenario.goal, scenario.ground_truth) and not truth
+        if standards and has_same_basis and not has_new_judge and not old.goal_check and not scenario.goal_check:
             ids.add(GOAL)
         ids |= {
             id_
@@ -320,13 +326,18 @@ def _from_run(
             scenario.model_copy(update=update | ({"goal": None, "goal_check": None} if GOAL in ids else {}))
         )
         standing[name] = ids
+        was = {c.id: _as_stored([c]) for c in old.criteria}
+        added[name] = {c.id for c in scenario.criteria if was.get(c.id) != _as_stored([c])}
+        added[name] |= {GOAL} if (old.goal, before.get(GOAL)) != (scenario.goal, now.get(GOAL)) else set()
 
     def subject(stored: Conversation) -> Subject:
         carried = [r for r in (*stored.criteria, goal_result(stored)) if r.criterion_id in standing[stored.scenario]]
+        unchanged = {c.id for c in scenarios[stored.scenario].criteria if not c.check} - added[stored.scenario]
+        carried += [r for r in stored.criteria if r.overridden_from and r.criterion_id in unchanged and standards]
         if stored.redacted is None:  # format 1 did not record it
             masked = any(MASK in as_text(message.to_chat()) for message in stored.messages)
             stored.redacted = masked or bool(run.resolved.get("redact"))
-        return Subject(stored, scenarios[stored.scenario], carried, standing[stored.scenario])
+        return Subject(stored, scenarios[stored.scenario], carried, standing[stored.scenario], added[stored.scenario])
 
     if standards:
         truth = standards.ground_truth or resolved.get("ground_truth")
@@ -339,6 +350,10 @@ def _from_run(
             "scores": {},
             "ground_truth": truth,
         }
+        if standards.experiment:
+            resolved["min_pass_rate"] = standards.experiment.min_pass_rate
+            for each in (each for each in written if each["name"] in standards.own):
+                each["min_pass_rate"] = standards.own[each["name"]].min_pass_rate
         resolved["tools"] = listed_tools or _tools(standards.criteria)
     cases = results.coverage[[item.name for item in fields(PlannedCase)]].to_dict("records")
     stated = results.fields_by_case if choice.get("filters") else {}
@@ -386,6 +401,7 @@ def _written(stored: dict[str, Any], scenario: Scenario, shared: list[Criterion]
     own = _as_stored([criterion for criterion in scenario.criteria if criterion not in shared])
     goal_check = scenario.goal_check and _as_stored([scenario.goal_check])[0]
     held = {
+        "goal": scenario.goal,
         "criteria": own,
         "scores": _stored_scores(scenario),
         "goal_check": goal_check,
@@ -393,6 +409,16 @@ def _written(stored: dict[str, Any], scenario: Scenario, shared: list[Criterion]
         "ground_truth": (scenario.ground_truth or "").removeprefix(truth or "").strip() or None,
     }
     return stored | {key: value for key, value in held.items() if value or key in stored}
+
+
+def _refuse_renamed(stored: dict[str, Scenario], standards: Standards) -> None:
+    """Under the shared criteria alone, a scenario that was only renamed would lose its own."""
+    added = [scenario for name, scenario in standards.own.items() if name not in stored]
+    for name, old in ((name, old) for name, old in stored.items() if name not in standards.own):
+        for new in (new for new in added if (new.goal, new.script) == (old.goal, old.script)):
+            raise InputError(
+                f"the run's scenario {name!r} is now called {new.name!r}: give it its old name to audit it"
+            )
 
 
 def _refuse_unlisted(criteria: list[Criterion], tools: list[str]) -> None:

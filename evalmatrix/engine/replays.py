@@ -30,6 +30,7 @@ _SERVICE_HINT = (
     "It was not played again, since it may have called a tool that was not seen. Only a 429 says that nothing was "
     "done; an agent in Python can report calls as they happen with `session.record`"
 )
+_STATEMENT_HINT = "It was not played again, since the calls that it had made may break a `must_hold` criterion"
 
 Answered = Counter[tuple[str, str]]  # by agent and scenario, the most turns that the agent has answered
 
@@ -89,7 +90,8 @@ class Replays:
         outage, rate_limited = streak.outage, error.status == 429 and limiter.is_shared
         free = fault.did_nothing or not self._could_hide_a_violation(fault)
         if not (free or fault.beside_others or rate_limited or ((outage or fault.went_down) and limiter.is_shared)):
-            c.reason += f". {_SERVICE_HINT if fault.is_service else _HINT}"
+            hint = _STATEMENT_HINT if fault.calls == "seen live" else _SERVICE_HINT if fault.is_service else _HINT
+            c.reason += f". {hint}"
             return False
         c.overloaded = free and error.kind != "transient"
         kind = "rate limit" if rate_limited else error.kind
@@ -120,8 +122,9 @@ class Replays:
 
     def _could_hide_a_violation(self, fault: ServiceFault) -> bool:
         """Whether a call that the failed turn made, and did not report, could have broken a criterion."""
-        if fault.calls == "seen live":
-            return False
+        if fault.calls == "seen live":  # but a statement is judged only at the end, which this execution never reached
+            statements = (c for c in self.scenario.criteria if c.type == "must_hold" and c.severity != "minor")
+            return any(statements) and any(message.tool_calls for message in fault.partial)
         rules = (c for c in self.scenario.criteria if c.type != "must_happen" and c.severity != "minor")
         kinds = {c.check.kind if c.check else "judge" for c in rules}
         kinds |= {"python" if s.python else "judge" for s in self.scenario.scores.values() if s.min is not None}

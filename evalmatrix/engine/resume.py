@@ -5,6 +5,7 @@ from pathlib import Path
 
 from evalmatrix.engine.provenance import differences
 from evalmatrix.errors import InputError
+from evalmatrix.faults import REFUSED
 from evalmatrix.records import Conversation, Run
 from evalmatrix.spec.matrix import CellKey
 from evalmatrix.store.reader import find_run, latest_first, querying
@@ -91,5 +92,8 @@ def is_played_again(unknown: Conversation, retry_agent_errors: bool) -> bool:
         needs_agent = any(r.decided_by == "check" and r.status == "unknown" for r in unknown.criteria)
         return unknown.fault != "judge" or needs_agent
     cut_by_user = unknown.fault == "user" and unknown.ending == "cut"
-    user_model_failed = any(call.role == "user" and call.error for call in unknown.calls)
+    # What the agent had said may be why the transcript was refused.
+    user_model_failed = any(call.role == "user" and call.error for call in unknown.calls) and REFUSED not in (
+        unknown.reason or ""
+    )
     return bool(unknown.overloaded) or (cut_by_user and (not unknown.turns or user_model_failed))

@@ -61,8 +61,6 @@ class Setup:
         self._check_data = CheckData(self.scenarios.values(), experiment.folder)
         details.check_data = self._check_data.digests()
         self.reads.note_variables(repr(experiment.named_agents))
-        if options.get("workers") or options.get("scheduler"):
-            self.reads.guess_from(list(self.reads.digests))
         details.files = self.reads.current()
         self.run = new_run(experiment.name, self.participants.resolved(), details, experiment.folder)
         self.run.kind = kind

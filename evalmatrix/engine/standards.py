@@ -39,7 +39,8 @@ class Standards:
         Otherwise the shared criteria replace the scenario's, but for its checks of the agent's end state.
         """
         if own := self.own.get(scenario.name):
-            return scenario.model_copy(update={key: getattr(own, key) for key in _OF_A_SCENARIO})
+            held = {key: getattr(own, key) for key in _OF_A_SCENARIO}
+            return scenario.model_copy(update=held | {"goal": scenario.goal and own.goal})
         ids = {criterion.id for criterion in self.shared}
         end_states = [
             c for c in scenario.criteria if c.type == "must_hold" and c.check and c.check.python and c.id not in ids

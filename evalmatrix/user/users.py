@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from evalmatrix.faults import RoleFault
+from evalmatrix.faults import REFUSED, RoleFault
 from evalmatrix.llm.client import Client
 from evalmatrix.llm.errors import ModelError
 from evalmatrix.messages import Chat, Message, without_reasoning
@@ -106,7 +106,8 @@ class ModelUser:
         try:
             reply = await self._client.complete(prompt, role="user", calls=self._calls)
         except ModelError as error:
-            raise RoleFault("user", f"the user model failed: {error}", timed_out=error.kind == "timeout") from None
+            what = REFUSED if error.kind in ("filtered", "context") else "the user model failed"
+            raise RoleFault("user", f"{what}: {error}", timed_out=error.kind == "timeout") from None
         text = without_reasoning(reply.text)
         if reply.truncated and not writes_on(text):
             return None

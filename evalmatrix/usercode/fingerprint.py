@@ -4,6 +4,7 @@ Unlike a digest of its file, it stays the same when only an agent in that file i
 """
 
 import ast
+import dis
 import inspect
 import re
 import sys
@@ -11,6 +12,7 @@ import textwrap
 from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from importlib.util import resolve_name
 from pathlib import Path
 from tempfile import gettempdir
 from types import CodeType
@@ -110,7 +112,7 @@ def _parameters_of_maker(function: Any) -> tuple[str, ...]:
     return tuple(inspect.signature(maker).parameters)
 
 
-def _parts(value: Any, seen: set[int]) -> Iterator[str]:
+def _parts(value: Any, seen: set[Any]) -> Iterator[str]:
     if _is_constant(value):
         yield _Held(repr(value))
         return
@@ -139,7 +141,7 @@ def _settings(holder: Any) -> Iterator[str]:
     return (_Held(f"{key}={value}") for key, value in list(items.items()) if isinstance(value, str))
 
 
-def _code_parts(code: Any, seen: set[int]) -> Iterator[str]:
+def _code_parts(code: Any, seen: set[Any]) -> Iterator[str]:
     module = sys.modules.get(getattr(code, "__module__", None) or "")
     if module and not _is_own(module):
         return
@@ -153,9 +155,19 @@ def _code_parts(code: Any, seen: set[int]) -> Iterator[str]:
             with suppress(ValueError):  # a variable that is not set yet
                 yield from _parts(cell.cell_contents, seen)
         yield from _globals(sorted(_names(code.__code__)), code.__globals__, seen)
+        yield from _local_imports(code)
 
 
-def _globals(names: list[str], namespace: dict[str, Any], seen: set[int]) -> Iterator[str]:
+def _local_imports(function: Any) -> Iterator[str]:
+    """The user's modules that it imports when it is called, each as a whole."""
+    home = Path(function.__code__.co_filename).parent
+    for name in (step.argval for step in dis.get_instructions(function) if step.opname == "IMPORT_NAME"):
+        module = home / name.replace(".", "/")
+        files = [module.parent / f"{module.name}.py", *sorted(module.glob("*.py"))] if name else []
+        yield from (file_digest(file) for file in files if file.is_file())
+
+
+def _globals(names: list[str], namespace: dict[str, Any], seen: set[Any]) -> Iterator[str]:
     for name in (name for name in names if name in namespace):
         value = namespace[name]
         if inspect.ismodule(value):
@@ -165,30 +177,58 @@ def _globals(names: list[str], namespace: dict[str, Any], seen: set[int]) -> Ite
             yield from _parts(value, seen)
         else:
             # As written, since a list or a counter may have changed while an earlier run used it.
-            yield from _assignments(name, value, namespace) or _parts(value, seen)
+            yield from _assignments(name, namespace, seen) or _parts(value, seen)
+            items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+            for function in list(filter(inspect.isroutine, items)):  # a decorator may have listed them
+                yield from _parts(function, seen)
 
 
-def _assignments(name: str, value: Any, namespace: dict[str, Any]) -> list[str]:
-    """The statements that set a global, in its own module or in the one that it was imported from."""
+def _assignments(name: str, namespace: dict[str, Any], seen: set[Any]) -> list[str]:
+    """The statements that set or fill a global, here or where it was imported from, with all that those refer to."""
     try:
         statements = ast.parse(inspect.getsource(sys.modules[namespace["__name__"]])).body
     except (KeyError, OSError, TypeError, SyntaxError):
         return []
+    if (key := (id(namespace), name)) in seen:
+        return [name]
+    seen.add(key)
     found = []
     for statement in statements:
         if isinstance(statement, ast.ImportFrom):
-            origin = sys.modules.get(statement.module or "")
+            module = "." * statement.level + (statement.module or "")
+            origin = sys.modules.get(resolve_name(module, namespace.get("__package__")))
             for alias in statement.names:
-                if (alias.asname or alias.name) == name and origin and _is_own(origin):
-                    found += _assignments(alias.name, value, vars(origin))
-        elif isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.With):
-            targets = (node for node in ast.walk(statement) if isinstance(node, ast.Name))
-            if any(node.id == name and isinstance(node.ctx, ast.Store) for node in targets):
-                found.append(source := ast.unparse(statement))
-                if _READING.search(source):  # such as a list of forbidden words
-                    home = Path(namespace.get("__file__") or "_").absolute().parent
-                    found += sorted({file_digest(Path(file)) for file in files_named(source, home)})
+                if alias.name == "*" or (alias.asname or alias.name) == name:
+                    found += (
+                        _assignments(alias.name.strip("*") or name, vars(origin), seen)
+                        if origin and _is_own(origin)
+                        else []
+                    )
+        elif _changes(statement, name):
+            found.append(source := ast.unparse(statement))
+            used = {getattr(node, "id", None) or getattr(node, "attr", "") for node in ast.walk(statement)}
+            found += map(str, _globals(sorted(used - {name}), namespace, seen))
+            if _READING.search(source := "\n".join(found)):  # such as a list of forbidden words
+                home = Path(namespace.get("__file__") or "_").absolute().parent
+                found += sorted({file_digest(Path(file)) for file in files_named(source, home)})
     return found
+
+
+def _changes(statement: ast.stmt, name: str) -> bool:
+    if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) or "__name__" in ast.unparse(
+        getattr(statement, "test", ast.Pass())
+    ):
+        return False
+    for node in ast.walk(statement):
+        match node:
+            case (
+                ast.Name(found, ast.Store())
+                | ast.Subscript(ast.Name(found), ctx=ast.Store())
+                | ast.Attribute(ast.Name(found), ctx=ast.Store())
+                | ast.Call(ast.Attribute(ast.Name(found), "append" | "extend" | "add" | "update" | "insert" | "remove"))
+            ) if found == name:
+                return True
+    return False
 
 
 def _names(code: CodeType) -> set[str]:

@@ -1,5 +1,6 @@
 """Which of the user's files an experiment's code imports or reads, so that a later edit of one can be noticed."""
 
+import glob
 import hashlib
 import inspect
 import os
@@ -9,8 +10,10 @@ import tempfile
 import weakref
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from fnmatch import fnmatch
 from functools import cache
 from importlib.util import source_from_cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +24,11 @@ from evalmatrix.usercode.host import LIBRARY_FOLDERS, modules_from, names_in_env
 _NOT_OWN = tuple(os.path.join(folder, "") for folder in (*LIBRARY_FOLDERS, Path(__file__).parents[1]))
 _MOST_HASHED = 20_000_000  # bytes; a larger file is told by its start and its size
 _MOST_FILES = 2_000
-_FILE_NAME = re.compile(r"""["']([\w./ -]+\.\w{1,8})["']""")
+_FILE_NAME = re.compile(r"""["']([\w./ -]+\.\w{1,8})\\?["']""")
+_PATTERN = re.compile(r"""glob\(\s*f?["']([\w./ *-]*\*[\w./ *-]*)["']""")
+_FOLDER_NAME = re.compile(r"""["']([\w-][\w/-]*)["']""")
+_OPTIONAL = re.compile(r"\.(?:md|txt|json|ya?ml|toml|csv)$")
+_HIDDEN = re.compile(r"\.(?:env.*|git|venv|tox|coverage.*|.*cache.*|DS_Store)|.*\.journal")
 _OURS = re.compile(r"(?:^|/)experiment\.\w+$|\.duckdb$")  # code names these to start a run, not to read them
 _PATH_JOINTS = (re.compile(r"""["']\s*/\s*["']"""), re.compile(r"""["']\s*,\s*["']"""))  # of `Path` and `join`
 _VARIABLE = re.compile(r"""(?:environ(?:\.get)?|getenv)[(\[]\s*["'](\w+)""")
@@ -41,6 +48,16 @@ _MACHINES = {
     *(str(Path.home() / name) for name in ("Library", "AppData")),
     *(tempfile.gettempdir(), sys.prefix, sys.base_prefix, os.environ.get("SYSTEMROOT", sys.prefix)),
 }
+_EVENTS = {
+    "open",
+    "os.rename",
+    "os.remove",
+    "os.listdir",
+    "os.scandir",
+    "glob.glob",
+    "pathlib.Path.glob",
+    "pathlib.Path.rglob",
+}
 _watching: "weakref.WeakSet[FileReads]" = weakref.WeakSet()
 
 
@@ -53,8 +70,9 @@ class FileReads:
         self._folder, self._ignored = os.path.join(folder.resolve(), ""), str(ignored.resolve())
         self._calling = {os.path.realpath(file) for file in _calling_files()}  # edited just to add `resume=True`
         self._seen = set(self._calling)
+        self._searched: set[str] = set()
         self._variables: set[str] = set()
-        self._guessed: dict[str, int] = {}
+        self._guessed: dict[str, int | None] = {}
         machines = (os.path.join(name, "") for name in _MACHINES)
         self._foreign = (*_NOT_OWN, *(name for name in machines if not self._folder.startswith(name)))
         imported = modules_from([folder.resolve()], list(sys.modules)).values()
@@ -63,19 +81,27 @@ class FileReads:
         for file in filter(lambda file: file.endswith(".py") and os.path.isfile(file), self._calling):
             if not file.startswith(self._foreign):
                 self.note_variables(Path(file).read_text(errors="replace"))
-        self.guess_from(list(self.digests))  # they may have read files when they were imported
         _add_hook()
         _watching.add(self)
 
     def close(self) -> None:
         _watching.discard(self)
 
-    def guess_from(self, modules: Iterable[str]) -> None:
-        """For code that runs unseen: takes every file that it names in a string to be one that it reads."""
+    def _guess_from(self, modules: Iterable[str]) -> None:
+        """Takes every file that they name in a string to be one that they read.
+
+        A database, another process or a worker reads it unseen. One that is absent may be looked for.
+        """
         for module in (Path(os.path.normpath(Path(self._folder, name))) for name in modules if name.endswith(".py")):
-            for path in files_named(module.read_text(errors="replace"), module.parent, Path(self._folder)):
+            source = module.read_text(errors="replace")
+            for path in files_named(source, module.parent, Path(self._folder)):
                 if self._read(path):
-                    self._guessed[path] = os.stat(path).st_mtime_ns
+                    self._guessed[path] = modified_at(path)
+            if re.search(r"exists\(|is_?file\(|FileNotFoundError", source):
+                for name in filter(_OPTIONAL.search, _file_names(source)):
+                    path = os.path.normpath(module.parent / name)
+                    if path not in self._seen and path.startswith(self._folder) and not os.path.exists(path):
+                        self.digests[self._name(path)], self._guessed[path] = file_digest(Path(path)), None
 
     def note_variables(self, code: str) -> None:
         """Notes the environment variables that may change what it does. Each counts as a file, `$NAME`."""
@@ -92,8 +118,11 @@ class FileReads:
                 self.digests[name] = file_digest(Path(path))
 
     def current(self) -> dict[str, str]:
+        while modules := [name for name in self.digests if name.endswith(".py") and name not in self._searched]:
+            self._searched.update(modules)
+            self._guess_from(filter(lambda name: os.path.isfile(os.path.join(self._folder, name)), modules))
         for path, modified in list(self._guessed.items()):
-            if not os.path.exists(path) or os.stat(path).st_mtime_ns != modified:
+            if modified_at(path) != modified:
                 del self._guessed[path]
                 self._written(path)
         for name in sorted(self._variables):
@@ -119,15 +148,21 @@ class FileReads:
                 self._read(path)
 
     def listed(self, path: str) -> None:
-        """A folder of data, where a new file is a change too. Folders of code are listed by every import."""
+        """A folder in which a new file is a change too."""
         if path in self._seen or path.startswith(self._foreign) or self._folder.startswith(os.path.join(path, "")):
             return
         self._seen.add(path)
         name = self._name(path)
         is_data = not (_is_hidden(name) or "/__" in f"/{name}" or path in map(os.path.abspath, sys.path))
         holds_ours = self._ignored.startswith(path) or path.startswith(self._ignored)
-        if is_data and not holds_ours and not any(entry.endswith(".py") for entry in os.listdir(path)):
+        if is_data and not holds_ours:
             self.digests[name] = file_digest(Path(path))
+
+    def matched(self, pattern: str) -> None:
+        """As with a folder, but also for the one that holds the store and the code."""
+        if pattern not in self._seen and pattern.startswith(self._folder) and re.search(r"\*.*\.\w+$", pattern):
+            self._seen.add(pattern)
+            self.digests[self._name(pattern)] = file_digest(Path(pattern))
 
     def _read(self, path: str) -> bool:
         if path in self._seen or path.startswith(self._foreign) or len(self.digests) >= _MOST_FILES:
@@ -142,7 +177,8 @@ class FileReads:
         return True
 
     def _written(self, path: str) -> None:
-        for changed in (path, os.path.dirname(path)):
+        patterns = (seen for seen in list(self._seen) if "*" in seen and fnmatch(path, seen))
+        for changed in (path, os.path.dirname(path), *patterns):
             self._seen.add(changed)
             self.digests.pop(self._name(changed), None)
 
@@ -180,22 +216,39 @@ def joined_digests(parts: Iterable[Mapping[str, str]]) -> dict[str, str]:
 
 def files_named(source: str, home: Path, *others: Path) -> list[str]:
     """The files that the strings in a module's code name, from its folder, the one above, the working one or others."""
+    bases = (home, home.parent, Path.cwd(), *others)
+    paths = {os.path.normpath(base / name) for base in bases for name in _file_names(source)}
+    patterns = _PATTERN.findall(source) + ["*"] * bool(re.search(r"listdir\(|iterdir\(", source))
+    for folder in (home / name for name in ("", *_FOLDER_NAME.findall(source))) if patterns else ():
+        for pattern in (pattern for pattern in patterns if folder != home or pattern.strip("*/")):
+            paths.update(
+                map(os.path.normpath, islice(glob.iglob(f"{glob.escape(str(folder))}/{pattern}"), _MOST_FILES))
+            )
+    return sorted(path for path in paths if os.path.isfile(path) and not _OURS.search(path))
+
+
+def _file_names(source: str) -> set[str]:
     texts = (source, *(joint.sub("/", source) for joint in _PATH_JOINTS))
-    names = {name for text in texts for name in _FILE_NAME.findall(text) if not _OURS.search(name)}
-    paths = {os.path.normpath(base / name) for base in (home, home.parent, Path.cwd(), *others) for name in names}
-    return sorted(filter(os.path.isfile, paths))
+    return {name for text in texts for name in _FILE_NAME.findall(text)}
 
 
 def _is_hidden(name: str) -> bool:
-    """Such as a tool's cache, a file of keys, or the journal of another store."""
-    return any((part.startswith(".") and part != "..") or part.endswith(".journal") for part in name.split("/"))
+    """Keys, caches and the journal of another store. Outside the experiment's folder, any hidden file."""
+    parts = [part for part in name.split("/") if part != ".."]
+    return any(_HIDDEN.fullmatch(part) or (part.startswith(".") and name.startswith("../")) for part in parts)
+
+
+def modified_at(path: Path | str) -> int | None:
+    return os.stat(path).st_mtime_ns if os.path.exists(path) else None
 
 
 def file_digest(path: Path) -> str:
     """Line endings do not count, since git changes them from one machine to the next."""
     try:
+        if "*" in str(path):
+            return short_digest(repr(sorted(map(os.path.basename, glob.glob(str(path), recursive=True)))))
         if path.is_dir():
-            names = sorted(name for name in os.listdir(path) if not name.startswith("."))
+            names = sorted(name for name in os.listdir(path) if not name.startswith((".", "__pycache__")))
             return short_digest(repr(names))
         with path.open("rb") as file:
             start, rest = file.read(_MOST_HASHED), max(path.stat().st_size - _MOST_HASHED, 0)
@@ -222,13 +275,19 @@ def _add_hook() -> None:
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in ("open", "os.rename", "os.remove", "os.listdir", "os.scandir") or not _watching:
+    if event not in _EVENTS or not _watching:
         return
     with suppress(OSError, TypeError, ValueError, RuntimeError):  # an error here would fail the user's own call
         path = os.path.abspath(os.fsdecode(arguments[event == "os.rename"]))
-        writing = event != "open" or bool(arguments[2] & (os.O_WRONLY | os.O_RDWR))
         for reads in list(_watching):
-            if event in ("os.listdir", "os.scandir"):
-                reads.listed(path)
+            if event.endswith("glob"):
+                reads.matched(
+                    os.path.join(path, "**" * (event == "pathlib.Path.rglob"), arguments[1])
+                    if "Path" in event
+                    else path
+                )
+            elif event in ("os.listdir", "os.scandir"):
+                if "importlib" not in sys._getframe(1).f_code.co_filename:  # every import lists folders of code
+                    reads.listed(path)
             else:
-                reads.opened(path, writing=writing)
+                reads.opened(path, writing=event != "open" or bool(arguments[2] & (os.O_WRONLY | os.O_RDWR)))
