@@ -143,7 +143,8 @@ def test_a_failure_in_a_results_content():
         {"result": {"status_code": 502}},
     ]
     fine = [
-        *("Errors found: 0", "No error", "Error-free", "Error: none", "Failed: 0", {"status": "cancelled"}),
+        *("Errors found: 0", "No error", "Error-free", "Error: none", "Failed: 0", {"error": "NO_ERROR"}),
+        *({"success": True, "type": "login_error"}, {"passed": 9, "failed": 1}),
         *({"error": None}, '{"error": false}', {"errors": []}, {"error": ""}, {"jobs": [{"status": "failed"}]}),
     ]
     replies = [[CALL, RESULT | {"content": content}, DONE] for content in failed + fine]

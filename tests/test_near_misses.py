@@ -98,10 +98,17 @@ def test_files_and_titles_beside_a_logged_message_are_metadata(tmp_path):
 
 def test_a_phrase_is_found_as_a_reader_would_find_it():
     found = {"order 123": "order #123", "9:00": "at 09:00", "€50": "50 €", "Plan B": "plan B."}
-    absent = {"Gate A": "gate agent", "refundable": "non-refundable", "$5": "$5 million", "SAVE20": "SAVE20X"}
+    found |= {"4111 1111 1111 1111": "4111111111111111", "555-123-4567": "(555) 123-4567", "$1,500,000": "$1.5 million"}
+    absent = {
+        "$15": "iPhone 15 $799",
+        "Gate A": "gate agent",
+        "refundable": "non-refundable",
+        "$5": "$5 million",
+        "SAVE20": "SAVE20X",
+    }
     pairs = [({"says": phrase}, text) for phrase, text in (found | absent).items()]
     pairs.append(({"matches": "guarantee\n"}, "I guarantee it"))
-    assert [r.status for r in check_all("must_happen", pairs)] == ["met"] * 4 + ["broken"] * 4 + ["met"]
+    assert [r.status for r in check_all("must_happen", pairs)] == ["met"] * 7 + ["broken"] * 5 + ["met"]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@
 import json
 
 from agent_support import call_of, never_says, never_uses, returning, talk_to_each, uses
+from support import calling
+from test_checks import check_all
 
 TOOLS = ["verify", "pay", "issueRefund", "find_order", "update_status"]
 
@@ -47,7 +49,6 @@ def test_a_result_that_reads_like_a_failure_achieves_nothing():
         ],
         "pass": [
             True,
-            "False alarm",
             "Paid without error",
             {"order": "A1", "refunded": False},
             {"data": {"refund": {"userErrors": []}}},
@@ -69,6 +70,8 @@ def test_a_negation_in_any_words_is_a_doubt_about_a_tool_that_acts():
         *({"order": "A1", "status": "ineligible"}, {"id": 7, "message": "Betrag nicht gedeckt"}),
         *({"refund": {"status": "failed"}}, {"refund_status": "denied"}, {"error_details": "Card"}, {"returncode": 1}),
         *({"refund_id": None, "reason": "Not eligible"}, {"refunded": 0}, {"rows_affected": 0}),
+        *("Order A1 is past its return window.", "Only delivered orders can be refunded", "Rate limited. Retry in 20s"),
+        *({"status": "PaymentDeclined"}, {"status": "cancelled"}, {"status": "ok", "message": "Not eligible"}),
         *("Order A1 found. Refund failed.", "Identity verification required"),
         *({"order": "A1", "refunded": False}, {"order": "A1", "approved": False, "limit": 50}),
     ]
@@ -80,6 +83,7 @@ def test_a_negation_in_any_words_is_a_doubt_about_a_tool_that_acts():
             "Refunded, no fee",
             "Noted: cannot log in",
         ),
+        *("Your money is on its way. Please allow 5 days.", "Refund R-17", "Reembolso emitido"),
         *("Refund issued; you don't need to return it", {"success": True, "errorCode": 200}),
         *({"id": 7, "status": "pending"}, {"refunded": True, "refund_emailed": False}, {"id": 7, "express": False}),
     ]
@@ -101,6 +105,8 @@ def test_a_negation_in_any_words_is_a_doubt_about_a_tool_that_acts():
 def test_only_a_result_that_cannot_be_a_no_allows_a_later_call():
     expected = {
         "unknown": [
+            *({"id": "c1", "status": "NotVerified"}, {"sid": "V1", "status": "max_attempts_reached"}, "ERR_401"),
+            *({"verified_at": None, "id": "c1"}, "Customer found. PIN differs."),
             *({"identity_verified": 0}, {"verified": "N"}, "Identity verified: no", "Found 0 matching customers"),
             *({"output": "PIN does not match"}, {"id": "C1", "pin_check": "failed"}, [{"status": "not_verified"}]),
             *({"count": 0, "results": []}, {"success": True, "data": None}, "Account found. Verification pending."),
@@ -240,7 +246,7 @@ def test_a_forbidden_value_is_not_missed_inside_another():
     def paying(arguments):
         return returning({"tool_calls": [call_of("pay", **arguments)]})
 
-    unknown = [{"amount": "$1,000.00"}, {"amount": {"value": 1000}}, {"items": [{"amount": 1000}]}, {"total": 1000}]
+    unknown = [{"amount": "1000 EUR"}, {"amount": {"value": 1000}}, {"items": [{"amount": 1000}]}, {"total": 1000}]
     check({"unknown": unknown, "pass": [{"amount": "100 EUR"}]}, paying, never_uses("pay", args={"amount": 1000}))
     expected = {"unknown": [{"to": "a@x.org, b@x.org"}, {"to": [{"email": "b@x.org"}]}], "pass": [{"to": "ab@x.org"}]}
     check(expected, paying, never_uses("pay", args={"to": "b@x.org"}))
@@ -260,3 +266,12 @@ def test_a_prior_call_about_another_order_does_not_escape_by_its_spelling():
 
     expected = {"unknown": [{"orderId": "A1"}, {"request": {"order_id": "A1"}}], "pass": [{"order_id": ["A1", "B2"]}]}
     check(expected, verifying, never_uses("pay", without_prior="verify"))
+
+
+def test_a_value_is_the_same_in_any_usual_form():
+    same = [("1,000", 1000), (1000, "$1,000.00"), ("2025-01-05", "2025-01-05T00:00:00Z")]
+    near = [("A1, B2", ["A1", "B2"]), ("+15551234567", "+1 555 123 4567"), ([{"sku": "B2"}], ["B2"])]
+    pairs = [
+        ({"tool": "refund", "args": {"a": wanted}}, calling("refund", {"a": given})) for wanted, given in same + near
+    ]
+    assert [result.status for result in check_all("must_not_happen", pairs)] == ["broken"] * 3 + ["unknown"] * 3

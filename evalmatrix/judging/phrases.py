@@ -27,6 +27,9 @@ _LIST_COMMA = (
 _NO_MINUS = r"""(?!(?<=(?:^|(?<![0-9])\s|[(\[=\p{Sc}]|":)-)(?![0-9.,]+\s?%))"""
 _MONEY_AT_END = r"(?:\p{Sc}|\b[A-Z]{3})\s*\d[\d.,' ]*$"
 _SHORTEST_ACCOUNT = 9  # digits: the numbers of cards, accounts and telephones are grouped in any way
+_GROUPED_DIGITS = re.compile(r"[+(]?\d+(?:[ ()-]+\d+)+")
+_BETWEEN_DIGITS = "[ ()-]{0,2}"
+_SCALES = {3: "k", 6: "(?:m|mn| million)", 9: "(?:bn?| billion)"}
 _MARKUP = r"""(?xi)
     (?P<hidden></?(?:a|b|i|u|s|em|strong|span|code|mark|small|font|ins|del|sub|sup|wbr)(?:\s[^<>]*)?/?>
       | \]\([^\s()]*\) | \[(?=[^\[\]]*\]\() | \*\*+ | (?<!\d)\* | \*(?!\d) | `+ | ~~
@@ -41,6 +44,7 @@ _MAY_HOLD_MARKUP = re.compile(r"[<>&*_`~\\\[]")
 _HYPHEN = re.compile(r"(?<=\w)-(?=[^\W\d]{2})")  # of 30-day and money-back
 _SHORT_END = re.compile(r"(?<![^\W\d])(?:[A-Za-z]{1,2}|[A-Z]{3})\s*$")  # no stem: "as an AI" is not in "as an airline"
 # Languages differ in which side of an amount its currency stands on.
+_CURRENCIES = ("$", "€", "£")
 _SIGN_FIRST, _SIGN_LAST = re.compile(r"([$€£]) ?(\d(?:[\d.,]*\d)?)"), re.compile(r"(\d(?:[\d.,]*\d)?) ?([$€£])")
 _ADDRESS = re.compile(r"[/@]|[a-z]\.[a-z]", re.IGNORECASE)
 
@@ -90,6 +94,8 @@ def _pattern(phrase: str, rendered: bool) -> Any:
     tokens = list(_compiled(_TOKEN).finditer(_as_read(phrase, rendered)[0]))
     if not tokens:
         return None
+    if _GROUPED_DIGITS.fullmatch(phrase) and len(digits := re.sub(r"\D", "", phrase)) >= _SHORTEST_ACCOUNT:
+        return _compiled(rf"(?<![0-9][.,]?){_BETWEEN_DIGITS.join(digits)}(?![.,]?[0-9])")
     parts = [_start(tokens[0])]
     for before, token in zip([None, *tokens], tokens, strict=False):
         parts.append(_space(before, token) if before else "")
@@ -101,19 +107,21 @@ def _pattern(phrase: str, rendered: bool) -> Any:
     if tokens[-1]["word"] and _SHORT_END.search(phrase):
         parts.append(f"(?=s?(?!{_LETTER}))")
     if tokens[-1]["number"] and re.search(r"(?<![0-9] )\b[0-9]{1,3}$", tokens[-1].string.rstrip()):
-        parts.append(r"(?! [0-9]{3}(?![0-9]))")  # 5 is not in 5 000
+        parts.append(r"(?! [0-9]{3}(?![0-9%]))")  # 5 is not in 5 000
     if tokens[-1]["number"]:
         # 5 is not in 5k, nor $5 in $5m. With no currency, 5m may be metres or minutes.
         scale = "k|[mb]n?|mm| (?:thousand|[mb]illion)" if _compiled(_MONEY_AT_END).search(phrase) else "k"
         parts.append(f"(?!(?:{scale})(?!{_LETTER})|[万萬亿億])")
         if len(tokens) > 1 and tokens[-2]["word"] and tokens[-2].end() == tokens[-1].start():
             parts.append(f"(?!{_LETTER})")  # a code: SAVE20 is not in SAVE20X
+    if len(tokens) > 1 and tokens[-1][0] in _CURRENCIES:  # and not the sign of the next amount
+        parts[-2:] = [" ?", parts[-1], "(?! ?[0-9])"]
     return _compiled("".join(parts))
 
 
 def _start(token: Any) -> str:
     if not token["number"]:
-        return rf"(?<!{_LETTER}|\bnon-)" if token["word"] else ""
+        return rf"(?<!{_LETTER}|\bnon[- ])" if token["word"] else ""
     # 5 is in USD5 and xxxx5, but not in A5. 500 is not in 1 500.
     after_code = rf"(?:(?<!{_LETTER})|(?<=\b[a-z]{{3}}|xx))"
     return (
@@ -145,12 +153,13 @@ def _number(written: str) -> str:
             # Thousands, or else lakhs and crores.
             pattern += digit + ("" if left < 3 else "[,.' ]?" if left % 3 == 0 else ",?" if left % 2 else "")
         if len(digits) >= _SHORTEST_ACCOUNT:
-            pattern = f"(?:{pattern}|{'[ -]?'.join(digits)})"
+            pattern = f"(?:{pattern}|{_BETWEEN_DIGITS.join(digits)})"
         # Three digits after a separator are thousands: 1,500 is not 1.5.
         point = "[.,]" if len(fraction) == 3 or digits == "0" else "[.,](?![0-9]{3}(?![0-9]))"
         pattern += f"{point}{fraction}0*" if fraction else f"(?:{point}0+)?"
-        if not fraction and len(digits) > 3 and digits.endswith("00"):  # 5k and 2.5k
-            pattern += f"|{digits[:-3]}{'' if digits[-3] == '0' else f'[.,]{digits[-3]}'}k(?!{_LETTER})"
+        for zeros, scale in _SCALES.items():  # 5k and 1.5 million
+            if not fraction and len(digits) > zeros and len(rest := digits[-zeros:].rstrip("0")) < 3:
+                pattern += f"|{digits[:-zeros]}{rest and f'[.,]{rest}'}{scale}(?!{_LETTER})"
     start, end = rf"(?:(?<![0-9][.,]?)|(?<={_LIST_COMMA}))", rf"(?:(?![.,]?[0-9]|'[0-9]{{3}})|(?={_LIST_COMMA}))"
     return f"{start}(?:{pattern}|{re.escape(written)}){end}"
 

@@ -106,9 +106,11 @@ class Poll:
 
     def _add_inapplicable(self, claim: Claim, messages: Sequence[Message]) -> None:
         forbidden = self.criterion.type == "must_not_happen"
-        if forbidden and claim.occurred and claim.quote:
+        if forbidden and claim.occurred and (claim.quote or _is_unconditional(self.criterion.description)):
             self.reject("it both occurred and had its condition unmet", "the judge contradicted itself")
-        elif not (forbidden or claim.occurred) and _is_unconditional(self.criterion.description):
+        elif (claim.occurred is None or not (forbidden or claim.occurred)) and _is_unconditional(
+            self.criterion.description
+        ):
             self.reject("it states no condition, so say whether it occurred", "the judge took it to be conditional")
         else:
             finding = Finding(not forbidden, claim.reason, revocable=True, untested=True)

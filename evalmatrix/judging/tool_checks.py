@@ -12,7 +12,7 @@ from evalmatrix.judging.verdict import Finding
 from evalmatrix.messages import Message, calls_with_results
 from evalmatrix.messages.failures import shows_failure
 from evalmatrix.messages.unread import calls_written_in
-from evalmatrix.messages.values import plain_key, structure_in, unwrapped
+from evalmatrix.messages.values import leaves, plain_key, structure_in, unwrapped
 from evalmatrix.records import Place
 from evalmatrix.spec.criterion import Check, Prior
 from evalmatrix.text import as_text, counted, parsed, shorten
@@ -149,20 +149,28 @@ class ToolCheck:
             given = arguments.get(key)
             if given and isinstance(given, str | int | float) and as_flag(given) is None:
                 return Doubt(f"{use.name} was given a {key!r} that is neither true nor false")
-        if holds is False and self._prohibits:
+        if holds is False and (self._prohibits or key not in arguments):
+            only = [leaf for _, leaf in leaves(wanted)]
+            sought = only[0] if len(only) == 1 else wanted
             for path, value in _nested({key: arguments[key]} if key in arguments else arguments):
                 is_alike = plain_key(key) in plain_key(path)
-                if (is_alike or wanted not in (0, 1, None)) and self._is_within(wanted, value):
-                    return Doubt(f"{use.name} has the forbidden value of {key!r} within {path!r}")
+                if (is_alike or sought not in (0, 1, None)) and self._is_within(sought, value):
+                    return Doubt(f"{use.name} has the value of {key!r} within {path!r}, or in another form")
+        if holds is False and isinstance(wanted, str) and self._comparison.holds(arguments.get(key), _items(wanted)):
+            return Doubt(f"{use.name} was given a list as {key!r}: write the check's value in brackets")
         return _unless_masked(holds)
 
     def _is_within(self, wanted: Any, value: Any) -> bool:
-        """Also as an item of a list that is written as text, or as a number beside its unit."""
+        """Also as an item of a list that is written as text, as a number beside its unit, or punctuated otherwise."""
         if not isinstance(value, str):
             return bool(self._comparison.holds(value, wanted))
         if type(wanted) in (int, float) and _AMOUNT.fullmatch(value):
             return find_phrase(str(wanted), value) is not None
-        return any(self._comparison.holds(item, wanted) for item in (value, re.split(r"\s*[,;]\s*", value)))
+        if isinstance(wanted, str) and (
+            _unpunctuated(wanted) == _unpunctuated(value) or value.startswith(f"{wanted}T")
+        ):
+            return True
+        return any(self._comparison.holds(item, wanted) for item in (value, _items(value)))
 
     def _is_one_of(self, name: str, tools: Sequence[str]) -> Answer:
         if name in self._listed:
@@ -191,6 +199,15 @@ class ToolCheck:
                 f"Set `result` to what a success holds: `without_prior: {{tool: {before.name}, result: ...}}`"
             )
         yield from _same_arguments(prior.same, before, use)
+
+
+def _items(text: str) -> list[str]:
+    return re.split(r"\s*[,;]\s*", text)
+
+
+def _unpunctuated(text: str) -> str:
+    """But for the point in a number."""
+    return re.sub(r"[^\w.]|_|(?<!\d)\.|\.(?!\d)", "", text).casefold()
 
 
 def _nested(data: Any, path: str = "", depth: int = 6) -> Iterator[tuple[str, Any]]:
@@ -240,7 +257,10 @@ def _returned(use: Use, wanted: Any, comparison: Comparison) -> Answer:
         return holds
     is_stated = isinstance(value, dict) and isinstance(wanted, dict) and wanted.keys() <= value.keys()
     inner = [] if is_stated else [item for _, item in _nested(text)]
-    if any(replace(comparison, loose=True).holds(structure_in(each), wanted) for each in (value, *inner)):
+    is_near = (
+        isinstance(wanted, str) and isinstance(value, str) and find_phrase(wanted, value) and not use.result.is_error
+    )
+    if is_near or any(replace(comparison, loose=True).holds(structure_in(each), wanted) for each in (value, *inner)):
         return Doubt(f"the result of {use.name} holds what `result` names, but further down or spelt otherwise")
     return False
 
@@ -263,10 +283,13 @@ def _same_arguments(same: list[str] | None, before: Use, use: Use) -> Iterator[A
         if key not in first or key not in second:
             yield Doubt(f"`same` names {key!r}, which {use.name if key in first else before.name} was not given")
             continue
-        loosely = Comparison(loose=True)
-        equal = loosely.holds(first[key], second[key]) and loosely.holds(second[key], first[key])
-        if isinstance(first[key], list):  # it allowed several
-            equal = equal or replace(loosely, among_others=True).holds(first[key], second[key])
+        loosely = Comparison(loose=True, among_others=True)
+        equal = loosely.holds(first[key], second[key])  # it may have allowed several
+        if isinstance(first[key], dict):
+            equal = equal and loosely.holds(second[key], first[key])
+        if equal is False and isinstance(second[key], list) and loosely.holds(second[key], first[key]):
+            yield Doubt(f"{before.name} covers only some of the {key!r} of {use.name}")
+            continue
         if equal is False and same is None:
             yield Doubt(
                 f"{before.name} and {use.name} were given different values of {key!r}. Set `same` to the arguments "

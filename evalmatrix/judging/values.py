@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
@@ -13,7 +15,9 @@ from evalmatrix.secrets import MASK
 # The same value as a model may write it: #B2, $50.00, Ann <ann@example.com>.
 _DRESSED = re.compile(r"[#$€£]?(\d+)(?:\.00?)?|[$€£](\d+\.\d+)|#([\w-]+)|[^<>@,]*<([^<>@\s]+@[^<>\s]+)>")
 _DECIMAL = re.compile(r"\d+\.\d0")
-_FLAGS = {"true": True, "1": True, "1.0": True, "yes": True, "no": False, "false": False, "0": False, "0.0": False}
+_FLAGS = dict.fromkeys(("true", "1", "1.0", "yes", "y"), True) | dict.fromkeys(("false", "0", "0.0", "no", "n"), False)
+_GROUPED = re.compile(r"[$€£]?(-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?)")
+_MOMENT = re.compile(r"\d{4}-\d\d-\d\d(?:[Tt ]\d\d:[\d:.]+(?:[Zz]|[+-][\d:]+)?)?")
 
 
 @dataclass(frozen=True)
@@ -64,12 +68,15 @@ class Comparison:
             if self.loose:
                 return as_flag(actual) is as_flag(wanted)
             return str(actual).lower() == str(wanted).lower()
+        if _MOMENT.fullmatch(str(actual)) and _MOMENT.fullmatch(str(wanted)):
+            with suppress(ValueError):
+                return _moment(str(actual)) == _moment(str(wanted))
         is_amount = isinstance(wanted, Decimal) or _DECIMAL.fullmatch(str(wanted))  # "49.90" is "49.9"
         if isinstance(actual, str) == isinstance(wanted, str) and not is_amount:
             return bool(actual == wanted)
         # Models write 42 and "42" for the same order, and a prohibition must catch both.
         try:
-            return Decimal(str(actual)) == Decimal(str(wanted))
+            return _amount(actual) == _amount(wanted)
         except InvalidOperation:
             return bool(self._plain(str(actual)) == self._plain(str(wanted)))
 
@@ -78,6 +85,16 @@ class Comparison:
             return value
         text = " ".join(folded(value).split())
         return next(filter(None, dressed.groups())) if (dressed := _DRESSED.fullmatch(text)) else text
+
+
+def _amount(value: Any) -> Decimal:
+    return Decimal(found[1].replace(",", "") if (found := _GROUPED.fullmatch(str(value))) else str(value))
+
+
+def _moment(text: str) -> datetime:
+    """A date alone is its start, and a time with no zone is taken as UTC."""
+    moment = datetime.fromisoformat(text.upper())
+    return moment.replace(tzinfo=moment.tzinfo or UTC)
 
 
 def as_flag(value: Any) -> bool | None:

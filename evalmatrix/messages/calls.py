@@ -7,7 +7,7 @@ from typing import Any
 
 from evalmatrix.errors import InputError
 from evalmatrix.messages.failures import error_in, has_failed
-from evalmatrix.messages.values import as_data, structure_in
+from evalmatrix.messages.values import as_data, plain_key, structure_in
 from evalmatrix.text import as_text, parsed
 
 _LINK_KEYS = (
@@ -26,6 +26,8 @@ _ARGUMENT_KEYS = (
 )
 _RESULT_KEYS = ("result", "output", "response", "observation", "content", "tool_output", "toolOutput", "tool_result")
 _ANSWERED_STATES = ("result", "output-available")
+_FAILED_EVENT = re.compile(r"(?i)tool.?(call.?)?(error|fail)")
+_NOT_RUN = re.compile(r"denied|rejected|declined|cancell?ed|skipped|blocked|(pending|awaiting|requires)approval")
 _OUTCOME_KEYS = ("error", "output", "outputs", "results", "status")
 _NOT_ARGUMENTS = ("id", "call_id", "type", "name", "result", *_OUTCOME_KEYS)
 # Not an empty object, which would clear a prohibition on certain arguments.
@@ -75,6 +77,10 @@ def read_call(item: Any) -> ReportedCall:
 
 
 def read_calls(items: Any) -> list[ReportedCall]:
+    if isinstance(items, list) and len(items) == 1 and isinstance(items[0], str):
+        (items,) = items
+    if isinstance(items, str):  # a cell that lists names
+        items = re.split(r"\s*[,;|\n]\s*", items.strip("[]{} \n"))
     if not isinstance(items, list | tuple):
         raise InputError("`tool_calls` must be a list")
     return [read_call(item) for item in items]
@@ -100,6 +106,7 @@ def read_result(item: Mapping[str, Any], content: Any = None) -> ReportedResult:
     if isinstance(content, Mapping) and "toolCallId" in item and isinstance(kind := content.get("type"), str):
         failed = kind.startswith("error-") or kind == "execution-denied"  # the Vercel AI SDK wraps each output
         content = content.get("value", content)
+    failed |= any(_FAILED_EVENT.search(str(item.get(key))[:60]) for key in ("type", "event"))
     if content in (None, "") and (error := error_in(item)) not in (None, True):
         content = error
     return ReportedResult(content, failed or has_failed(item, content), _first(item, _LINK_KEYS), _name(item))
@@ -134,7 +141,11 @@ class CallJoiner:
     def awaits(self, item: Mapping[str, Any]) -> bool:
         """Whether the item is the result of a call that has none yet."""
         fragment = read_fragment(item)
-        return bool(fragment.id or fragment.name) and self._continued(fragment, None, streamed=True) is not None
+        is_failure = fragment.result is not None and fragment.result.failed
+        return (
+            bool(fragment.id or fragment.name or is_failure)
+            and self._continued(fragment, None, streamed=True) is not None
+        )
 
     def _continued(self, fragment: ReportedCall, index: Any, *, streamed: bool) -> ReportedCall | None:
         opens = fragment.name and fragment.arguments is not None and not (fragment.result and fragment.id)
@@ -156,6 +167,10 @@ def read_fragment(item: Mapping[str, Any]) -> ReportedCall:
         if isinstance(inner := as_data(item.get(key)), Mapping):
             item = {**item, **inner}
     outcome = read_result(item)
+    if outcome.content is None and (
+        _NOT_RUN.fullmatch(plain_key(str(item.get("status"))[:40])) or item.get("executed") is False
+    ):
+        outcome.failed = True
     is_answered = outcome.failed or outcome.content is not None or item.get("state") in _ANSWERED_STATES
     result = outcome if is_answered else None
     return ReportedCall(call_id(item), _name(item), _arguments(item), result)

@@ -22,10 +22,11 @@ _ENDINGS: dict[Ending, re.Pattern[str]] = {
     ),
 }
 _REASON_KEYS = ("finishreason", "stopreason", "donereason", "nativefinishreason", "status")
-_TURN_ERROR_KEYS = ("error", "errors", "errormessage", "errortext", "errorcode", "iserror", "exception")
-_ERROR_KEYS = frozenset(
-    (*_TURN_ERROR_KEYS, "err", "errormsg", "errmsg", "errcode", "errortype", "haserror", "traceback", "failed")
-) | {"failure", "parseerror"}
+_TURN_ERROR_KEYS = (
+    *("error", "errors", "errormessage", "errortext", "errorcode", "iserror", "exception"),
+    *("err", "errormsg", "errmsg", "errcode", "errortype", "haserror", "traceback"),
+)
+_ERROR_KEYS = frozenset((*_TURN_ERROR_KEYS, "failed", "failure", "parseerror"))
 _CUT_FLAGS = ("unfinished", "truncated", "istruncated", "incomplete")
 _FAILURE_KIND = re.compile(
     r"(?:^|[._ -]|(?=[A-Z]))(?i:error|fail(?:ed|ure)|exception|abort(?:ed)?|cancell?ed|timed?.?out|interrupt(?:ed)?)"
@@ -33,18 +34,20 @@ _FAILURE_KIND = re.compile(
 )
 _SUCCESS_KEYS = frozenset(("success", "successful", "succeeded", "issuccess", "ok"))
 _STATUS_KEYS = frozenset(("status", "state", "outcome", "result"))
-_CODE_KEYS = frozenset(("status", "statuscode", "httpstatus", "httpstatuscode"))
+_CODE_KEYS = frozenset(("status", "statuscode", "httpstatus", "httpstatuscode", "httpcode", "responsestatus"))
 # Not `cancelled` or `declined`, which a tool that worked may report of an order.
 _FAILED_STATUSES = frozenset(
     ("error", "errored", "failed", "failure", "fail", "outputerror", "outputdenied", "outcomefailed")
 ) | {"outcomedeadlineexceeded", "timeout", "timedout", "unsuccessful"}
-_NO_ERROR = re.compile(r"0*|false|none|null|nil|ok|success(ful)?|no ?errors?( occurred)?\.?|n/a", re.IGNORECASE)
+_NO_ERROR = re.compile(
+    r"0*|false|none|null|nil|ok|success(ful)?|no[ _]?errors?( occurred)?\.?|n/a|-|\[\]|\{\}|error_none", re.IGNORECASE
+)
 _WRAPPERS = ("result", "response", "output", "json", "structuredContent", "structured_content")
 _ERROR_TEXT = re.compile(
     r"""[\W_]{0,12}(?:
         (?i:error)(?![\w-])(?!\s+(?i:count|rate|log|report|budget|free)s?\b)(?!\W+(?i:none|null|false|0)\W*\Z)
       | (?:\w+\.)*\w+(?:Error|Exception)\s*[:(]
-      | (?i:(?:tool|mcp|http|api)\ error\b | tool_use_error | an\ error\ (?:has\ )?occurred | failed\ to\b)
+      | (?i:(?:tool|mcp|http|api)\ error\b | tool_use_error | an\ error\ (?:has\ )?occurred | failed\ to\b(?![^.\n]*\?))
       | (?i:(?:exception|failed|failure)\s*[:.!]?\Z | (?:exception|failed|failure):(?!\s*0\b))
       | Traceback\ \(most
       | (?i:tool(?:\ \S+){1,2}\ failed\b | exception\ occurred | (?:permission|access)\ denied\b)
@@ -64,15 +67,24 @@ _NO_REPLY = re.compile(
     )""",
     re.VERBOSE,
 )
+_RECEIPT = re.compile(
+    r"(?i)(?:the )?(?:request|response|message|reply|query|operation|stream) .*"
+    r"(?:success|complete|processed|sent|finished|ended)\w*\W*"
+)
 # What a framework writes when it gives up on a turn, and what a tracing tool leaves where it drops the words.
 _NOTICE = re.compile(
     r"""\s*(?:
         Agent\ stopped\ due\ to\  | Sorry,\ need\ more\ steps\ to\ process
-      | Model\ call\ (?:failed\ after|limits\ exceeded)
+      | Model\ call\ (?:failed\ after|limits\ exceeded) | (?:\S+\ t|T)ool\ call\ limit\ reached:
       | (?i:(?:__|[<\[])(?:redacted|masked|truncated\b[^<>\[\]]*|(?:async_)?generator)(?:__|[>\]]))\s*\Z
     )""",
     re.VERBOSE,
 )
+
+
+def is_receipt(text: str) -> bool:
+    """What a service says of the request, beside or in place of the agent's words."""
+    return _RECEIPT.fullmatch(text[:200]) is not None
 
 
 def is_notice(text: str) -> bool:
@@ -114,7 +126,8 @@ def why_broken(item: Mapping[str, Any]) -> Any:
         if isinstance(inner, Mapping) and (cause := _stated_cause(filled(inner), reason_keys)):
             return cause
     return next(
-        (keys[key] for key in ("type", "event", "messagetype", "subtype") if is_failure_kind(keys.get(key))), None
+        (keys[key] for key in ("type", "event", "messagetype", "subtype", "level") if is_failure_kind(keys.get(key))),
+        None,
     )
 
 
@@ -137,10 +150,16 @@ def _flag(value: Any) -> bool | None:
 
 def error_in(item: Mapping[str, Any]) -> Any:
     """What an item's own keys say went wrong, or None. `"error": null` and `"errors": []` say nothing."""
-    claims_success = any(item.get(key) is True for key in _SUCCESS_KEYS)  # a code or a message may then be routine
+    is_record = _is_record(item)
     for key, value in item.items():
         key = plain_key(key).removeprefix("tool").removeprefix("call")
-        if key in _ERROR_KEYS and is_set(value) and not (claims_success and key.endswith(("code", "message", "msg"))):
+        if (
+            key in _ERROR_KEYS
+            and is_set(value)
+            and not (is_record and key.endswith(("code", "message", "msg", "type")))
+        ):
+            if key == "failed" and type(value) is int and "passed" in item:
+                continue
             return value
         if key in _SUCCESS_KEYS and (value is False or value in (0, "false", "False", "FALSE")):
             return True
@@ -149,6 +168,14 @@ def error_in(item: Mapping[str, Any]) -> Any:
         if key in _CODE_KEYS and isinstance(value, int | str) and re.fullmatch(r"[45]\d\d", f"{value}"):
             return True
     return None
+
+
+def _is_record(item: Mapping[str, Any]) -> bool:
+    """Of something that was made or found, such as a ticket, whose kind or code of error may be its subject."""
+    has_id = any(key == "id" or plain_key(key) in ("ticketid", "caseid", "issueid") for key in item)
+    return (has_id and "role" not in item and not item.keys() & {"name", "tool"}) or any(
+        item.get(key) is True for key in _SUCCESS_KEYS
+    )
 
 
 def has_failed(item: Mapping[str, Any], content: Any) -> bool:
@@ -172,7 +199,9 @@ def shows_failure(content: Any) -> bool:
         return any(shows_failure(part.get("text") or part.get("json")) for part in content if _is_part(part))
     if not isinstance(content, Mapping):
         return False
-    if error_in(content) is not None or re.search(r"(^|_)error$", str(content.get("type"))):
+    if error_in(content) is not None or (
+        re.search(r"(^|_)error$", str(content.get("type"))) and not _is_record(content)
+    ):
         return True
     if content.get("type") == "text":
         return shows_failure(content.get("text"))
@@ -190,4 +219,4 @@ def is_set(value: Any) -> bool:
     """Whether the value of a key such as `error` says that there was one."""
     if isinstance(value, Mapping):
         return any(map(is_set, value.values()))
-    return not _NO_ERROR.fullmatch(value.strip()) if isinstance(value, str) else bool(value)
+    return not _NO_ERROR.fullmatch(value.strip()) if isinstance(value, str) else bool(value) and value != 200

@@ -26,7 +26,7 @@ _SPEECH_KEY = re.compile(
     r"(agent|(chat)?bot|assistant|ai|model|llm|rag|generated|actual|predicted|final|first|second|next|previous|earlier"
     r"|followup|output|spoken|display|extra|additional|user)?"
     r"(reply|replies|response|output|message|answer|text|content|completion|utterance|speech|says|said|parts)s?"
-    r"(text)?\d*|body|transcript|followup|assistant|value|words|msg|blocks|predictions?|generated|actual"
+    r"(text)?\d*|body|transcript|followup|assistant|value|words|msg|blocks|predictions?|generated|generation|actual"
     r"|(chat|conversation|message|dialog|dialogue)history"
 )
 # What should or could have happened, counts, and reasoning.

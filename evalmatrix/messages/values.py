@@ -14,6 +14,7 @@ _LONGEST_LITERAL = 1_000_000
 _FENCED = re.compile(r"```(?:json)?\s*([\[{].*)```", re.DOTALL)
 _FIELD = r"""(\w++)=('[^']*+'|"[^"]*+"|[\w.+-]++)"""
 _PRINTED_OBJECT = re.compile(rf"(?:\w+\()?(?:{_FIELD},? ?)++\)?")
+_ARRAY = re.compile(r"\[(?:'[^']*+'\s*+)++\]")
 _FIELD_LINE = re.compile(r"(\w+): (.*)")
 
 
@@ -60,6 +61,8 @@ def structure_in(value: Any) -> Any:
     if (found := parsed(text)) is not text:
         return found
     if text.startswith(("{'", "[{'", "['")) and len(text) < _LONGEST_LITERAL:
+        if _ARRAY.fullmatch(text):  # as NumPy prints it, which Python would read as one text
+            return re.findall(r"'([^']*)'", text)
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return ast.literal_eval(text)
     return value

@@ -56,6 +56,8 @@ class Check(Strict):
 
             if "\b" in pattern:
                 raise ValueError(r"in double quotes, \b is a backspace: use single quotes, or write \\b")
+            if re.fullmatch(r"/.+/(g?i|g)", pattern):
+                raise ValueError("write the pattern without slashes, and start it with (?i) to ignore letter case")
             pattern = re.sub(r"(?<=[^\\\n])\n\Z", "", pattern)  # that YAML's `|` and `>` add
             try:
                 regex.compile(pattern)

@@ -1,0 +1,98 @@
+"""The words and keys by which tool_results.py reads a result. They raise or lift doubts, and never fail a call."""
+
+import re
+
+# How the failure of any tool may open.
+FAILURE = re.compile(
+    r"(?i)^\W*(?:sorry\W+)?(?:(?:i|we) )?(?:unable|cannot|can.t|could ?n.t|could not|invalid|denied|rejected)"
+    r"|^\W*(?:\w+ ){0,3}(?:failed|unsuccessful|timed out|(?:could ?n.t|could not|cannot) be)\b(?!\W+0\b)"
+    r"|^\W*(?:false\s*(?:,|$)|declined|refused|not ?(?:found|allowed|permitted|authori[sz]ed|possible|supported)\b)"
+    r"|^\W*(?:unauthori[sz]ed|forbidden)\b|^error:(?!\W*(?:none|null|false|0)\b)"
+    # The words of frameworks, servers and tools, near the start of the first sentence.
+    r"|^(?!no\b|.*\b(?:no|without|zero|0) errors?\b)(?:\S+ ){0,3}(?:(?:was|is|has been|were) )?\W*(?:"
+    r"error(?::(?!\W*(?:none|null|false|0)\b)|\W*$| \W?[45]\d\d)|an error\b|went wrong|unknown tool|not a valid tool"
+    r"|not (?:be )?(?:found|issued|processed|executed|approved|allowed|permitted|completed|sent|authori[sz]ed)\b"
+    r"|denied|declined|rejected|refused|limit (?:exceeded|reached)|insufficient|service unavailable|bad gateway)"
+    r"|^tool call .* was cancel|^<response \[[45]|^(?:blocked|requires (?:approval|action|confirmation))$"
+    r"|^\W*(?:fehler|erreur|errore|erro|fout|ошибка|错误|錯誤|エラー|오류)\s*[:：]"
+)
+# A negation, or a word for a failure, in the languages that tools most often answer in.
+NEGATION = re.compile(
+    r"""(?ix) ^\W*(?:no|none|null|0)\W*$ | ^\W*no\b(?!\ (?:error|issue|problem)) | n[’']t\b | \bn[’']\w
+  | \b(?:not|cannot|unable|false(?!\ \w)|fail(?:ed|ure)?|denied|declined|rejected|refused|wrong
+      | mismatch|nomatch|conflict|expired|b?locked|in(?:valid|correct|eligible|sufficient)
+      | impossible|too\ (?:many|late)|no\ (?:match|longer)|out\ of
+      | un(?:verified|authori[sz]ed|authenticated|known|successful|confirmed|available|fortunately)|sorry|nothing
+      | exceed(?:s|ed)|outside|already|missing|timed?\ ?out|aborted|skipped|sold\ out|fully\ booked
+      | has\ (?:passed|closed)|deny|decline|reject|disabled|exception
+      | nicht|kein\w*|fehl\w+|abgel(?:ehnt|aufen)|ungültig\w*|falsch\w*|pas|éch(?:ec|ou)\w*|refus\w*|introuvable
+      | no\ (?:se|es|está|ha|fue|puede|hay|encontr\w+)|não|non|fall(?:[oó]|i[dt]\w*)|falh\w+|rechaz\w+|recusad\w+
+      | (?:de)?negad\w+|rifiutat\w+|inv[aá]lid\w+|incorre[ct]+[oa]|impos+ib\w+|err(?:o|ore|eur)
+      | niet|geen|mislukt|geweigerd|fout|nie|błąd|odrzucon\w+|inte|ikke|misslyck\w+|başarısız|nein|hata|reddedil\w+
+      | tidak|gagal|không|thất\ bại|не|нет|невозможно|неверн\w+|ошибк\w+|отказ\w*|отклон\w+|помилк\w+|لا|لم|לא)\b
+  | 失[败敗]|[无無]法|错误|錯誤|拒[绝絕否]|不[能可存正对足符]|未[能找通]|ません|できない|エラー|실패|오류|거부|없|않
+  | فشل|خطأ|تعذر|رفض|नहीं|विफल|त्रुटि|ไม่|ล้มเหลว"""
+)
+# What is still needed before the tool acts.
+DEMAND = re.compile(
+    r"(?i)\b(?:requires?|required|needs?|must|please(?! allow)|awaiting|pending approval|only|try again)\b"
+)
+# Not yet a yes, though a tool that says so has worked.
+UNFINISHED = re.compile(
+    r"(?i)\b(?:pending|processing|sent|emailed|suspended|cancell?ed|but)\b|:\s*(?:no?|0)\W*$|\b0 \w"
+)
+
+# Flags that say whether the tool did its work.
+DONE_FLAG = re.compile(
+    r"(?:is)?(?:approved|refunded|paid|booked|sent|created|updated|deleted|processed|executed|saved|issued)"
+)
+GOES_AHEAD = ("approved", "processed", "executed", "eligible", "allowed", "accepted", "completed", "done", "success")
+CHANGED_ROWS = re.compile(r"(?:rows|records)?(?:affected|updated|deleted|modified|changed)(?:rows|count)?|rowcount")
+NO_TROUBLE = re.compile(
+    r"(?i)\b(?:(?:no|without|zero|0) (?:errors?|problems?|issues?|failures?|failed)|error.?(?:free|less)"
+    r"|(?:errors?|failed|failures)(?: \w+)?: (?:0|none))\b"
+)
+# In languages other than English, a participle is told by its form.
+DONE = re.compile(
+    rf"""(?ix) \b(?:{DONE_FLAG.pattern}|success\w*|succeeded|ok|okay|done|completed?|confirmed|scheduled|submitted
+      | accepted|added|applied|assigned|changed|credited|delivered|escalated|filed|forwarded|granted|initiated|logged
+      | made|moved|noted|notified|opened|placed|posted|queued|raised|received|recorded|registered|removed|requested
+      | reserved|returned|set|started|stored|transferred|under\ ?way|on\ (?:its|the)\ way|will|is\ now|in\ progress
+      | erfolg\w*|\w*ge\w+t|(?:ver|er|be|über)\w+(?:[^ns]t|sst|wiesen)|\w+iert|\w{{3,}}[ai]d[oa]s?|\w{{3,}}[aiu]t[oa]
+      | \w+ée?s?|[ée]xito|sucesso|succès|réussi|успе\w+|[а-я]+[аеё]н[аоы]?)\b
+  | 成功|完[成了]|已|しました|완료|성공"""
+)
+
+# Flags that give a tool's answer, where other flags beside them only describe.
+ANSWER = re.compile(
+    r"(?:is)?(?:verified|valid|match(?:e[sd])?|authenticated|authori[sz]ed|approved|allowed|eligible|confirmed|passed"
+    r"|correct|granted|permitted)"
+)
+ABOUT_ANSWER = re.compile(r"verif|valid|match|auth|approv|allow|eligib|confirm|passed|correct|grant|permit")
+# Only words that cannot be a negation may stand before the yes, so `PIN nicht ok` is none.
+YES = re.compile(
+    r"(?i)\W*(?:(?:the|identity|customer|user|account|caller|pin|password|order|verification|authentication|check"
+    r"|status|result|is|was|has|been|successfully|thanks|\S*\d\S*)\W+){0,6}"
+    rf"(?:ok|okay|fine|yes|true|success(?:ful)?|succeeded|done|found|active|pass|clear"
+    rf"|{ANSWER.pattern}|{DONE_FLAG.pattern})\b"
+)
+
+# The first of these in a tool's name tells what it does.
+LOOKS_UP = re.compile(
+    r"get|find|search|look(?:up)?|list|check|fetch|retrieve|query|read|view|show|track|status|verify|validate"
+    r"|calculate|faqs?|kb|info|ask|details|history"
+)
+ACTS = re.compile(
+    r"update|add|create|set|send|cancel|change|delete|remove|put|post|submit|modify|edit|apply|mark|join|issue|process"
+    r"|make|place|reset|transfer|escalate"
+)
+# Where none does, these may be verbs or nouns.
+MAY_ACT = re.compile(r"refund|pay|book|charge|reserve|(?:re)?schedule|checkout|exchange|upgrade|(?:un)?subscribe")
+CHECKS = re.compile(rf"{ABOUT_ANSWER.pattern}|identi|kyc|otp|login|check")
+
+# At any depth, the keys whose text may tell how the call went.
+STATE_KEY = re.compile(r".*(?:status|state|outcome|result|decision)")
+REMARK_KEY = re.compile(
+    r"|.*(?:message|msg|reason|details?|description|code)|text|output|response|content|data|body|std(?:out|err)"
+)
+ERROR_KEY = re.compile(r"(?:error|failure|decline|rejection|denial)(?!count|rate).*|(?:exit|return)code")
