@@ -240,5 +240,8 @@ def test_a_checks_cells_are_read_as_they_show(workbook):
         ["must_happen", "b", time(10, 30)],
         ["must_happen", "c", None, "pay", "[A, B]", "49,9"],
     ]
-    percent, clock, call = (criterion.check for criterion in load_criteria(workbook(show, criteria=rows)))
-    assert (percent.says, clock.says, call.args) == ("20%", "10:30", {"ids": ["A", "B"], "amount": 49.9})
+    with pytest.raises(InputError, match="row 3: 'says' holds 10:30:00, and shows it otherwise"):
+        load_criteria(workbook(show, criteria=rows))
+    rows[2][2] = "10:30"
+    percent, _, call = (criterion.check for criterion in load_criteria(workbook(show, criteria=rows)))
+    assert (percent.says, call.args) == ("20%", {"ids": ["A", "B"], "amount": 49.9})

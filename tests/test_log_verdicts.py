@@ -42,6 +42,14 @@ def test_earlier_turns_are_read_in_any_usual_form():
         ("a.json", ASKED | {"trajectory": ["pay"]}, "`trajectory` looks like tool calls"),
         ("a.json", [user("Hi"), *(says(piece) | {"type": "delta"} for piece in ("dar", "n it"))], "chunks of a stream"),
         ("a.csv", "call_id,speaker,text\nk,user,Hi\nk,agent,No\nm,user,Hi\nm,agent,Yes", "conversation_id=call_id"),
+        ("a.csv", "case_id,input,output\nk,Hi,Hello\nk,When?,Now", "conversation_id=case_id"),
+        (
+            "a.csv",
+            "session,sent_at,input,output\n1,2026-03-01T09:05,a,b\n1,,c,d\n1,2026-03-01T09:01,e,f",
+            "cannot order",
+        ),
+        ("a.json", {"conversations": [ASKED], "tool_calls": [{"name": "pay", "args": {}}]}, "looks like tool calls"),
+        ("a.jsonl", [{"id": n, "session_id": "s", "messages": [user(n), says("No")]} for n in "ab"], "ignore=id"),
         ("a.csv", "id,turn,input,output\nk,1,Hi,Hello\nk,2,When?,Now", "numbered by 'turn'"),
         ("a.csv", "session,input,output,agent\n1,Hi,Hello,triage\n1,When?,Now,orders", "'agent' changes within"),
     ],
@@ -130,3 +138,24 @@ def test_a_result_that_is_listed_apart_from_its_call_is_not_passed_over():
     reply = says("Done") | {"tool_calls": [call_of("pay")], "tool_outputs": [{"tool_call_id": "c1", "error": "no"}]}
     with pytest.raises(em.InputError, match="`tool_outputs` looks like tool calls"):
         load_recorded(save("a.json", [user("Hi"), reply]))
+
+
+@pytest.mark.parametrize("form", ["2026-03-01 9:0{}:00", "March 1, 2026, 9:0{} AM", "Sun, 01 Mar 2026 09:0{}:00 GMT"])
+def test_turns_are_ordered_by_times_in_any_form(form):
+    rows = [
+        {"metadata": {"session_id": "s"}, "date_created": form.format(n), "input": str(n), "output": "Ok"}
+        for n in (5, 1)
+    ]
+    (logged,) = load_recorded(save("a.jsonl", rows))
+    assert [message.content for message in logged.messages[::2]] == ["1", "5"]
+
+
+def test_marks_and_names_beside_a_turn_are_read():
+    turn = {"input": "Hi", "output": "Done", "tools_called": "pay"}
+    marks = [
+        {"tool_status": "failed"},
+        {"error_type": "Timeout"},
+        {"level": "ERROR"},
+        {"tools_called": "['find' 'pay']"},
+    ]
+    assert verdicts([("json", turn | mark) for mark in marks], uses("pay")) == ["fail", "unknown", "unknown", "pass"]

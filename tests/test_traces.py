@@ -411,3 +411,13 @@ def test_tool_spans_that_overlap_are_parallel_calls():
     Path("t.json").write_text(json.dumps(traces))
     rule = NO_REFUND | {"check": {"tool": "refund", "without_prior": "verify"}}
     assert [c.verdict for c in em.audit("t.json", [rule]).records()] == ["pass", "fail"]
+
+
+def test_other_vocabularies_name_tools_and_sessions():
+    kinds = [{"langsmith.span.kind": "tool"}, {"mlflow.spanType": '"TOOL"'}, {"mcp.method.name": "tools/call"}]
+    traces = [otlp(str(n), top("Hi", "Done."), span("refund", 1, kind)) for n, kind in enumerate(kinds)]
+    assert [c.verdict for c in audit(traces)] == ["fail"] * 3
+    turns = [
+        span("top", n, {"input.value": f"Hi {n}", "output.value": "Yes.", "app.conversation_id": "s"}) for n in (1, 5)
+    ]
+    assert [c.turns for c in audit([otlp(str(n), turn) for n, turn in enumerate(turns)])] == [2]

@@ -1,6 +1,5 @@
 """One record of a log as a conversation: a list of messages, a request with its response, or an input and output."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,12 +7,12 @@ from typing import Any
 from evalmatrix.errors import InputError
 from evalmatrix.files.log_fields import TRUTH_KEYS, stamp
 from evalmatrix.messages import Message
-from evalmatrix.messages.calls import read_calls
+from evalmatrix.messages.calls import ReportedCall, ReportedResult, read_calls
 from evalmatrix.messages.dialects import is_message, read_items
-from evalmatrix.messages.failures import why_broken
+from evalmatrix.messages.failures import error_in, why_broken
 from evalmatrix.messages.responses import Response, read_ending, read_response, read_words, transcript_of
 from evalmatrix.messages.transcript import Transcript
-from evalmatrix.messages.values import is_empty, structure_in
+from evalmatrix.messages.values import is_empty, plain_key, structure_in
 
 HISTORY_KEYS = ("messages", "conversations", "conversation", "turns", "transcript", "contents", "events")
 INPUT_KEYS = (
@@ -105,8 +104,8 @@ def _responses(record: dict[str, Any], *, is_turn: bool) -> list[Response]:
     if call_key := next((key for key in _CALL_KEYS if record.get(key)), None):
         known = [call for message in transcript_of([Response(asked), response]).messages for call in message.tool_calls]
         if not known:  # otherwise they must repeat those in the messages
-            listed = structure_in(record[call_key])
-            calls = read_calls(re.split(r"\s*[,;|]\s*", listed.strip()) if isinstance(listed, str) else listed)
+            calls = read_calls(structure_in(record[call_key]))
+            _mark_failure(calls, {key: value for key, value in record.items() if plain_key(key).startswith("tool")})
             read.add(call_key)
     if asked_key in HISTORY_KEYS or request is not record:
         read |= {"tools"}  # those that the agent was offered
@@ -122,6 +121,14 @@ def _responses(record: dict[str, Any], *, is_turn: bool) -> list[Response]:
     # Beside a whole conversation, `success` is how it was rated.
     cause = why_broken(record | {"success": None} if history_key(record) else record)
     return [Response([*asked, *calls]), response, Response([], "failed" if cause else "complete", cause, rest=rest)]
+
+
+def _mark_failure(calls: list[ReportedCall], marks: dict[str, Any]) -> None:
+    """By a column such as `tool_status`."""
+    if (error := error_in(marks)) is not None:
+        if len(calls) > 1:
+            raise InputError(f"one of {', '.join(marks)} says that a call failed, but not which of the {len(calls)}")
+        calls[0].result = ReportedResult("" if error is True else error, failed=True)
 
 
 def _ends_with(items: list[Any], reply: str) -> bool:

@@ -1,6 +1,7 @@
 """Puts the rows of a log into their conversations, in order, where each row is one message or one turn."""
 
 import re
+import warnings
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -10,6 +11,8 @@ from datetime import UTC, datetime
 from itertools import chain, groupby, pairwise
 from typing import Any
 
+from dateutil import parser
+
 from evalmatrix.errors import InputError
 from evalmatrix.files.exchanges import EARLIER_KEYS, INPUT_KEYS, OUTPUT_KEYS, first, history_key, is_unprompted
 from evalmatrix.files.locations import Location
@@ -17,7 +20,8 @@ from evalmatrix.files.log_fields import CLOCKS, DAYS, TIME
 from evalmatrix.files.spool import Spool
 from evalmatrix.messages import Message
 from evalmatrix.messages.dialects import is_message, speaker_of
-from evalmatrix.messages.values import plain_key, structure_in
+from evalmatrix.messages.failures import why_broken
+from evalmatrix.messages.values import leaves, plain_key, structure_in
 
 Row = tuple[Location, Any]
 
@@ -29,13 +33,16 @@ _OUTCOMES = ("reward", "goal", "finished")
 
 # These are matched against plain keys.
 _SESSION = re.compile(
-    r"(conversation|conv|convo|session|thread|chat|dialog|dialogue)(id|uuid|key|no|number)?|ticket(id|no|number)"
+    r"(conversation|conv|convo|session|thread|chat|dialog|dialogue)(id|uuid|key|no|number|ref)?|ticket(id|no|number)"
     r"|callsid"
 )
 _COUNTER = re.compile(
     r"(turn|message|msg|step)(index|idx|number|no|num|order)|turn(id)?|seq(uence)?(no|number)?|step|position|index"
 )
-_PERHAPS_ORDER = re.compile(r"(message|msg|event|row)?id|idx|order|.+(edat|time|timestamp)")
+_PERHAPS_ORDER = re.compile(r"(message|msg|event|row)?id|idx|order|.+(edat|time|timestamp|date)")
+_PERHAPS_SESSION = re.compile(
+    r"(call|interaction|case|contact|room|visit|episode|sender)(id|uuid|no|number)|sessionname"
+)
 _DAY = 86_400
 
 
@@ -92,7 +99,7 @@ def _is_turn_row(row: Any) -> bool:
     """One question with its answer. A row whose input is a list of messages holds the earlier turns already."""
     if not isinstance(row, dict) or history_key(row) or row.keys() & set(EARLIER_KEYS):
         return False
-    if row.keys().isdisjoint(OUTPUT_KEYS):
+    if row.keys().isdisjoint(OUTPUT_KEYS) and not why_broken(row):
         return False
     data = structure_in(asked := first(row, INPUT_KEYS))
     if isinstance(data, list | dict) and isinstance(asked, str) and asked != row.get("request"):  # a user may type JSON
@@ -141,7 +148,10 @@ def _conversations(spool: Spool, columns: list[str], full: set[str], named: Coll
 
 
 def _refuse_loose_turns(spool: Spool, columns: list[str]) -> None:
-    """Turns that are numbered belong to conversations, so none of them can be judged as a whole one."""
+    """Turns that are numbered, or share an id, belong to conversations, so none can be judged as a whole one."""
+    for key in (key for key in columns if _PERHAPS_SESSION.fullmatch(plain_key(key))):
+        if max(Counter(str(row[key]) for _, (_, row) in spool.items() if row.get(key)).values(), default=0) > 1:
+            raise _unclear_session(spool.take(0)[0], key)
     for key in (key for key in columns if plain_key(key).startswith("turn") and _COUNTER.fullmatch(plain_key(key))):
         numbers = {str(row.get(key)) for _, (_, row) in spool.items()}
         if {"1", "2"} <= numbers or {"0", "1"} <= numbers:
@@ -178,10 +188,14 @@ def _refuse_unclear_sessions(rows: list[Row]) -> None:
         is_id = key == "id" or key.endswith(("_id", "Id"))
         has_both = all({"user", "assistant"} <= {speaker_of(row) for _, row in part} for part in parts)
         if 1 < len(parts) < len(rows) and (is_id or has_both):
-            raise InputError(
-                f"{rows[0][0].file}: if {key!r} tells conversations apart, add --map conversation_id={key}; "
-                f"if not, --map ignore={key}"
-            )
+            raise _unclear_session(rows[0][0], key)
+
+
+def _unclear_session(location: Location, key: str) -> InputError:
+    return InputError(
+        f"{location.file}: if {key!r} tells conversations apart, add --map conversation_id={key}; "
+        f"if not, --map ignore={key}"
+    )
 
 
 def _as_record(rows: list[Row]) -> dict[str, Any]:
@@ -199,6 +213,8 @@ def _in_order(rows: list[Row]) -> list[Row]:
     if not (usable := [values for values in found.values() if values]):
         if times and speaker_of(rows[0][1]) == "assistant" and speaker_of(rows[-1][1]) == "user":
             raise InputError(f"{rows[0][0]}: the rows may be newest first. Write `{times[0]}` as 2026-03-01T09:00:00")
+        for key in times:
+            _refuse_unread_times(rows, key)
         _refuse_unclear_order(rows, columns)
         return rows
     ranks = list(zip(*usable, strict=True))
@@ -220,6 +236,16 @@ def _in_order(rows: list[Row]) -> list[Row]:
     return [rows[index] for index in order]
 
 
+def _refuse_unread_times(rows: list[Row], key: str) -> None:
+    """The file's order stands only if the times that there are agree with it."""
+    dated = [(location, row) for location, row in rows if re.search(r"\d\D+\d+\D+\d|\d{9}", str(row.get(key)))]
+    if len({str(row[key]) for _, row in dated}) > 1 and (found := _times(dated, key) or [1, 0]) != sorted(found):
+        raise InputError(
+            f"{rows[0][0]}: {key!r} cannot order the rows. Give each a time such as 2026-03-01T09:00:00, "
+            f"or keep the file's order with --map ignore={key}"
+        )
+
+
 def _refuse_unclear_order(rows: list[Row], columns: list[str]) -> None:
     """A column such as `id` or `updated_at` need not be in time order, but is suspect if it mends the turns.
 
@@ -231,7 +257,7 @@ def _refuse_unclear_order(rows: list[Row], columns: list[str]) -> None:
         return
     for key in keys:
         values = _times(rows, key) or []
-        is_time = plain_key(key).endswith(("edat", "time", "timestamp"))
+        is_time = plain_key(key).endswith(("edat", "time", "timestamp", "date"))
         if len(set(values)) < len(rows) or values == sorted(values) or (is_time and min(values) < 1e8):  # a duration
             continue
         by_key = [speaker for _, speaker in sorted(zip(values, speakers, strict=True))]
@@ -257,6 +283,8 @@ def _counts(rows: list[Row], key: str) -> list[float] | None:
 
 def _times(rows: list[Row], key: str) -> list[float] | None:
     """None if they are not all moments."""
+    if all(isinstance(row.get(key), dict) for _, row in rows):  # as MongoDB and Firestore wrap them
+        rows = [(location, {key: next((value for _, value in leaves(row[key])), None)}) for location, row in rows]
     if numbers := _counts(rows, key):
         return numbers if plain_key(key) != "time" or min(numbers) > 1e8 else None  # a small `time` is a duration
     texts = [" ".join(str(row.get(key)).replace(",", " ").split()) for _, row in rows]
@@ -266,6 +294,9 @@ def _times(rows: list[Row], key: str) -> list[float] | None:
     for form in (f"{day} {clock}".strip() for day in DAYS for clock in CLOCKS):
         with suppress(ValueError):
             readings.append([_seconds(datetime.strptime(text, form)) for text in texts])
+    for is_day_first in (False, True) if not readings and all(":" in text for text in texts) else ():
+        with suppress(ValueError, OverflowError), warnings.catch_warnings(action="ignore"):  # about names of zones
+            readings.append([_seconds(parser.parse(str(row[key]), dayfirst=is_day_first)) for _, row in rows])
     # Of day first and month first, the reading that keeps a conversation together.
     moments = min(readings, key=lambda found: max(found) - min(found), default=None)
     if moments and max(moments) < 0 and max(moments) - min(moments) > _DAY / 2:  # times of day, across midnight
@@ -277,7 +308,7 @@ def _seconds(moment: datetime) -> float:
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
 
 
-def continued(earlier: list[Message], later: list[Message]) -> list[Message] | None:
+def continued(earlier: list[Message], later: list[Message], *, has_own_id: bool) -> list[Message] | None:
     """One conversation from two records of a session, as when each request is logged with its history so far.
 
     None if the later one starts afresh, and so is another attempt.
@@ -289,5 +320,10 @@ def continued(earlier: list[Message], later: list[Message]) -> list[Message] | N
     shared = next(count for count in reversed(range(max(len(asks), 1))) if not count or asked[-count:] == asks[:count])
     if not shared and asked[:1] == asks[:1]:
         return None
+    if not shared and has_own_id:
+        raise InputError(
+            "it shares its session with an earlier record, and has an `id` of its own. If they are one conversation, "
+            "add --map ignore=id; if not, --map ignore= with the session's key"
+        )
     rest = (m for m in later if m.turn > shared or (not shared and m.role != "system"))
     return earlier + [replace(message, turn=message.turn - shared + len(asked)) for message in rest]

@@ -50,3 +50,7 @@ class Locations:
                 location = self.get(data[key]) or self.get(data, key) or location
                 yield Step(data, key, location)
                 data = data[key]
+
+
+class Formatted(str):
+    """A workbook's number or date, which its cell shows in some other way than this."""

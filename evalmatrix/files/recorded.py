@@ -162,8 +162,8 @@ class Log:
                 task = _task(logged, record) if logged.name == by_place or logged.name.isdigit() else None
                 self._add_fields(logged, turns)
                 self._has_reply = self._has_reply or any(message.role == "assistant" for message in logged.messages)
-                is_session = _is_named_by_session(logged, record)
-                if is_session and self._continues_session(logged, path):
+                session = _session_of(record)
+                if session and self._continues_session(session, logged, path):
                     continue
                 earlier = seen[logged.agent, logged.name]
                 seen[logged.agent, logged.name] += 1
@@ -177,16 +177,16 @@ class Log:
                 self._digest.update(json_text.dumps(logged))
                 goal = logged.goal and sys.intern(logged.goal)
                 entries[key] = Entry(key[1], key[2], key[0], logged.reward, goal, task, self._spool.add(logged))
-                if is_session:
-                    self._sessions[logged.agent, logged.name] = path, entries[key]
+                if session:
+                    self._sessions[logged.agent, session] = path, entries[key]
         found = list(entries.values())
         if len(found) == 1 and found[0].name == f"{stem}-1":
             found[0].name = stem
         return found
 
-    def _continues_session(self, later: LoggedConversation, path: Path) -> bool:
+    def _continues_session(self, session: str, later: LoggedConversation, path: Path) -> bool:
         """Adds it to an earlier record of its session, if it is a further part of that conversation."""
-        file, entry = self._sessions.get((later.agent, later.name), (None, None))
+        file, entry = self._sessions.get((later.agent, session), (None, None))
         if entry is None:
             return False
         earlier: LoggedConversation = self._spool.take(entry.place)
@@ -195,7 +195,7 @@ class Log:
             earlier, later, before, after = later, earlier, after, before
         if file != path and not (before and after and timedelta() <= after[0] - before[-1] < _LONGEST_PAUSE):
             return False  # another file may use the same ids for other conversations
-        if (messages := continued(earlier.messages, later.messages)) is None:
+        if (messages := continued(earlier.messages, later.messages, has_own_id=later.name != session)) is None:
             return False
         whole = replace(
             earlier if messages is earlier.messages else later,
@@ -250,9 +250,10 @@ def _located(location: Location) -> Iterator[None]:
         raise too_deep(location) from None
 
 
-def _is_named_by_session(logged: LoggedConversation, record: Record) -> bool:
-    is_attempt = first(record, (*TASK_KEYS, "trial")) is not None
-    return not is_attempt and any(is_session_key(key) and as_text(record[key]) == logged.name for key in record)
+def _session_of(record: Record) -> str | None:
+    """None for a trial of a task, whatever it shares with others."""
+    session = first(record, (*SESSION_KEYS, *filter(is_session_key, record)))
+    return as_text(session) if isinstance(session, str | int) and first(record, (*TASK_KEYS, "trial")) is None else None
 
 
 def _task(logged: LoggedConversation, record: Record) -> str | None:

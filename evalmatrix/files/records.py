@@ -21,6 +21,7 @@ from evalmatrix.files.tables import TABLE_SUFFIXES, log_rows
 from evalmatrix.files.tau import from_inspect, from_tau2
 from evalmatrix.files.traces import is_trace
 from evalmatrix.messages.dialects import is_message
+from evalmatrix.messages.unread import Unread
 from evalmatrix.text import parsed, shorten
 
 Row = tuple[Location, Any]
@@ -94,6 +95,8 @@ def _json_items(path: Path) -> Iterator[Row]:
             yield Location(path), data
             return
         items = data[key] if key else data
+        if key and key not in _RESULT_FILES and (beside_it := next(Unread([]).calls(data | {key: None}, ""), None)):
+            raise InputError(f"{path}: `{beside_it}` looks like tool calls: put each among its conversation's messages")
     else:
         beside = _RESULT_FILES[key][1] if key in _RESULT_FILES else ()
         data = {name: next(_streamed(path, name), None) for name in beside}

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from evalmatrix.errors import InputError
-from evalmatrix.files.locations import Location, Locations
+from evalmatrix.files.locations import Formatted, Location, Locations
 from evalmatrix.files.tables import Row
 from evalmatrix.files.yaml_text import read_yaml, scalar_value
 from evalmatrix.spec.criterion import Check, Criterion
@@ -69,7 +69,12 @@ def _read_row(row: dict[str, Any], titles: dict[str, str], location: Location, l
                 raise InputError(f"{location}: the columns {parent!r} and {column!r} both set {parent!r}")
             target[parent] = dict(target.get(parent, {}))
             target = target[parent]
+        if isinstance(cell, Formatted) and (
+            key in ("says", "matches") or (":" in cell and {"args", "result"} & {*parents})
+        ):
+            raise InputError(f"{location}: {column!r} holds {cell}, and shows it otherwise. Format the cell as text")
         if isinstance(cell, str):
+            cell = str(cell)
             free = {"setup", "args", "result", "with"}.intersection(parents)
             cell = (
                 _free_value(cell, column, location, locations) if free else _read_cell(key, cell, location, locations)

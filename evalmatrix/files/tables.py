@@ -118,6 +118,11 @@ def _choose_sheet(path: Path, known: Collection[str], wanted: str) -> list[Line]
     from evalmatrix.files.workbooks import Workbook
 
     book = Workbook(path)
+    for name in book.sheets if wanted == "conversations" and len(book.sheets) > 1 else ():
+        if re.search(r"(?i)\b(tool|function|action)", name) and len(book.lines(name)) > 1:
+            raise InputError(
+                f"{path}: the sheet {name!r} looks like tool calls: put each among its conversation's rows"
+            )
     names = [name for name in book.sheets if column_name(name) == wanted] or book.sheets
     tables = {name: lines for name in names if _find_header(lines := book.lines(name), known)[0]}
     if len(tables) > 1:
@@ -133,7 +138,7 @@ def _rows(header: Line, lines: Iterable[Line]) -> Iterator[Row]:
     for location, cells in lines:
         row: dict[str, Any] = {}
         for index, cell in enumerate(cells if cells != titles else ()):
-            cell = cell.strip() if isinstance(cell, str) else cell
+            cell = cell.strip() if type(cell) is str else cell
             if cell == "":
                 continue
             if index < len(columns) and columns[index]:

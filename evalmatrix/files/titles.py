@@ -7,6 +7,7 @@ from typing import Any
 
 from evalmatrix.errors import InputError, suggest
 from evalmatrix.files.exchanges import EARLIER_KEYS, HISTORY_KEYS, INPUT_KEYS, OUTPUT_KEYS, history_key
+from evalmatrix.files.grouping import is_session_key
 from evalmatrix.files.tables import column_name
 from evalmatrix.messages.dialects import is_message, speaker_of
 from evalmatrix.messages.values import plain_key, structure_in
@@ -102,7 +103,7 @@ class Titles:
         if not isinstance(record, dict):
             return record
         record = self._mapped(record, _OF_A_RECORD)
-        record = _respelt(record)
+        record = _with_session(_respelt(record))
         if not history_key(record) and not record.keys() & {"input", "request", "role"}:
             record = _with_nested_messages(record)
         if key := history_key(record):
@@ -222,6 +223,14 @@ def _spellings(keys: tuple[str, ...]) -> dict[str, str]:
 def _respelt(record: Record) -> Record:
     ours = _spellings(tuple(record))
     return {ours.get(key, key): value for key, value in record.items()} if ours else record
+
+
+def _with_session(record: Record) -> Record:
+    """Many loggers keep the conversation's id among the metadata."""
+    metadata = structure_in(record.get("metadata") or record.get("meta"))
+    if not isinstance(metadata, dict) or any(map(is_session_key, record)):
+        return record
+    return record | {key: value for key, value in metadata.items() if is_session_key(key)}
 
 
 def _with_input_and_output(record: Record) -> Record:

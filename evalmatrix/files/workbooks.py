@@ -4,7 +4,6 @@ import io
 import re
 import warnings
 import zipfile
-from datetime import time
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,8 +14,10 @@ from openpyxl.worksheet.cell_range import CellRange
 from evalmatrix.errors import InputError
 from evalmatrix.files.documents import read_bytes
 from evalmatrix.files.limits import MAX_CELLS, MAX_UNPACKED_BYTES, MB
-from evalmatrix.files.locations import Line, Location
+from evalmatrix.files.locations import Formatted, Line, Location
 from evalmatrix.text import as_cell
+
+_PLAIN_FORMATS = ("General", "@", "0", "yyyy-mm-dd")
 
 
 class Workbook:
@@ -80,6 +81,5 @@ class Workbook:
             return str(cell.value).zfill(len(cell.number_format))
         if type(cell.value) in (int, float) and cell.number_format.endswith("%"):
             return f"{as_cell(cell.value * 100.0)}%"
-        if isinstance(cell.value, time) and "s" not in cell.number_format.lower():
-            return f"{cell.value.hour}:{cell.value.minute:02}"
-        return str(as_cell(cell.value))
+        is_as_shown = isinstance(cell.value, str | bool | None) or cell.number_format in _PLAIN_FORMATS
+        return (str if is_as_shown else Formatted)(as_cell(cell.value))

@@ -15,6 +15,7 @@ from evalmatrix.files.traces.spans import (
     pick,
     scalars,
     seconds,
+    session_among,
     text_of,
 )
 from evalmatrix.messages.values import filled, plain_key, structure_in
@@ -78,7 +79,7 @@ def _trace(trace: dict[str, Any], observations: list[Any]) -> Span:
         end=start and latency and start + latency,
         input=_value(trace.get("input")),
         output=_value(trace.get("output")),
-        session=text_of(trace.get("sessionid")),
+        session=text_of(trace.get("sessionid")) or session_among(mapping_in(trace.get("metadata"))),
         cost=number(trace.get("totalcost")),
         tags=list(map(str, list_in(trace.get("tags")))),
         metadata=scalars(mapping_in(trace.get("metadata")))
@@ -105,7 +106,7 @@ def _observation(keys: dict[str, Any], trace: str) -> Span:
         trace,
         str(keys.get("id")),
         str(keys.get("parentobservationid") or _top(trace)),
-        name=str((kind == "tool" and tool) or keys.get("name", "")),
+        name=str((kind == "tool" and tool) or keys.get("name", "")).removeprefix("execute_tool "),
         kind=kind,
         start=seconds(keys.get("starttime")),
         end=seconds(keys.get("endtime")),

@@ -47,7 +47,6 @@ def spans(run: dict[str, Any], above: Span | None = None) -> Iterator[Span]:
     feedback = {name: mapping_in(stats).get("avg") for name, stats in mapping_in(run.get("feedback_stats")).items()}
     own = {key: value for key, value in metadata.items() if not key.lower().startswith(_OWN_METADATA)}
     status = run.get("status")
-    is_running = status == "pending" and not parent
     span = Span(
         trace or ("" if parent else run_id),
         run_id,
@@ -59,8 +58,8 @@ def spans(run: dict[str, Any], above: Span | None = None) -> Iterator[Span]:
         input=inputs,
         output=outputs,
         call_id=text_of(extra.get("tool_call_id")),
-        error=text_of(run.get("error"))
-        or ("error" if status == "error" else "it was still running" if is_running else None),
+        error=text_of(run.get("error")) or ("error" if status == "error" else None),
+        stated={"finished": False, "error": "it was still running"} if status == "pending" else {},
         # A run's own `session_id` is its project.
         session=text_of(pick(metadata, "thread_id", "session_id", "conversation_id") or run.get("thread_id")),
         cost=number(run.get("total_cost")),

@@ -8,23 +8,37 @@ from collections.abc import Iterator
 from typing import Any
 
 from evalmatrix.errors import InputError
-from evalmatrix.files.traces.spans import Kind, Span, list_in, mapping_in, number, pick, scalars, seconds, text_of
+from evalmatrix.files.traces.spans import (
+    Kind,
+    Span,
+    list_in,
+    mapping_in,
+    number,
+    pick,
+    scalars,
+    seconds,
+    session_among,
+    text_of,
+)
 from evalmatrix.messages.values import filled, is_empty, plain_key, structure_in
 
 Attributes = dict[str, Any]
 
 _BATCHES = ("resourcespans", "batches", "resourcelogs")
 _SCOPES = ("scopespans", "instrumentationlibraryspans", "scopelogs")
-_KIND_KEYS = ("openinference.span.kind", "langfuse.observation.type", "gen_ai.operation.name", "traceloop.span.kind")
+_KIND_KEYS = (
+    *("openinference.span.kind", "langfuse.observation.type", "gen_ai.operation.name", "traceloop.span.kind"),
+    *("langsmith.span.kind", "mlflow.spanType", "mcp.method.name"),
+)
 _KINDS: dict[str, Kind] = {
     **dict.fromkeys(("llm", "generation", "chat", "text_completion", "generate_content", "call_llm"), "model"),
-    **dict.fromkeys(("tool", "execute_tool"), "tool"),
+    **dict.fromkeys(("tool", "execute_tool", "tools/call"), "tool"),
     **dict.fromkeys(("agent", "invoke_agent"), "agent"),
     **dict.fromkeys(("guardrail", "evaluator", "embedding", "embeddings", "create_agent"), "aside"),
     **dict.fromkeys(("retriever", "retrieval", "reranker"), "aside"),
 }
 _LISTED_KINDS = ("LLM", "TOOL", "AGENT", "CHAIN", "GUARDRAIL", "EVALUATOR", "EMBEDDING", "RETRIEVER", "RERANKER")
-_TOOL_NAMES = ("gen_ai.tool.name", "tool.name", "ai.toolCall.name")
+_TOOL_NAMES = ("gen_ai.tool.name", "tool.name", "ai.toolCall.name", "mcp.tool.name")
 _ARGUMENTS = (
     *("gen_ai.tool.call.arguments", "gen_ai.tool.arguments", "gen_ai.tool.args", "gen_ai.tool.input"),
     *("tool_arguments", "gcp.vertex.agent.tool_call_args", "ai.toolCall.args", "ai.toolCall.input"),
@@ -35,16 +49,18 @@ _RESULTS = (
 )
 _PROMPTS = ("gen_ai.input.messages", "gen_ai.prompt", "gcp.vertex.agent.llm_request", "ai.prompt.messages", "ai.prompt")
 _COMPLETIONS = ("gen_ai.output.messages", "gen_ai.completion", "gcp.vertex.agent.llm_response")
-_INPUTS = ("input.value", "traceloop.entity.input", "langfuse.observation.input", "langfuse.trace.input")
+_INPUTS = (
+    "input.value",
+    "traceloop.entity.input",
+    "langfuse.observation.input",
+    "langfuse.trace.input",
+    "mlflow.spanInputs",
+)
 _OUTPUTS = (
     *("output.value", "traceloop.entity.output", "langfuse.observation.output", "langfuse.trace.output"),
-    *("gen_ai.output", "final_result"),
+    *("gen_ai.output", "final_result", "mlflow.spanOutputs"),
 )
-_SESSIONS = (
-    *("gen_ai.conversation.id", "session.id", "langfuse.session.id", "gcp.vertex.agent.session_id"),
-    *("traceloop.association.properties.session_id", "ai.telemetry.metadata.sessionId"),
-    *("traceloop.association.properties.thread_id", "metadata.thread_id"),
-)
+_SESSIONS = ("gen_ai.conversation.id", "session.id", "langfuse.session.id", "gcp.vertex.agent.session_id")
 _FIELDS = {
     "model": ("gen_ai.request.model", "gen_ai.response.model", "llm.model_name"),
     "user_id": ("user.id", "enduser.id"),
@@ -91,7 +107,8 @@ def _span(keys: dict[str, Any], attributes: Attributes) -> Span:
         end=seconds(pick(keys, "endtimeunixnano", "endtime")),
         system=pick(attributes, "gen_ai.system_instructions"),
         call_id=text_of(pick(attributes, "gen_ai.tool.call.id", "tool_call.id", "tool.id", "ai.toolCall.id")),
-        session=text_of(pick(attributes, *_SESSIONS) or mapping_in(attributes.get("metadata")).get("thread_id")),
+        session=text_of(pick(attributes, *_SESSIONS))
+        or session_among(attributes | mapping_in(attributes.get("metadata"))),
         cost=number(pick(attributes, "gen_ai.usage.cost", "llm.cost.total", "operation.cost")),
         tags=list(map(str, list_in(attributes.get("tag.tags")))),
         metadata=scalars(_below(attributes, "metadata") | mapping_in(attributes.get("metadata")))
@@ -123,7 +140,7 @@ def _add_content(span: Span, attributes: Attributes, listed_kind: Any) -> None:
     completion = _indexed(attributes, "llm.output_messages") or _indexed(attributes, "gen_ai.completion")
     completion = completion or pick(attributes, *_COMPLETIONS) or _vercel_reply(attributes) or span.output
     if stated := pick(attributes, *_KIND_KEYS, "llm.request.type") or (listed_kind in _LISTED_KINDS and listed_kind):
-        span.kind = _KINDS.get(str(stated).lower(), "other")
+        span.kind = _KINDS.get(str(stated).strip('"').lower(), "other")
     if span.kind == "other" and not stated:
         is_model = prompt or completion or "gen_ai.request.model" in attributes
         span.kind = "tool" if pick(attributes, *_TOOL_NAMES) else "model" if is_model else "other"
@@ -131,7 +148,7 @@ def _add_content(span: Span, attributes: Attributes, listed_kind: Any) -> None:
     given, made = pick(attributes, *_INPUTS), pick(attributes, *_OUTPUTS)
     if span.kind == "tool":
         span.name = str(pick(attributes, *_TOOL_NAMES, "traceloop.entity.name") or span.name)
-        span.name = span.name.removeprefix("execute_tool ")
+        span.name = span.name.removeprefix("execute_tool ").removeprefix("tools/call ")
         span.input = pick(attributes, *_ARGUMENTS) or given or _sole_content(span.input)
         span.output = pick(attributes, *_RESULTS) or made or _sole_content(span.output)
         if span.name == "(merged tools)":  # ADK's summary of calls that have spans of their own

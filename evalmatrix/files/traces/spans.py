@@ -1,5 +1,6 @@
 """A span, in the one form to which every tracing tool's records are mapped."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
@@ -11,6 +12,8 @@ from evalmatrix.messages.values import is_empty, plain_key, structure_in
 # `aside` is work that is not the agent's own, such as a guardrail or an evaluator, with everything beneath it.
 # `turn` states all the messages of one turn, so nothing beneath it is read.
 Kind = Literal["model", "tool", "agent", "turn", "aside", "other"]
+# Not `thread.id`, which is the operating system's, nor the session of an MCP client.
+_SESSION = re.compile(r"(?i)^(?!mcp)(.*\.)?((session|conversation)[._]?id|thread_?id)$")
 
 
 @dataclass(slots=True, eq=False)
@@ -108,3 +111,7 @@ def calls_among(metadata: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: value for key, value in metadata.items() if plain_key(key) in ("toolcalls", "toolscalled", "toolsused")
     }
+
+
+def session_among(attributes: Mapping[str, Any]) -> str | None:
+    return next((text_of(value) for key, value in scalars(attributes).items() if _SESSION.search(key)), None)

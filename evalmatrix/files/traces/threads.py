@@ -19,7 +19,7 @@ from evalmatrix.files.traces.content import (
     user_texts,
 )
 from evalmatrix.files.traces.spans import Span, in_time_order
-from evalmatrix.messages.failures import is_no_reply
+from evalmatrix.messages.failures import is_no_reply, is_receipt
 from evalmatrix.messages.values import is_empty
 from evalmatrix.text import as_text
 
@@ -136,7 +136,8 @@ def agents_thread(threads: list[list[Step]], said: Content, *, has_failed: bool)
         said = read_output([{"role": "assistant", "content": as_text(said.data)}])
     if said.entries or said.problem:
         # The reply was reworded after the model wrote it, so only the model's calls are taken.
-        return threads[0] if len(threads) == 1 else [], said
+        quoted = [thread for thread in threads if _is_prose(reply := thread[-1].said.reply) and reply in said.reply]
+        return threads[0] if len(threads) == 1 else quoted[-1] if quoted else [], said
     if len(threads) > 1 and not has_failed:
         raise InputError(UNCLEAR.format("it has model calls with separate histories"))
     if len(threads) == 1 and not has_failed and is_empty(threads[0][-1].span.output) and not threads[0][-1].span.error:
@@ -145,7 +146,12 @@ def agents_thread(threads: list[list[Step]], said: Content, *, has_failed: bool)
 
 
 def _is_prose(text: str) -> bool:
-    return (" " in text or not text.isascii()) and not is_no_reply(text) and not text.startswith(("data:", "event:"))
+    return (
+        (" " in text or not text.isascii())
+        and not is_no_reply(text)
+        and not is_receipt(text)
+        and not text.startswith(("data:", "event:"))
+    )
 
 
 def _texts_in(data: Any) -> Iterator[str]:

@@ -109,8 +109,14 @@ def _opens(entry: Entry) -> bool:
 
 def _call_of(span: Span) -> Call:
     arguments, output = structure_in(span.input), span.output
-    if isinstance(arguments, dict) and isinstance(arguments.get("kwargs"), dict) and "args" in arguments:
-        arguments = arguments if arguments["args"] else arguments["kwargs"]  # as a decorator records them
+    if (
+        isinstance(arguments, dict)
+        and isinstance(arguments.get("kwargs"), dict)
+        and ("args" in arguments or len(arguments) == 1)
+    ):
+        arguments = ({"args": arguments["args"]} if arguments.get("args") else {}) | arguments[
+            "kwargs"
+        ]  # as a decorator records them
     call = Call(span.call_id, span.name, None if arguments is None else as_text(arguments), time=span.start)
     match read_output(output).entries if isinstance(structure_in(output), dict) else None:
         case [Call(name=None) as message]:  # LangChain's tools return a message
