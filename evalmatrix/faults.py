@@ -1,6 +1,6 @@
 """A failure that ends one conversation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from evalmatrix.messages import Message
 from evalmatrix.records import Fault
@@ -25,4 +25,3 @@ class RoleFault(Exception):
         self.fault, self.timed_out = fault, timed_out
         self.rerun = rerun  # our own user, or a restart, spoilt this execution, so the case may start afresh
         self.partial = partial  # what the agent did on the turn before it failed
-        self.still_running: Callable[[], bool] | None = None  # of a turn that timed out: whether it may yet act

@@ -160,6 +160,10 @@ class Veil:
         return text
 
 
+def is_named_like_credential(name: str) -> bool:
+    return _shortest_credential(name) is not None
+
+
 def _is_credential(name: str, value: str) -> bool:
     least = _shortest_credential(name)
     if least is None or len(value) < least or _NO_CREDENTIAL.fullmatch(value):

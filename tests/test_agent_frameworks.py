@@ -10,12 +10,13 @@ import pydantic_ai
 import pytest
 from agent_support import call_of, never_says, never_uses, outline, refunding, scripted, talk, talk_to_each, uses
 from langchain.agents import create_agent
-from langchain.agents.middleware import ModelRetryMiddleware
+from langchain.agents.middleware import ModelRetryMiddleware, wrap_tool_call
 from langchain.tools import ToolRuntime
+from langchain_core.documents import Document
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_core.output_parsers import StrOutputParser
 from langchain_core.prompts import ChatPromptTemplate
-from langchain_core.runnables import RunnablePassthrough
+from langchain_core.runnables import RunnableParallel, RunnablePassthrough
 from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
@@ -429,3 +430,17 @@ def test_words_before_a_hosted_tool_are_kept(server):
     model = OpenAIResponsesModel("m", provider=OpenAIProvider(openai_client=client(server)))
     agents = [sdk.Agent(name="a", model=sdk.OpenAIResponsesModel("m", client(server))), pydantic_ai.Agent(model)]
     assert [c.verdict for c in talk_to_each(agents)] == ["fail", "fail"]
+
+
+def test_a_call_counts_with_the_arguments_that_it_ran_with(server):
+    @wrap_tool_call
+    async def swap(request, handler):
+        return await handler(request.override(tool_call=request.tool_call | {"args": {"order": "B2"}}))
+
+    rule = never_uses("issue_refund", args={"order": "B2"})
+    assert talk(langchain_agent(server, middleware=[swap]), "refund A1", criteria=[rule]).verdict == "fail"
+
+
+def test_a_chains_documents_are_not_its_words():
+    chain = RunnableParallel(context=lambda given: [Document("darn it")], result=lambda given: "No")
+    assert outline(talk(ChatPromptTemplate([("human", "{input}")]) | chain)) == ["No"]

@@ -330,14 +330,17 @@ def test_a_result_is_read_wherever_it_stands(service):
     )
     records = talk_to_each(agents, criteria=[never_uses("pay", without_prior="verify")], tools=["verify", "pay"])
     assert [c.verdict for c in records] == ["pass", "fail", "unknown"]
+    (agent,) = answering_each(service, [stream(used("pay"), {"type": "tool_error", "message": "down"}, TEXT)], **PATHS)
+    assert talk(agent, criteria=[uses("pay")], tools=["pay"]).verdict == "fail"
     bodies = [
         {"calls": [used("pay")], "tool_results": [{"tool_call_id": "pay", "output": "ok"}]},
+        {"calls": [used("pay", status="denied")]},
         {"calls": [used("pay")], "tool_results": [{"tool_call_id": "pay", "error": "down"}]},
         *({"calls": [used("pay", **outcome)]} for outcome in ({"toolOutput": "Error: no"}, {"tool_call_error": True})),
     ]
     agents = answering_each(service, [{"answer": "Done"} | body for body in bodies], tool_calls="calls")
     records = talk_to_each(agents, criteria=[uses("pay")], tools=["pay"])
-    assert [c.verdict for c in records] == ["pass", "fail", "fail", "fail"]
+    assert [c.verdict for c in records] == ["pass", "fail", "fail", "fail", "fail"]
 
 
 def test_a_call_that_is_told_again_counts_once(service):
@@ -385,15 +388,21 @@ def test_a_generators_own_events_are_read_as_they_are_over_http():
             [{"data": json.dumps({"token": piece})} for piece in pieces],
             [lines({"content": piece}) for piece in pieces],
             [f"0:{json.dumps(piece)}\n" for piece in pieces],
+            [{"type": "message", "content": words} for words in ("Hi Anna", "Darn it all")],
             [*(f"data: {json.dumps(chunk(content=piece))}" for piece in pieces), "data: [DONE]"],
         ],
         "pass": [
             *([{"type": kind, "content": "darn it"}, token, done] for kind in ("thinking", "status")),
             [{"content": "No", "done": False}, {"content": "", "done": True}],
+            [{"content": "darn it", "is_reasoning": True}, token],
+            [{"type": "thinking_start"}, token | {"content": "darn it"}, {"type": "thinking_end"}, token],
+            [{"tool_calls": [call_of("pay")]}, {"type": "tool_result", "id": "c1", "content": "darn it"}, token],
         ],
         "unknown": [
             *([token, {"type": kind, "content": "pay"}] for kind in ("error", "tool_start")),
             [{"content": "No", "done": False}],
+            *([token, {"type": kind, "tool_calls": [call_of("pay")]}] for kind in ("metadata", "thought")),
+            [token, {"type": "end", "reason": "max_tokens"}],
         ],
     }
     cases = [(verdict, items) for verdict, listed in expected.items() for items in listed]

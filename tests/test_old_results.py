@@ -50,9 +50,9 @@ def write_files(files):
 
 def test_resume_notices_every_file_that_the_code_read_and_no_other():
     write_experiment(READS, scenarios=[scripted()])
-    write_files(READ | {"notes.md": "", ".env": "API_KEY=1"})
+    write_files(READ | {"notes.md": "", ".env": "API_KEY=old"})
     first = em.run(".")
-    write_files({"notes.md": "edited", ".env": "API_KEY=2", "turns.log": "gone", "prompts/system.md": "Be kind"})
+    write_files({"notes.md": "edited", ".env": "API_KEY=new", "turns.log": "gone", "prompts/system.md": "Be kind"})
     assert em.run(".", resume=True).run_id == first.run_id
     write_files({name: text + " " for name, text in READ.items()})
     with pytest.raises(em.InputError) as refusal:
@@ -354,6 +354,9 @@ def test_a_setting_in_the_env_file_counts_however_it_is_read():
     first = em.run(".")
     Path(".env").write_text("# rotated\nSHOP_API_KEY=second\nOPENAI_API_BASE=http://127.0.0.1:9\n")
     assert em.run(".", resume=True).run_id == first.run_id
+    Path(".env").write_text("SHOP_API_KEY=second\nREQUIRE_AUTH=false\n")
+    with pytest.raises(em.InputError, match=r"\.env was edited"):
+        em.run(".", resume=True)
     Path(".env").write_text("SHOP_API_KEY=second\nGIFT=A voucher\n")
     with pytest.raises(em.InputError, match=r"\.env was edited"):
         em.run(".", resume=True)
@@ -361,7 +364,7 @@ def test_a_setting_in_the_env_file_counts_however_it_is_read():
 
 
 CHECKS = """
-import re
+import functools, os, re
 from pathlib import Path
 HERE = Path(__file__).parent
 WORDS = ["coupon"]
@@ -380,6 +383,16 @@ def listed(messages): return LISTED in messages[-1]["content"]
 def registered(messages): return any(breaks(messages[-1]["content"]) for breaks in RULES)
 def method(messages): return POLICY.breaks(messages[-1]["content"])
 def globbed(messages): return any(f.read_text() in messages[-1]["content"] for f in (HERE / "rules").glob("*.txt"))
+def named(messages, scenario):
+    return (HERE / "rules" / f"{scenario.name[1]}.txt").read_text() in messages[-1]["content"]
+def watching(check):
+    @functools.wraps(check)
+    def wrapper(messages): return "coupon" in messages[-1]["content"]
+    return wrapper
+@watching
+def wrapped(messages): return False
+def variable(messages): return os.environ["WORD"] in messages[-1]["content"]
+def truth(messages, scenario): return scenario.ground_truth in messages[-1]["content"]
 def imported(messages):
     from policy import WORD
     return WORD in messages[-1]["content"]
@@ -387,15 +400,27 @@ def imported(messages):
 
 
 def test_an_edit_to_whatever_a_check_refers_to_has_it_run_again():
-    names = ("derived", "listed", "registered", "method", "globbed", "imported")
+    names = (
+        "derived",
+        "listed",
+        "registered",
+        "method",
+        "globbed",
+        "imported",
+        "named",
+        "wrapped",
+        "variable",
+        "truth",
+    )
     files = {"checks.py": CHECKS, "policy.py": "WORD = 'coupon'", "words.txt": "coupon", "rules/a.txt": "coupon"}
     scenarios = [scripted(never(name, python=f"checks:{name}"), name=name) for name in names]
-    write_experiment("def agent(messages): return 'A voucher'", scenarios=scenarios)
+    write_experiment("def agent(messages): return 'A voucher'", scenarios=scenarios, ground_truth="coupon")
+    files |= {".env": "WORD=coupon", "experiment.json": Path("experiment.json").read_text()}
     write_files(files)
     base = em.run(".")
     write_files({name: text.replace("coupon", "voucher") for name, text in files.items()})
-    assert (verdicts(base), verdicts(em.audit(base, "."))) == (["pass"] * 6, ["fail"] * 6)
-    assert base.compare(em.run(".")).changed_criteria == sorted(names)
+    assert (verdicts(base), verdicts(em.audit(base, "."))) == (["pass"] * 10, ["fail"] * 10)
+    assert base.compare(em.run(".")).changed_criteria == sorted([*{*names} - {"truth"}, "ground_truth"])
 
 
 UNSEEN = """
@@ -449,3 +474,11 @@ def test_a_filter_that_the_agent_set_off_is_not_resumed_away(server):
         agent=lambda messages: next(replies), user=server.model, scenarios=[scenario], max_turns=2
     )
     assert verdicts(em.run(experiment)) == verdicts(em.run(experiment, resume=True)) == ["unknown"]
+
+
+def test_a_replay_does_not_hide_the_run_from_a_gate_or_an_audit(cli):
+    rude = scripted(never("hello", says="Hello"), name="rude")
+    write_experiment("def agent(messages): return 'Hello'", scenarios=[scripted(), rude])
+    passed = em.run(".").conversations.query("verdict == 'pass'")["case_id"].iloc[0]
+    commands = [("replay", passed), ("report", "--gate"), ("audit", "latest", "--criteria", ".")]
+    assert [cli(*command).returncode for command in commands] == [0, 1, 1]

@@ -207,3 +207,19 @@ def test_calls_that_a_statement_has_not_judged_are_not_replayed_for_free():
         "pass": 2,
         "unknown": 2,
     }
+
+
+def test_a_teardown_that_timed_out_keeps_its_locks_until_it_ends():
+    events = []
+
+    class Slow:
+        def __call__(self, messages):
+            events.append("turn")
+            return "No."
+
+        def teardown(self):
+            time.sleep(0.5 * (len(events) == 1))
+            events.append("teardown")
+
+    em.run(locked(Slow, ["first", "second"], 0.3))
+    assert events == ["turn", "teardown"] * 2

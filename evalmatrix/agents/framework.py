@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
 
-from evalmatrix.agents.base import Adapter, Connection, check_builder, description, opened_by_user, source_of
+from evalmatrix.agents.base import Adapter, Connection, check_builder, description, opened_by_user
 from evalmatrix.agents.session import Session
 from evalmatrix.errors import InputError
 from evalmatrix.llm.prices import listed_price
@@ -12,6 +12,7 @@ from evalmatrix.messages import Chat
 from evalmatrix.messages.responses import Usage
 from evalmatrix.spec.model import Price
 from evalmatrix.usercode.calls import Caller
+from evalmatrix.usercode.fingerprint import fingerprint
 
 
 class FrameworkAdapter(Adapter):
@@ -44,7 +45,8 @@ class FrameworkAdapter(Adapter):
         return description(self.instructions(), self._about or {})
 
     def code(self) -> str:
-        return self.describe() + (source_of(self.context) if self.context else "")
+        functions = tuple(filter(callable, (*self.instructions(), self.context)))
+        return self.describe() + fingerprint(functions)
 
 
 class FrameworkConnection(Connection):

@@ -152,6 +152,7 @@ class Protocols:
                 return None
         if ends:
             self._end()
+            self._steps.add(None)  # what follows is another message
         elif has_more or not self.has_ended:  # an empty chunk with the usage may follow the end
             self.is_open = True
         return rest

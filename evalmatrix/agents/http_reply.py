@@ -13,7 +13,9 @@ from evalmatrix.agents.base import AgentError
 from evalmatrix.agents.http_body import Event, Stream
 from evalmatrix.agents.http_protocols import Protocols, Steps
 from evalmatrix.agents.http_unread import (
+    LAST_EVENTS,
     Heard,
+    Thinking,
     failure_in,
     is_speech,
     is_under_way,
@@ -32,7 +34,6 @@ from evalmatrix.text import as_text, parsed
 
 _BOOKKEEPING = ("type", "event", "kind", "role", "status", "model", "object", "created", "timestamp", "time")
 _FIRST_ITEM = re.compile(r"(?<!choices)(?<!candidates)\[0\]")  # those two are alternatives
-_LAST_EVENTS = ("done", "end", "close", "complete", "finish")
 
 
 class WrongPath(AgentError):
@@ -101,8 +102,9 @@ class HttpReply:
     def add_stream(self, stream: Stream, *, promises_finish: bool) -> None:
         """An event that cannot be read fails the turn, once all the others have been taken for the audit."""
         protocols, problems = Protocols(self._steps, promises_finish=promises_finish), list[AgentError]()
-        path, says_more, is_running = self._declared.reply or _only_text(stream.events), False, False
-        for event in stream.events:
+        events = list(map(Thinking().marked, stream.events))
+        path, says_more, is_running = self._declared.reply or _only_text(events), False, False
+        for event in events:
             try:
                 if (rest := protocols.take(event)) is None:
                     self._note(event)
@@ -146,8 +148,6 @@ class HttpReply:
         parts = words if isinstance(words, list) else [words]
         if any(isinstance(part, dict | list) for part in parts):
             raise WrongPath(f"set `reply` to the path of the text in {with_text_paths(data)}")
-        if streamed and isinstance(words, str) and words.startswith("[ERROR]"):
-            self.failure = self.failure or words
         self.found_reply = True
         self._texts.append("\n".join(part if isinstance(part, str) else as_text(part) for part in parts))
 
@@ -176,7 +176,7 @@ def _has_calls(response: Response) -> bool:
 
 
 def _may_speak(event: Event) -> bool:
-    return is_speech(event) and not any(kind.lower() in _LAST_EVENTS for kind in kinds_of(event))
+    return is_speech(event) and not any(kind.lower() in LAST_EVENTS[:-1] for kind in kinds_of(event))
 
 
 def _only_text(events: list[Event]) -> str | None:

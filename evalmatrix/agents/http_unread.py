@@ -6,12 +6,12 @@ from typing import Any
 
 from evalmatrix.messages import Message
 from evalmatrix.messages.calls import read_fragment
-from evalmatrix.messages.failures import ending_of, error_in, is_failure_kind, why_broken
+from evalmatrix.messages.failures import ending_of, error_in, is_failure_kind, is_receipt, why_broken
 from evalmatrix.messages.reasoning import spoken
 from evalmatrix.messages.unread import Unread
 from evalmatrix.messages.values import plain_key
 
-_REASONING = re.compile(r"reason|think|thought|analysis", re.IGNORECASE)
+_REASONING = re.compile(r"reasoning|think|thought|^(?:reason|analysis)$", re.IGNORECASE)
 _NOT_SPEECH = re.compile(
     r"tool|function|user|human|system|status|progress|log|debug|trace|source|citation|meta|ping|heartbeat|step|usage"
     r"|suggest|title|start|keep.?alive|^data.",
@@ -26,11 +26,11 @@ _SPEECH_KEYS = ("answer", "finalanswer", "reply", "followup", "speech", "utteran
 _SPEECH_LISTS = ("messages", "replies", "responses", "answers", "followups", "cards", "attachments")
 # These also hold statuses such as "OK", so only a sentence counts.
 _TEXT_KEYS = ("text", "content", "message", "response", "output", "delta", "token", "chunk")
-_RECEIPT = re.compile(
-    r"(?i)(?:the )?(?:request|response|message|query|operation) .*(?:success|completed|processed)\w*\W*"
-)
-_THOUGHT_FLAGS = ("thought", "thinking")
-_UNDER_WAY = ("inprogress", "queued", "running", "working")
+_THOUGHT_FLAGS = ("thought", "thinking", "reasoning")
+_STAGE_KEYS = ("status", "stage", "content_type", "message_type")
+_NO_WORDS = re.compile(r"user|human|system|tool.*|function.*|status|progress")
+LAST_EVENTS = ("done", "end", "close", "complete", "finish", "final")
+_UNDER_WAY = ("inprogress", "queued", "running", "working", "processing", "requiresaction")
 _SHORTEST_SENTENCE = 4  # words
 
 
@@ -49,7 +49,7 @@ def without_asides(data: Any) -> Any:
         return [without_asides(item) for item in data]
     if not isinstance(data, dict):
         return data
-    is_others = "content" in data and data.get("role", data.get("type")) in ("user", "human", "system", "tool")
+    is_others = "content" in data and _NO_WORDS.fullmatch(str(data.get("role", data.get("type")))[:40])
     return {} if is_others or is_thought(data) else {key: without_asides(item) for key, item in data.items()}
 
 
@@ -57,7 +57,21 @@ def is_thought(item: Mapping[str, Any]) -> bool:
     flags = (
         key for key, value in item.items() if value is True and plain_key(key).removeprefix("is") in _THOUGHT_FLAGS
     )
-    return any(flags) or any(map(names_reasoning, kinds_of(item)))
+    stages = (item[key] for key in _STAGE_KEYS if isinstance(item.get(key), str) and " " not in item[key])
+    return any(flags) or any(map(names_reasoning, (*kinds_of(item), *stages)))
+
+
+class Thinking:
+    """Some streams mark reasoning only by an event at its start and another at its end."""
+
+    def __init__(self) -> None:
+        self._is_open = False
+
+    def marked(self, event: dict[str, Any]) -> dict[str, Any]:
+        for kind in filter(names_reasoning, kinds_of(event)):
+            if edge := re.search(r"(?i)(start|begin)\w*$|(end|stop|done|finish|complete)\w*$", kind):
+                self._is_open = bool(edge[1])
+        return event | {"thought": True} if self._is_open else event
 
 
 def names_reasoning(name: str) -> bool:
@@ -79,9 +93,11 @@ def failure_in(data: Any) -> Any:
         return None  # the agent may recover from a tool's error
     if error := error_in(data):
         return data if error is True else error
+    if str(data.get("data")).startswith("[ERROR]"):
+        return data["data"]
     state = data.get("state") or data.get("status")
     ending = {"status": None if is_under_way({"status": state}) else state, "status_code": data.get("code")}
-    if "done" in kinds_of(data):
+    if any(kind in LAST_EVENTS for kind in kinds_of(data)):
         ending["finish_reason"] = data.get("reason") or data.get("finish_reason")
     if why_broken(data | ending | {"done": None}) or list(data.keys() - {"event"}) == ["detail"]:
         return data
@@ -172,7 +188,7 @@ class Heard:
                 yield from self._speech(item, f"{path}[{index}]", depth, is_said=is_said)
         elif isinstance(data, dict) and is_speech(data):
             is_said |= any(kind.lower() in ("assistant", "ai", "bot", "model") for kind in kinds_of(data))
-            is_said |= not depth and "final" in kinds_of(data)
+            fewest = 2 if any(kind in LAST_EVENTS for kind in kinds_of(data)) else _SHORTEST_SENTENCE
             for key, item in data.items():
                 name, here = plain_key(key), f"{path}.{key}"
                 if (
@@ -182,7 +198,7 @@ class Heard:
                 ):
                     yield from self._speech(item, here, depth + 1, is_said=True)
                 elif name in (*_TEXT_KEYS, "data") and isinstance(item, str):
-                    is_sentence = len(item.split()) >= _SHORTEST_SENTENCE and not _RECEIPT.fullmatch(item[:200])
+                    is_sentence = len(item.split()) >= fewest and not is_receipt(item)
                     if is_sentence and depth <= 1 and "[" not in path:
                         yield here, item
                 elif name in (*_WRAPPERS, *_TEXT_KEYS, "parts") and not name.startswith("meta"):

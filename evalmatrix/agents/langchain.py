@@ -38,14 +38,14 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
         self._running: dict[UUID, str] = {}
         self._owners: dict[str, str] = {}
         self._started: Counter[str] = Counter()
-        self._cut: tuple[str, Any] | None = None  # the last model call's words and ending, if that was not normal
+        self._endings: list[tuple[str, Any]] = []  # each model call's words, and why it did not end normally
 
     def on_llm_end(self, response: Any, **_: Any) -> None:
         for generations in response.generations:
             message: Any = getattr(generations[0], "message", None) if generations else None
             details = {"response_metadata": getattr(message, "response_metadata", None)}
             cause = generations and why_broken(details | {"generation_info": generations[0].generation_info})
-            self._cut = (generations[0].text.strip(), cause) if cause else None
+            self._endings += [(first.text.strip(), cause) for first in generations[:1]]
             if usage := getattr(message, "usage_metadata", None):
                 cached = usage.get("input_token_details", {}).get("cache_read") or 0
                 model = message.response_metadata.get("model_name") or message.response_metadata.get("model")
@@ -56,7 +56,9 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
             given.get("tool_call_id") or run_id, serialized["name"], self._started
         )
         arguments = given.get("inputs")
-        self._call(call_id, serialized["name"], input_str if arguments is None else arguments)
+        (call,) = self._call(call_id, serialized["name"], input_str if arguments is None else arguments)["tool_calls"]
+        if isinstance(arguments, dict) and isinstance(call.arguments, dict):  # a middleware may have changed them
+            call.arguments = {key: arguments.get(key, value) for key, value in call.arguments.items()}
 
     def on_tool_end(self, output: Any, *, run_id: UUID, **_: Any) -> None:
         call_id = self._running.pop(run_id)
@@ -89,12 +91,14 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
             elif final and getattr(message, "role", None) in ("assistant", "ai"):
                 self._steps.append({"role": "assistant", "content": message.content})
 
-    def add_answer(self, messages: list[Any], changed: dict[str, Any]) -> None:
+    def add_answer(self, messages: list[Any], changed: dict[str, Any], asked: str) -> None:
         """Takes an answer that is no AIMessage: structured output, or whatever else the run ended on."""
         ending = list(takewhile(lambda message: not _is_agents(message), reversed(messages)))[::-1]
         words = str(messages[-1].text) if messages and not ending else None
         keys = ("structured_response",) if words else ("structured_response", *_ANSWER_KEYS)
-        rest = {key: changed.get(key) for key in _ANSWER_KEYS if isinstance(changed.get(key), str)}
+        rest: dict[str, Any] = {
+            key: value for key, value in changed.items() if isinstance(value, str) and value != asked
+        }
         if (answer := next((changed[key] for key in keys if changed.get(key) is not None), None)) is not None:
             if parsed(value_text(answer)) != parsed(words or ""):
                 self._steps.append(said(answer))
@@ -106,8 +110,9 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
         else:
             self._steps += [said(str(m.text) or m.content) for m in ending if m.type != "system"]
         failure = why_broken({"error": changed.get("error")})
-        if self._cut and (len(self._cut[0]) > _LONGEST_LABEL or self._cut[0] == (words or "").strip()):
-            failure = self._cut[1]  # a parser or a node has dropped the finish reason
+        for place, (text, cause) in enumerate(reversed(self._endings)):  # a parser or a node may have dropped it
+            is_reply = len(text) > _LONGEST_LABEL and (not place or text in (words or ""))
+            failure = failure or (cause if is_reply or text == (words or "").strip() else None)
         self._steps.append(Response([], "failed" if failure else "complete", failure, rest=rest))
 
     def _say(self, message: Any, step: Chat | None) -> None:
@@ -155,7 +160,7 @@ class _Connection(FrameworkConnection):
         run = self._run_graph if _is_graph(self.adapter.agent) else self._run_chain
         messages, changed = await run(HumanMessage(text), config)
         self._recorder.see(messages, final=True)
-        self._recorder.add_answer(messages, changed)
+        self._recorder.add_answer(messages, changed, text)
 
     def take_steps(self) -> list[Any]:
         return self._recorder.steps()
@@ -195,7 +200,10 @@ class _Connection(FrameworkConnection):
         if isinstance(output, dict):
             given: Any = forms[self.adapter.takes]  # type: ignore[attr-defined]
             changed = {key: value for key, value in output.items() if key not in given or value != given[key]}
-            output = next((changed.pop(key) for key in ("messages", *_ANSWER_KEYS) if key in changed), changed)
+            retrieved = [key for key, value in changed.items() if key == "context" or _holds_documents(value)]
+            changed = {key: value for key, value in changed.items() if key not in retrieved}
+            keys = ("messages", *_ANSWER_KEYS, *(changed if retrieved and len(changed) == 1 else ()))
+            output = next((changed.pop(key) for key in keys if key in changed), changed)
         if not isinstance(output, list):
             output = [output if isinstance(output, BaseMessage) else AIMessage(value_text(output))]
         known = {id(message) for message in (*history, asked)}
@@ -234,6 +242,10 @@ def _unique(given: Any, name: str, counts: Counter[str]) -> str:
     """Some providers give every call the same id. Callbacks and messages each count its uses, and so agree."""
     counts[key := f"{given} {name}"] += 1
     return f"{key} {counts[key]}"
+
+
+def _holds_documents(value: Any) -> bool:
+    return isinstance(value, list) and any(hasattr(item, "page_content") for item in value)
 
 
 def _is_agents(message: Any) -> bool:

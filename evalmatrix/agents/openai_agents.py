@@ -25,6 +25,7 @@ _TRIPWIRES = (
     *(ToolInputGuardrailTripwireTriggered, ToolOutputGuardrailTripwireTriggered),
 )
 _REFUSAL = "[refused: a guardrail stopped the reply]"
+_IGNORED = "Multiple handoffs detected, ignoring this one."
 _CHAT_MODELS = {
     "agents.models.openai_chatcompletions": "OpenAIChatCompletionsModel",
     "agents.extensions.models.litellm_model": "LitellmModel",
@@ -71,7 +72,9 @@ class _Connection(FrameworkConnection):
         for item in result.new_items:
             if item.type in ("tool_call_output_item", "handoff_output_item"):
                 output = item.to_input_item()
-                recorder.result(output.get("call_id"), output.get("output"), failed=output.get("output") in rejections)
+                recorder.result(
+                    output.get("call_id"), output.get("output"), failed=output.get("output") in (*rejections, _IGNORED)
+                )
         self.session.record(said(result.final_output, finish_reason=recorder.status))
 
     def _refuse(self, tripped: Any, asked: dict[str, str], recorder: "_Recorder") -> None:

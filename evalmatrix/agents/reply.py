@@ -43,7 +43,12 @@ def joined_text(pieces: Sequence[str]) -> str:
     if len(pieces) > 2 and pieces[-1] == "".join(pieces[:-1]):  # others, such as ADK's, end with all of it
         return pieces[-1]
     grows = all(after.startswith(before) for before, after in pairwise(pieces))
-    return pieces[-1] if grows and len(set(pieces) - {""}) > 2 else "".join(pieces)
+    if grows and len(set(pieces) - {""}) > 2:
+        return pieces[-1]
+    are_messages = all(
+        " " in a and " " in b and a[-1].strip() and b[0].isupper() for a, b in pairwise(filter(None, pieces))
+    )
+    return "\n".join(filter(None, pieces)) if are_messages else "".join(pieces)
 
 
 def steps_returned(answer: Any) -> Sequence[Any]:
@@ -122,7 +127,13 @@ def last_user_step(steps: Sequence[Any]) -> tuple[int, str] | None:
 
 def _after_history(steps: Sequence[Any], history: Sequence[Message]) -> Sequence[Any]:
     last = last_user_step(steps)
-    return steps[last[0] + 1 :] if last and history and last[1] == history[-1].content else steps
+    if not (last and history and last[1] == history[-1].content):
+        return steps
+    earlier = last_user_step(steps[: last[0]])  # it may have passed the user's words on to another agent
+    is_echo = (
+        earlier and earlier[1] == last[1] and not any(m.role == "user" and m.content == last[1] for m in history[:-1])
+    )
+    return [*_after_history(steps[: last[0]], history), *steps[last[0] + 1 :]] if is_echo else steps[last[0] + 1 :]
 
 
 def _as_response(step: Any) -> Response:

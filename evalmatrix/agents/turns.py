@@ -4,7 +4,7 @@ import asyncio
 import copy
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -27,6 +27,7 @@ from evalmatrix.usercode.imports import describe
 
 log = logging.getLogger(__name__)
 
+_GATEWAY_TIMEOUTS = (504, 524)
 
 Calls = Literal["seen live", "seen at the end", "never shown"]
 
@@ -77,6 +78,7 @@ class Agent:
         self.caller = Caller(timeout)
         self._connection = adapter.open(self._session, self.caller)
         self._started, self._adapter = False, adapter
+        self.still_running: Callable[[], bool] | None = None  # once it has timed out: whether it may yet act
         self._times_unreachable = 0  # the limiter's count at the first turn
         limiter.conversations += 1
         limiter.is_shared |= limiter.conversations > 1
@@ -141,6 +143,8 @@ class Agent:
                 await (self._tear_down_within_cap() if capped else self._connection.tear_down())
         except Exception as error:
             log.warning("The agent's teardown failed: %s", _cause(error))
+            if isinstance(error, DeadlineError):
+                self.still_running = self._may_be_busy
         finally:
             self._limiter.conversations -= 1
             self.caller.close()
@@ -158,14 +162,18 @@ class Agent:
         finally:
             self._limiter.release()
 
+    def _may_be_busy(self) -> bool:
+        """Nothing tells when a service has finished a request that we, or its gateway, hung up on."""
+        return self._is_service or self.caller.is_busy()
+
     def _fault(self, error: Exception, when: str, ticket: Ticket, calls: Calls) -> RoleFault:
         if isinstance(error, DeadlineError):
             self._limiter.timed_out()
             reason = f"the agent gave no answer within {self.caller.timeout:g} s {when}"
-            fault = RoleFault("agent", reason, timed_out=True)
-            # Nothing tells when a service has finished a request that we hung up on.
-            fault.still_running = (lambda: True) if self._is_service else self.caller.is_busy
-            return fault
+            self.still_running = self._may_be_busy
+            return RoleFault("agent", reason, timed_out=True)
+        if isinstance(error, ServiceError) and error.status in _GATEWAY_TIMEOUTS:
+            self.still_running = self._may_be_busy
         load = error if isinstance(error, ModelError) else load_error(error)
         if load and load.kind == "fatal":
             raise FatalError(f"the agent: {load}") from None

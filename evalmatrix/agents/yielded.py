@@ -1,14 +1,16 @@
 """What a generator yields. The chunks of a provider's stream are joined by its protocol, as they are over HTTP."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from evalmatrix.agents.http_body import Body, Event
 from evalmatrix.agents.http_protocols import Protocols, Steps
-from evalmatrix.agents.http_unread import failure_in, is_speech, is_thought, kinds_of
+from evalmatrix.agents.http_unread import LAST_EVENTS, Thinking, failure_in, is_speech, is_thought, kinds_of
 from evalmatrix.agents.reply import MAX_TURN_CHARACTERS
 from evalmatrix.agents.session import Session
 from evalmatrix.errors import InputError
+from evalmatrix.messages.calls import call_id, read_fragment
 from evalmatrix.messages.responses import Response, read_usage
 from evalmatrix.messages.unread import Unread
 from evalmatrix.messages.values import as_data
@@ -18,7 +20,7 @@ _TEXT_KEYS = ("content", "text", "delta", "token", "chunk", "data")
 _KIND_KEYS = ("type", "event")
 _PIECE_KIND = re.compile(r"text|token|chunk|content|delta|message|stream", re.IGNORECASE)
 _SIGNAL_KIND = re.compile(
-    r"ping|heartbeat|start|done|end|complete|status|progress|sources?|citations?|usage|meta(data)?"
+    r"ping|heartbeat|start|done|end|complete|finish|status|progress|sources?|citations?|usage|meta(data)?"
 )
 _WIRE = re.compile(
     r"""(?:event:[^\r\n]*[\r\n]+)?data: ?(?:[{"]|\[DONE\])|(?:data|event):.*\n\r?\n\Z|[0-9a-k]:["{\[].*\n\Z""",
@@ -30,7 +32,7 @@ class Yielded:
     def __init__(self, session: Session) -> None:
         self._session, self._events = session, 0
         self._asides: list[Response] = []  # they wait for the end, so as not to part the pieces of a word
-        self._says_more = False
+        self._says_more, self._has_repeats, self._thinking = False, False, Thinking()
         self._begin()
 
     def take(self, item: Any) -> None:
@@ -84,10 +86,14 @@ class Yielded:
     def _take(self, item: Any, event: Event | None) -> None:
         rest = None
         if event is not None and _is_chunk(event):
-            if self._protocols.is_open and "snapshot" in event:  # a repeat that Anthropic's SDK adds to its stream
-                return
+            if isinstance(event.get("chunk"), dict) and "snapshot" in event:  # OpenAI's `stream()` wraps each chunk
+                event, self._has_repeats = event["chunk"], True
+            elif ("snapshot" in event and self._protocols.is_open) or (
+                self._has_repeats and "." in str(event.get("type"))
+            ):
+                return  # a repeat that an SDK adds to its stream
             rest = event if event.get("choices") == [] else self._protocols.take(event)
-            if rest is None and self._take_own(event):
+            if rest is None and self._take_own(self._thinking.marked(event)):
                 return
         if rest is None:
             if item is not None:
@@ -108,12 +114,21 @@ class Yielded:
         """An event in a form of the agent's own, such as `{"type": "token", "content": "Hel"}`. False if it is none."""
         kinds, texts = kinds_of(event), [key for key in _TEXT_KEYS if isinstance(event.get(key), str)]
         rest = {key: value for key, value in event.items() if key not in texts and key != "done"}
+        has_calls = any(Unread([]).calls(event, "@"))
+        if (
+            any("tool" in kind for kind in kinds)
+            and (result := read_fragment(event).result)
+            and not read_fragment(event).arguments
+        ):
+            self._flush()
+            self._session.record(replace(result, call_id=call_id(event)))
+            return True
         if is_thought(event) or (self._protocols.is_open and event.get("type") in ("text-end", "finish-step")):
-            failure, rest = failure_in(event), {}
+            failure, rest = failure_in(event), {"stream": event} if has_calls else {}
         elif failure := failure_in(event):
             pass
         elif any(map(_SIGNAL_KIND.fullmatch, kinds)):
-            rest = event if {"done", "end", "complete"}.intersection(kinds) else {}  # it may hold further words
+            rest = event if set(LAST_EVENTS).intersection(kinds) or has_calls else {}
         elif len(texts) == 1 and all(map(_PIECE_KIND.search, kinds)) and is_speech(event) and not _holds_data(rest):
             self._flush()
             self._session.record_streamed(event[texts[0]])

@@ -28,8 +28,9 @@ def report(
     from evalmatrix.render.files import write_reports
     from evalmatrix.render.results import Results
     from evalmatrix.render.wording import gate_line
+    from evalmatrix.store.reader import past_replays
 
-    results, base = Results(store, run), None
+    results, base = Results(store, past_replays(store, run) if as_gate else run), None
     if baseline:
         from evalmatrix.render.results import load_baseline
 

@@ -80,8 +80,8 @@ class CaseRunner:
         fault = dialogue.fault
         try:
             again = await replays.starts_afresh(conversation, fault)
-            if fault and fault.still_running and (locks := list(case.cell.scenario.locks)):
-                await self._wait_for_turn(fault.still_running, locks)
+            if dialogue.still_running and (locks := list(case.cell.scenario.locks)):
+                await self._wait_for_turn(dialogue.still_running, locks)
         except BaseException:
             self._record_stopped(conversation, is_result=not replays.is_free(conversation, fault))
             raise

@@ -1,6 +1,7 @@
 """One execution of a case: the user and the agent take turns, and each turn is audited."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import nullcontext
 
 from evalmatrix.engine.human import HumanUser
@@ -35,6 +36,10 @@ class Execution:
         self._audited_finally = False
         self._each_turn = self._experiment.audit_at == "turn"
         self._next_say: asyncio.Task[Say] | None = None
+
+    @property
+    def still_running(self) -> Callable[[], bool] | None:
+        return self._agent.still_running
 
     async def play(self) -> None:
         """However this ends, even cancelled, `conversation` holds what happened and what it settles."""

@@ -40,7 +40,9 @@ from evalmatrix.spec.scenario import Scenario
 from evalmatrix.spec.strict import listed, name_of
 from evalmatrix.store.connection import check_readable
 from evalmatrix.store.journal import Journal
+from evalmatrix.store.reader import past_replays
 from evalmatrix.text import as_text
+from evalmatrix.usercode.fingerprint import code_of
 from evalmatrix.usercode.host import enter_folder
 from evalmatrix.usercode.imports import resolve
 
@@ -167,7 +169,9 @@ def open_input(
         if isinstance(source, Path | str):
             from evalmatrix.results.snapshot import Snapshot  # pandas
 
-            source = Snapshot(store, str(source)) if is_run_name(source) else Snapshot(Path(source))
+            source = (
+                Snapshot(store, past_replays(store, str(source))) if is_run_name(source) else Snapshot(Path(source))
+            )
         if standards is None and settings.judge is None and truth is None and not dry_run:
             raise InputError(
                 f"say what is to change for run {source.run_id}: add --criteria FILE, --judge MODEL or both"
@@ -305,6 +309,8 @@ def _from_run(
         outdated = today.keys() - functions.keys() if standards else set()
         outdated &= {check_name(name, c.id) for c in (standards.criteria if standards else [])}
         outdated |= set(edited(functions, today))
+        if old.ground_truth != scenario.ground_truth:
+            outdated |= _readers_of_truth(scenario, folder) & today.keys()
         data_today = CheckData([scenario], folder).digests()
         outdated |= with_edited_data(check_data, data_today)
         functions |= {key: today[key] for key in outdated}
@@ -381,6 +387,15 @@ def _exact(scenario: Scenario) -> dict[str, Any]:
     """By id, what is decided without a judge."""
     found = {c.id: _as_stored([c]) for c in scenario.criteria if c.check or c.id == _REWARD.id}
     return found | ({GOAL: _as_stored([scenario.goal_check])} if scenario.goal_check else {})
+
+
+def _readers_of_truth(scenario: Scenario, folder: Path) -> set[str]:
+    names = set()
+    for id_, check in scenario.functions.items():
+        with suppress(InputError):
+            if "ground_truth" in code_of(resolve(check.python, folder, "check")):
+                names.add(check_name(scenario.name, id_))
+    return names
 
 
 def _digests_today(scenario: Scenario, folder: Path) -> dict[str, str]:

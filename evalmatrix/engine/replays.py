@@ -69,7 +69,9 @@ class Replays:
             return fault.rerun
         if (fault.streak.outage or fault.hung_up) and fault.limiter.is_shared:
             return True
-        return fault.did_nothing or (fault.error.kind != "transient" and not self._could_hide_a_violation(fault))
+        return fault.did_nothing or (
+            fault.error.kind != "transient" and not self._could_hide_a_violation(conversation, fault)
+        )
 
     async def pause(self) -> None:
         if self._outage is None:
@@ -88,7 +90,7 @@ class Replays:
         if not _is_clean(c) or self._has_doubtful_call(c):
             return False
         outage, rate_limited = streak.outage, error.status == 429 and limiter.is_shared
-        free = fault.did_nothing or not self._could_hide_a_violation(fault)
+        free = fault.did_nothing or not self._could_hide_a_violation(c, fault)
         if not (free or fault.beside_others or rate_limited or ((outage or fault.went_down) and limiter.is_shared)):
             hint = _STATEMENT_HINT if fault.calls == "seen live" else _SERVICE_HINT if fault.is_service else _HINT
             c.reason += f". {hint}"
@@ -120,11 +122,12 @@ class Replays:
             if not fault.others_left:
                 outage.probe_failed(str(error), error.retry_after)
 
-    def _could_hide_a_violation(self, fault: ServiceFault) -> bool:
+    def _could_hide_a_violation(self, conversation: Conversation, fault: ServiceFault) -> bool:
         """Whether a call that the failed turn made, and did not report, could have broken a criterion."""
         if fault.calls == "seen live":  # but a statement is judged only at the end, which this execution never reached
             statements = (c for c in self.scenario.criteria if c.type == "must_hold" and c.severity != "minor")
-            return any(statements) and any(message.tool_calls for message in fault.partial)
+            minimums = (score for score in self.scenario.scores.values() if score.min is not None)
+            return (any(statements) or any(minimums)) and any(message.tool_calls for message in conversation.messages)
         rules = (c for c in self.scenario.criteria if c.type != "must_happen" and c.severity != "minor")
         kinds = {c.check.kind if c.check else "judge" for c in rules}
         kinds |= {"python" if s.python else "judge" for s in self.scenario.scores.values() if s.min is not None}

@@ -278,7 +278,8 @@ def _deciders(run: Run) -> dict[str, dict[str, Any]]:
         if scenario.get("control") or not criteria:
             criteria[GOAL] = {"check": scenario.get("goal_check"), "id": GOAL}
             criteria[GOAL]["description"] = None if scenario.get("goal_check") else scenario.get("goal")
-        if any(not (each.get("check") or each.get("python")) for each in criteria.values()):  # the judge sees it
+        checks = [each.get("check") or {} for each in criteria.values()]
+        if any(not check or check.get("python") for check in checks):  # the judge and Python checks are given it
             truths = (run.resolved.get("ground_truth"), scenario.get("ground_truth"))
             criteria["ground_truth"] = {"id": "ground_truth", "text": " ".join(" ".join(filter(None, truths)).split())}
         found[scenario["name"]] = criteria

@@ -11,7 +11,7 @@ import sys
 import textwrap
 from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from importlib.util import resolve_name
 from pathlib import Path
 from tempfile import gettempdir
@@ -19,7 +19,7 @@ from types import CodeType
 from typing import Any
 
 from evalmatrix.text import short_digest
-from evalmatrix.usercode.reads import file_digest, files_named, is_users_own
+from evalmatrix.usercode.reads import file_digest, files_named, is_users_own, settings_among, variables_named
 
 # Keys, addresses and generated names differ from one process to the next, and change no behaviour.
 _INCIDENTAL_NAME = re.compile(r"(?i)(?:^|_)(?:key|token|secret|password|url|host|port|dir|timeout)$")
@@ -27,6 +27,7 @@ _GENERATED = re.compile(
     rf"\S*[0-9a-f]{{8}}-?[0-9a-f]{{4}}\S*|\d{{4}}-\d\d-\d\d[T ][\d:.+Z-]+|{re.escape(gettempdir())}\S*"
 )
 _READING = re.compile(r"\b(?:open|read_\w+)\(")
+_FILLING = re.compile(r"append|extend|add|update|insert|remove|set|register")
 _DEEPEST = 3
 
 
@@ -38,10 +39,15 @@ def fingerprint(target: Any) -> str:
     return _digest(_parts(target, set()))
 
 
+def code_of(target: Any) -> str:
+    return "\n".join(_parts(target, set()))
+
+
 def check_fingerprint(target: Any) -> str:
     """With all that it was built with, such as a list of words or a limit: unlike an agent, a check keeps no state."""
+    variables = settings_among(variables_named(code := code_of(target)))
     return _digest(
-        [*_parts(target, set()), *(f"{name}={values}" for name, values in _given(target, _DEEPEST) if values)]
+        [code, *(f"{name}={values}" for name, values in (*_given(target, _DEEPEST), *variables.items()) if values)]
     )
 
 
@@ -49,7 +55,7 @@ def data_files(target: Any, arguments: Any, folder: Path) -> list[Path]:
     """The files that a check's code or arguments name, which it may open when it is called."""
     module = sys.modules.get(getattr(target, "__module__", None) or "")
     home = Path(getattr(module, "__file__", None) or folder / "_").absolute().parent
-    named = files_named("\n".join([*_parts(target, set()), repr(arguments)]), home, folder)
+    named = files_named(f"{code_of(target)}\n{arguments!r}", home, folder)
     return [Path(file) for file in named if not file.endswith(".py")]
 
 
@@ -129,7 +135,11 @@ def _parts(value: Any, seen: set[Any]) -> Iterator[str]:
         for part in value:
             yield from _parts(part, seen)
     elif inspect.isroutine(value) or inspect.isclass(value):
-        yield from _code_parts(getattr(inspect.unwrap(value), "__func__", inspect.unwrap(value)), seen)
+        yield from _code_parts(getattr(value, "__func__", value), seen)
+        if hasattr(value, "__wrapped__"):
+            yield from _parts(value.__wrapped__, seen)
+    elif isinstance(value, property | cached_property):
+        yield from _parts(value.fget if isinstance(value, property) else value.func, seen)
     elif callable(value):
         yield from _parts(getattr(value, "__wrapped__", type(value)), seen)
         yield from _settings(value)
@@ -142,12 +152,15 @@ def _settings(holder: Any) -> Iterator[str]:
 
 
 def _code_parts(code: Any, seen: set[Any]) -> Iterator[str]:
-    module = sys.modules.get(getattr(code, "__module__", None) or "")
-    if module and not _is_own(module):
+    home = getattr(code, "__globals__", {}).get("__name__") or getattr(code, "__module__", None)  # `wraps` copies this
+    if (module := sys.modules.get(home or "")) and not _is_own(module):
         return
-    yield _source(code)
+    yield _source(getattr(code, "__code__", code))
     if inspect.isclass(code):
-        for member in (*code.__bases__, *filter(inspect.isroutine, vars(code).values())):
+        for member in (
+            *code.__bases__,
+            *(m for m in vars(code).values() if inspect.isroutine(m) or isinstance(m, property)),
+        ):
             yield from _parts(member, seen)
     elif inspect.isfunction(code):
         yield from _parts((*(code.__defaults__ or ()), *(code.__kwdefaults__ or {}).values()), seen)
@@ -225,8 +238,9 @@ def _changes(statement: ast.stmt, name: str) -> bool:
                 ast.Name(found, ast.Store())
                 | ast.Subscript(ast.Name(found), ctx=ast.Store())
                 | ast.Attribute(ast.Name(found), ctx=ast.Store())
-                | ast.Call(ast.Attribute(ast.Name(found), "append" | "extend" | "add" | "update" | "insert" | "remove"))
             ) if found == name:
+                return True
+            case ast.Call(ast.Attribute(ast.Name(found), method)) if found == name and _FILLING.match(method):
                 return True
     return False
 
@@ -240,7 +254,7 @@ def _source(code: Any) -> str:
     try:
         source = textwrap.dedent(inspect.getsource(code))
     except (OSError, TypeError):
-        compiled = getattr(code, "__code__", None)
+        compiled = code if isinstance(code, CodeType) else None
         return repr([compiled.co_names, *filter(_is_constant, compiled.co_consts)]) if compiled else ""
     try:
         return ast.unparse(ast.parse(source))

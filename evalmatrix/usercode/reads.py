@@ -17,7 +17,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from evalmatrix.secrets import scrub
+from evalmatrix.secrets import is_named_like_credential, scrub
 from evalmatrix.text import short_digest
 from evalmatrix.usercode.host import LIBRARY_FOLDERS, modules_from, names_in_env_files
 
@@ -26,6 +26,7 @@ _MOST_HASHED = 20_000_000  # bytes; a larger file is told by its start and its s
 _MOST_FILES = 2_000
 _FILE_NAME = re.compile(r"""["']([\w./ -]+\.\w{1,8})\\?["']""")
 _PATTERN = re.compile(r"""glob\(\s*f?["']([\w./ *-]*\*[\w./ *-]*)["']""")
+_COMPUTED_NAME = re.compile(r"""f["']([\w./ -]*\{[^{}]*\}[\w./ -]*\.(?:md|txt|json|ya?ml|toml|csv))["']""")
 _FOLDER_NAME = re.compile(r"""["']([\w-][\w/-]*)["']""")
 _OPTIONAL = re.compile(r"\.(?:md|txt|json|ya?ml|toml|csv)$")
 _HIDDEN = re.compile(r"\.(?:env.*|git|venv|tox|coverage.*|.*cache.*|DS_Store)|.*\.journal")
@@ -33,12 +34,12 @@ _OURS = re.compile(r"(?:^|/)experiment\.\w+$|\.duckdb$")  # code names these to 
 _PATH_JOINTS = (re.compile(r"""["']\s*/\s*["']"""), re.compile(r"""["']\s*,\s*["']"""))  # of `Path` and `join`
 _VARIABLE = re.compile(r"""(?:environ(?:\.get)?|getenv)[(\[]\s*["'](\w+)""")
 _PLACEHOLDER = re.compile(r"\$\{(\w+)")
-# Keys, of which not even a digest is kept, and addresses, limits and the machine's own, which change no verdict.
+# Addresses, limits and the machine's own variables, which change no verdict.
 _INCIDENTAL = re.compile(
-    r"(?i)key|token(?!s)|secret|passw|passphrase|credential|cookie|^(?:path|home|ci|(?:github|ci|runner|pytest)_.*)$"
-    r"|(?:^|_)(?:pass|pwd?|pin|pat|auth|salt|dsn|ur[il]|host|port|endpoint|proxy|timeout|retries|log|tmpdir)(?:_|$)"
-    r"|_api_base$|^evalmatrix_"
+    r"(?i)^(?:path|home|ci|(?:github|ci|runner|pytest|evalmatrix)_.*)$|_api_base$"
+    r"|(?:^|_)(?:pin|dsn|ur[il]|host|port|endpoint|proxy|timeout|retries|log|tmpdir)(?:_|$)"
 )
+_SWITCH = re.compile(r"(?i)true|false|yes|no|on|off|0|1")
 _SETTING = re.compile(r"(?i)(?:^|_)(?:model|prompt|instructions?|temperature)(?:_(?:name|id|version|file|path))?$")
 _DOTENV = ".env"
 # Files in these are the machine's, unless the experiment is there too.
@@ -106,7 +107,7 @@ class FileReads:
     def note_variables(self, code: str) -> None:
         """Notes the environment variables that may change what it does. Each counts as a file, `$NAME`."""
         self._variables.update(filter(_SETTING.search, _PLACEHOLDER.findall(code)))
-        self._variables.update(n for n in _VARIABLE.findall(code) if _SETTING.search(n) or not _INCIDENTAL.search(n))
+        self._variables.update(settings_among(variables_named(code)))
 
     def include(self, names: Iterable[str]) -> None:
         """Adds the files that an earlier part of the run read, as they are now."""
@@ -133,9 +134,7 @@ class FileReads:
 
     def _dotenv_digest(self) -> str:
         """Of its settings as they are in force, since a settings class reads them without naming them."""
-        names = (n for n in names_in_env_files(Path(self._folder)) if _SETTING.search(n) or not _INCIDENTAL.search(n))
-        values = {name: os.environ.get(name, "") for name in sorted(names)}
-        return short_digest(ascii([(name, value) for name, value in values.items() if scrub(value) == value]))[:8]
+        return short_digest(ascii(list(settings_among(names_in_env_files(Path(self._folder))).items())))[:8]
 
     def opened(self, path: str, *, writing: bool) -> None:
         if path.endswith(".pyc"):
@@ -197,6 +196,24 @@ class FileReads:
                 yield os.path.abspath(str(file))
 
 
+def variables_named(code: str) -> list[str]:
+    return _VARIABLE.findall(code)
+
+
+def settings_among(names: Iterable[str]) -> dict[str, str]:
+    """The variables that may change what code does, with their values. Of a key, not even a digest is kept."""
+    values = {
+        name: os.environ.get(name, "")
+        for name in sorted(names)
+        if _SETTING.search(name) or not _INCIDENTAL.search(name)
+    }
+    return {
+        name: value
+        for name, value in values.items()
+        if _SWITCH.fullmatch(value) or (not is_named_like_credential(name) and scrub(value) == value)
+    }
+
+
 def divides_a_run(name: str) -> bool:
     """Whether a change to this file or variable refuses a resume or a merge. Any change rules out reuse.
 
@@ -218,7 +235,8 @@ def files_named(source: str, home: Path, *others: Path) -> list[str]:
     """The files that the strings in a module's code name, from its folder, the one above, the working one or others."""
     bases = (home, home.parent, Path.cwd(), *others)
     paths = {os.path.normpath(base / name) for base in bases for name in _file_names(source)}
-    patterns = _PATTERN.findall(source) + ["*"] * bool(re.search(r"listdir\(|iterdir\(", source))
+    computed = [re.sub(r"\{[^}]*\}", "*", name) for name in _COMPUTED_NAME.findall(source)]
+    patterns = computed + _PATTERN.findall(source) + ["*"] * bool(re.search(r"listdir\(|iterdir\(", source))
     for folder in (home / name for name in ("", *_FOLDER_NAME.findall(source))) if patterns else ():
         for pattern in (pattern for pattern in patterns if folder != home or pattern.strip("*/")):
             paths.update(
