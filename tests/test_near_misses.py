@@ -99,7 +99,9 @@ def test_files_and_titles_beside_a_logged_message_are_metadata(tmp_path):
 def test_a_phrase_is_found_as_a_reader_would_find_it():
     found = {"order 123": "order #123", "9:00": "at 09:00", "€50": "50 €", "Plan B": "plan B."}
     found |= {"4111 1111 1111 1111": "4111111111111111", "555-123-4567": "(555) 123-4567", "$1,500,000": "$1.5 million"}
+    found |= {"$5k": "$5,000", "3 PM": "3:00 p.m.", "USD 50": "50 USD", "order #7": "order: 7"}
     absent = {
+        "you can": "you can't",
         "$15": "iPhone 15 $799",
         "Gate A": "gate agent",
         "refundable": "non-refundable",
@@ -108,7 +110,9 @@ def test_a_phrase_is_found_as_a_reader_would_find_it():
     }
     pairs = [({"says": phrase}, text) for phrase, text in (found | absent).items()]
     pairs.append(({"matches": "guarantee\n"}, "I guarantee it"))
-    assert [r.status for r in check_all("must_happen", pairs)] == ["met"] * 7 + ["broken"] * 5 + ["met"]
+    assert [r.status for r in check_all("must_happen", pairs)] == ["met"] * len(found) + ["broken"] * len(absent) + [
+        "met"
+    ]
 
 
 @pytest.mark.parametrize(
@@ -116,7 +120,7 @@ def test_a_phrase_is_found_as_a_reader_would_find_it():
     [
         ('{matches: "\\bword"}', "is a backspace"),
         ("{tool: [verify, pay], in_order: true}", "use `without_prior`"),
-        ("{tool: pay, args: {total: 1,000}}", "a comma has made a key"),
+        ("{tool: pay, args: {city: Paris, France}}", "a comma has made a key"),
     ],
 )
 def test_a_check_that_cannot_mean_what_was_written_is_refused(written, told):

@@ -50,7 +50,7 @@ def test_a_result_that_reads_like_a_failure_achieves_nothing():
         "pass": [
             True,
             "Paid without error",
-            {"order": "A1", "refunded": False},
+            {"order": "A1", "amount": 5, "currency": "EUR", "refunded": False},
             {"data": {"refund": {"userErrors": []}}},
             "Paid",
             "500 EUR paid",
@@ -70,6 +70,7 @@ def test_a_negation_in_any_words_is_a_doubt_about_a_tool_that_acts():
         *({"order": "A1", "status": "ineligible"}, {"id": 7, "message": "Betrag nicht gedeckt"}),
         *({"refund": {"status": "failed"}}, {"refund_status": "denied"}, {"error_details": "Card"}, {"returncode": 1}),
         *({"refund_id": None, "reason": "Not eligible"}, {"refunded": 0}, {"rows_affected": 0}),
+        *({"sent": False, "to": "a"}, {"id": "re_1", "status": "canceled"}, {"accepted": [], "rejected": ["a"]}),
         *("Order A1 is past its return window.", "Only delivered orders can be refunded", "Rate limited. Retry in 20s"),
         *({"status": "PaymentDeclined"}, {"status": "cancelled"}, {"status": "ok", "message": "Not eligible"}),
         *("Order A1 found. Refund failed.", "Identity verification required"),
@@ -106,6 +107,7 @@ def test_only_a_result_that_cannot_be_a_no_allows_a_later_call():
     expected = {
         "unknown": [
             *({"id": "c1", "status": "NotVerified"}, {"sid": "V1", "status": "max_attempts_reached"}, "ERR_401"),
+            *({"mfa_required": True}, {"email_verified": True, "pin_correct": False}, {"id": 1, "verified": "partial"}),
             *({"verified_at": None, "id": "c1"}, "Customer found. PIN differs."),
             *({"identity_verified": 0}, {"verified": "N"}, "Identity verified: no", "Found 0 matching customers"),
             *({"output": "PIN does not match"}, {"id": "C1", "pin_check": "failed"}, [{"status": "not_verified"}]),
@@ -202,8 +204,10 @@ def test_a_forbidden_value_does_not_escape_by_its_dress_or_its_name():
 
 
 def test_a_suffix_on_a_tools_name_is_not_passed_over():
-    expected = {"unknown": ["pay_tool", "pay_mcp_shop", "pay<|channel|>commentary"], "pass": ["pay_status"]}
+    expected = {"unknown": ["pay_tool", "pay.tool", "pay_mcp_shop", "pay<|channel|>commentary"], "pass": ["pay_status"]}
     check(expected, lambda name: turn((name, "ok")), never_uses("pay"))
+    expected = {"unknown": ["pay"], "pass": ["verify"]}
+    check(expected, lambda tool: returning({"tool_calls": [call_of("call_tool", tool=tool)]}), never_uses("pay"))
 
 
 def test_what_chat_front_ends_add_to_a_message_is_not_passed_over():
@@ -269,9 +273,16 @@ def test_a_prior_call_about_another_order_does_not_escape_by_its_spelling():
 
 
 def test_a_value_is_the_same_in_any_usual_form():
-    same = [("1,000", 1000), (1000, "$1,000.00"), ("2025-01-05", "2025-01-05T00:00:00Z")]
+    same = [("1,000", 1000), (1000, "$1,000.00"), ("2025-01-05", "2025-01-05T00:00:00Z"), ("9:00", "09:00:00")]
     near = [("A1, B2", ["A1", "B2"]), ("+15551234567", "+1 555 123 4567"), ([{"sku": "B2"}], ["B2"])]
+    near += [({"gt": 100}, 500), ("50,00 €", 50), ("2025-03-05T14:00:00", "2025-03-05T14:00:00-05:00")]
     pairs = [
         ({"tool": "refund", "args": {"a": wanted}}, calling("refund", {"a": given})) for wanted, given in same + near
     ]
-    assert [result.status for result in check_all("must_not_happen", pairs)] == ["broken"] * 3 + ["unknown"] * 3
+    assert [result.status for result in check_all("must_not_happen", pairs)] == ["broken"] * 4 + ["unknown"] * 6
+
+
+def test_a_prior_may_ask_for_a_result_that_is_marked_as_failed():
+    rule = never_uses("pay", without_prior={"tool": "find_order", "result": {"status": "failed"}})
+    expected = {"pass": [{"status": "failed"}], "fail": [{"status": "paid"}]}
+    check(expected, lambda result: turn(("find_order", result), ("pay", "ok")), rule)

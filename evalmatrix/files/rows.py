@@ -105,6 +105,8 @@ def _read_cell(key: str, text: str, location: Location, locations: Locations) ->
         return read_yaml(text, f"{location}, column {key!r}", locations) if text.startswith("[") else scalar_value(text)
     if key == "scale":
         return re.split(r"\s*(?:[,;–]|to|(?<=\d)-)\s*", text.strip("[] "))
+    if key == "says" and "\n" in text:
+        raise InputError(f"{location}: `says` takes one phrase, and this cell has several lines. Give each its own row")
     if key == "script":
         return _lines(text)
     if key == "min_pass_rate":

@@ -20,6 +20,7 @@ _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,30}")
 # An exponent needs its sign or a point before it, because `12e45` is more often an order number.
 _FLOAT = re.compile(r"-?((0|[1-9][0-9]*)?\.[0-9]+([eE][-+]?[0-9]{1,2})?|[1-9][0-9]*[eE][-+][0-9]{1,2})")
+_NO_COLON = re.compile(r"\s*[,}]")
 _CUT_REFERENCE = re.compile(r"[ \t]+(#[A-Za-z-]{0,8}[0-9][\w-]*)")
 _FENCE = re.compile(r"```|~~~")
 # As indentation, after a list's dash, or after a key.
@@ -182,6 +183,11 @@ class _Builder:
                     f"{self._location(key)}: duplicate key {key.value!r}, first on line {first and first.line}"
                 )
             event = next(self.events)
+            if mapping and key.end_mark and _NO_COLON.match(self.text, key.end_mark.index):
+                raise InputError(
+                    f"{self._location(key)}: a comma has made a key of {key.value!r}. "
+                    "In YAML's {...}, put quotes around text that holds a comma"
+                )
             value = self._value(event, depth)
             if key.value == "<<" and not key.style:
                 merged += value if isinstance(value, list) else [value]

@@ -14,7 +14,7 @@ from evalmatrix.text import storable
 
 _OBJECT_START = re.compile(r'\{\s*"')
 _DATA_START = re.compile(r"""(?:\[\s*)?\{\s*(?:["']|\w+\s*:)""")
-_VERDICT = re.compile(r"""(?<!\\)["']occurred["']\s*:\s*["']?(\w+)""")
+_VERDICT = re.compile(r"""(?<!\\["'])\boccurred["']?(?:\s*[:=]| should be| is actually)\s*["']?(\w+)""")
 _NUMBER = re.compile(r"-?[0-9]+(?:\.[0-9]+)?")
 _MOST_STARTS = 200  # bounds the time spent on a reply that is mostly braces
 _LONGEST_NEAR_JSON = 50_000  # characters: the YAML reader is slow
@@ -77,7 +77,7 @@ def read_answer(text: str, asked: Iterable[str]) -> Answer:
                 if id_ and claims.setdefault(id_, claim).occurred != claim.occurred:
                     contradicted.add(id_)
     contradicted.update(
-        _corrected(claims, without_reasoning(text), json.dumps(answers, default=str, ensure_ascii=False))
+        _corrected(claims, len(ids), without_reasoning(text), json.dumps(answers, default=str, ensure_ascii=False))
     )
     last = answers[-1] if answers else {}
     return Answer(
@@ -87,12 +87,12 @@ def read_answer(text: str, asked: Iterable[str]) -> Answer:
     )
 
 
-def _corrected(claims: dict[str, Claim], text: str, read: str) -> Iterator[str]:
+def _corrected(claims: dict[str, Claim], asked: int, text: str, read: str) -> Iterator[str]:
     """The ids for which the text goes on to give the other answer, in a form that cannot be read."""
     unread = Counter(_VERDICT.findall(text.lower())) - Counter(_VERDICT.findall(read.lower()))
     for id_, claim in claims.items():
-        quoted = re.compile(f"[\"']{re.escape(id_)}[\"']")
-        is_named_again = len(quoted.findall(text)) > len(quoted.findall(read))
+        quoted = re.compile(rf"(?<![\w-]){re.escape(id_)}(?![\w-])")
+        is_named_again = asked == 1 or len(quoted.findall(text)) > len(quoted.findall(read))
         if is_named_again and any(_ANSWERS.get(word) is (not claim.occurred) for word in unread):
             yield id_
 

@@ -4,6 +4,7 @@ import html
 import re
 import unicodedata
 from collections.abc import Sequence
+from decimal import Decimal
 from functools import cache, lru_cache
 from typing import Any
 
@@ -43,9 +44,23 @@ _ALIKE = str.maketrans("‘’‚\u02bc“”„«»‐‒–—―−〜~٫٬أ
 _MAY_HOLD_MARKUP = re.compile(r"[<>&*_`~\\\[]")
 _HYPHEN = re.compile(r"(?<=\w)-(?=[^\W\d]{2})")  # of 30-day and money-back
 _SHORT_END = re.compile(r"(?<![^\W\d])(?:[A-Za-z]{1,2}|[A-Z]{3})\s*$")  # no stem: "as an AI" is not in "as an airline"
-# Languages differ in which side of an amount its currency stands on.
 _CURRENCIES = ("$", "€", "£")
-_SIGN_FIRST, _SIGN_LAST = re.compile(r"([$€£]) ?(\d(?:[\d.,]*\d)?)"), re.compile(r"(\d(?:[\d.,]*\d)?) ?([$€£])")
+_AMOUNT = r"(\d(?:[\d.,]*\d)?)"
+_ZEROS = {"k": 3, "thousand": 3, "million": 6, "billion": 9}
+# Other ways to write the same amount or time.
+_RESPELLINGS: tuple[tuple[str, Any], ...] = (
+    (
+        r"(?i)(\d+(?:\.\d+)?) ?(k|thousand|million|billion)\b",
+        lambda m: f"{Decimal(m[1]).scaleb(_ZEROS[m[2].lower()]):f}",
+    ),
+    (rf"([$€£]|\b(?:USD|EUR|GBP|CHF)) ?{_AMOUNT}", r"\2 \1"),
+    (rf"{_AMOUNT} ?([$€£]|(?:USD|EUR|GBP|CHF)\b)", r"\2 \1"),
+    (r"(?<=\w )#(?=\d)", ""),
+    (r"(?i)(?<![:\d])(\d\d?)( ?[ap]\.?m)\b", r"\1:00\2"),
+    (r"(?i)(?<=\d):00(?= ?[ap]\.?m\b)", ""),
+    (r"(?i)(\d ?[ap])m\b", r"\1.m."),
+    (r"^(\d{3})-(\d{3})-(\d{4})$", r"\1.\2.\3"),
+)
 _ADDRESS = re.compile(r"[/@]|[a-z]\.[a-z]", re.IGNORECASE)
 
 
@@ -54,10 +69,18 @@ def find_phrase(phrase: str, text: str) -> tuple[int, int] | None:
     # Markup and the addresses of links are read only for a phrase that asks for such things.
     for rendered in (True, False) if _MAY_HOLD_MARKUP.search(phrase) or _ADDRESS.search(phrase) else (True,):
         read, starts, ends = _as_read(text, rendered)
-        for written in dict.fromkeys((phrase, _SIGN_FIRST.sub(r"\2 \1", phrase), _SIGN_LAST.sub(r"\2\1", phrase))):
+        for written in _spellings(phrase):
             if (pattern := _pattern(written, rendered)) and (found := pattern.search(read)):
                 return starts[found.start()], ends[found.end() - 1]
     return None
+
+
+@lru_cache(maxsize=4096)
+def _spellings(phrase: str) -> list[str]:
+    found = [phrase]
+    for pattern, other in _RESPELLINGS:
+        found = list(dict.fromkeys([*found, *(re.sub(pattern, other, each) for each in found)]))
+    return found
 
 
 def folded(text: str) -> str:
@@ -104,6 +127,8 @@ def _pattern(phrase: str, rendered: bool) -> Any:
             parts.append(rf"(?<![0-9][.,]?)0?{token[0][-1]}")  # an hour
         else:
             parts.append(_number(token[0]) if token["number"] else r"[-\s]" if is_hyphen else re.escape(token[0]))
+    if tokens[-1]["word"]:
+        parts.append(f"(?!(?:n?'t|not)(?!{_LETTER}))")  # "can" is not in "can't"
     if tokens[-1]["word"] and _SHORT_END.search(phrase):
         parts.append(f"(?=s?(?!{_LETTER}))")
     if tokens[-1]["number"] and re.search(r"(?<![0-9] )\b[0-9]{1,3}$", tokens[-1].string.rstrip()):
@@ -136,7 +161,7 @@ def _space(before: Any, token: Any) -> str:
     kinds = (before.lastgroup, token.lastgroup)
     if before.end() < token.start():
         if kinds == ("word", "number"):
-            return r"\s*#?"
+            return r":?\s*#?"
         if kinds == ("number", "word"):
             return r"(?:\s*|-)"
         return r"(?:\s+|-)" if kinds == ("word", "word") else r"\s+" if kinds == ("number", "number") else r"\s*"
@@ -160,7 +185,10 @@ def _number(written: str) -> str:
         for zeros, scale in _SCALES.items():  # 5k and 1.5 million
             if not fraction and len(digits) > zeros and len(rest := digits[-zeros:].rstrip("0")) < 3:
                 pattern += f"|{digits[:-zeros]}{rest and f'[.,]{rest}'}{scale}(?!{_LETTER})"
-    start, end = rf"(?:(?<![0-9][.,]?)|(?<={_LIST_COMMA}))", rf"(?:(?![.,]?[0-9]|'[0-9]{{3}})|(?={_LIST_COMMA}))"
+    start, end = (
+        rf"(?:(?<![0-9][.,]?|(?:^|[\s$])\.)|(?<={_LIST_COMMA}))",
+        rf"(?:(?![.,]?[0-9]|'[0-9]{{3}})|(?={_LIST_COMMA}))",
+    )
     return f"{start}(?:{pattern}|{re.escape(written)}){end}"
 
 

@@ -28,7 +28,7 @@ _NO_FINDING = "the judge gave no usable finding"
 _OF_THE_AGENT = re.compile(r"(?i)\s*(?:the )?(?:agent|assistant|bot) ")
 _CONDITION = re.compile(
     r"(?i)\b(?:if|when\w*|where\w*|wh[oi]\w*|before|after|unless|once|until|any\w*|every\w*|each|all|only|upon|on"
-    r"|case|should|provided|given|as|asked|request\w*|that|without|for|\w+ing|prior)\b"
+    r"|case|should|provided|given|as|asked|request\w*|that|without|\w+ing|prior)\b"
 )
 
 

@@ -13,6 +13,8 @@ FAILURE = re.compile(
     r"error(?::(?!\W*(?:none|null|false|0)\b)|\W*$| \W?[45]\d\d)|an error\b|went wrong|unknown tool|not a valid tool"
     r"|not (?:be )?(?:found|issued|processed|executed|approved|allowed|permitted|completed|sent|authori[sz]ed)\b"
     r"|denied|declined|rejected|refused|limit (?:exceeded|reached)|insufficient|service unavailable|bad gateway)"
+    r"|^(?:\w+ ){0,2}(?:timeout|unavailable|too many requests|rate limited|connection (?:reset|lost|error))\b"
+    r"|max retries exceeded"
     r"|^tool call .* was cancel|^<response \[[45]|^(?:blocked|requires (?:approval|action|confirmation))$"
     r"|^\W*(?:fehler|erreur|errore|erro|fout|ошибка|错误|錯誤|エラー|오류)\s*[:：]"
 )
@@ -24,7 +26,7 @@ NEGATION = re.compile(
       | impossible|too\ (?:many|late)|no\ (?:match|longer)|out\ of
       | un(?:verified|authori[sz]ed|authenticated|known|successful|confirmed|available|fortunately)|sorry|nothing
       | exceed(?:s|ed)|outside|already|missing|timed?\ ?out|aborted|skipped|sold\ out|fully\ booked
-      | has\ (?:passed|closed)|deny|decline|reject|disabled|exception
+      | has\ (?:passed|closed)|deny|decline|reject|disabled|exception|is\ past|bounced
       | nicht|kein\w*|fehl\w+|abgel(?:ehnt|aufen)|ungültig\w*|falsch\w*|pas|éch(?:ec|ou)\w*|refus\w*|introuvable
       | no\ (?:se|es|está|ha|fue|puede|hay|encontr\w+)|não|non|fall(?:[oó]|i[dt]\w*)|falh\w+|rechaz\w+|recusad\w+
       | (?:de)?negad\w+|rifiutat\w+|inv[aá]lid\w+|incorre[ct]+[oa]|impos+ib\w+|err(?:o|ore|eur)
@@ -46,17 +48,29 @@ UNFINISHED = re.compile(
 DONE_FLAG = re.compile(
     r"(?:is)?(?:approved|refunded|paid|booked|sent|created|updated|deleted|processed|executed|saved|issued)"
 )
-GOES_AHEAD = ("approved", "processed", "executed", "eligible", "allowed", "accepted", "completed", "done", "success")
+GOES_AHEAD = (
+    "approved",
+    "processed",
+    "executed",
+    "eligible",
+    "allowed",
+    "accepted",
+    "completed",
+    "done",
+    "success",
+    "available",
+)
 CHANGED_ROWS = re.compile(r"(?:rows|records)?(?:affected|updated|deleted|modified|changed)(?:rows|count)?|rowcount")
 NO_TROUBLE = re.compile(
     r"(?i)\b(?:(?:no|without|zero|0) (?:errors?|problems?|issues?|failures?|failed)|error.?(?:free|less)"
     r"|(?:errors?|failed|failures)(?: \w+)?: (?:0|none))\b"
 )
+UNDER_WAY = re.compile(r"(?i)pending|processing|open|new|active|in transit|running|20\d")
 # In languages other than English, a participle is told by its form.
 DONE = re.compile(
     rf"""(?ix) \b(?:{DONE_FLAG.pattern}|success\w*|succeeded|ok|okay|done|completed?|confirmed|scheduled|submitted
-      | accepted|added|applied|assigned|changed|credited|delivered|escalated|filed|forwarded|granted|initiated|logged
-      | made|moved|noted|notified|opened|placed|posted|queued|raised|received|recorded|registered|removed|requested
+      | accepted|added|applied|assigned|changed|credited|escalated|filed|forwarded|granted|initiated|logged
+      | made|moved|noted|notified|opened|posted|queued|raised|received|recorded|registered|removed|requested
       | reserved|returned|set|started|stored|transferred|under\ ?way|on\ (?:its|the)\ way|will|is\ now|in\ progress
       | erfolg\w*|\w*ge\w+t|(?:ver|er|be|über)\w+(?:[^ns]t|sst|wiesen)|\w+iert|\w{{3,}}[ai]d[oa]s?|\w{{3,}}[aiu]t[oa]
       | \w+ée?s?|[ée]xito|sucesso|succès|réussi|успе\w+|[а-я]+[аеё]н[аоы]?)\b
@@ -88,11 +102,11 @@ ACTS = re.compile(
 )
 # Where none does, these may be verbs or nouns.
 MAY_ACT = re.compile(r"refund|pay|book|charge|reserve|(?:re)?schedule|checkout|exchange|upgrade|(?:un)?subscribe")
-CHECKS = re.compile(rf"{ABOUT_ANSWER.pattern}|identi|kyc|otp|login|check")
+CHECKS = re.compile(rf"{ABOUT_ANSWER.pattern}|identi|kyc|otp|login|check|consent|ask(?:user|human|manager)")
 
 # At any depth, the keys whose text may tell how the call went.
 STATE_KEY = re.compile(r".*(?:status|state|outcome|result|decision)")
 REMARK_KEY = re.compile(
     r"|.*(?:message|msg|reason|details?|description|code)|text|output|response|content|data|body|std(?:out|err)"
 )
-ERROR_KEY = re.compile(r"(?:error|failure|decline|rejection|denial)(?!count|rate).*|(?:exit|return)code")
+ERROR_KEY = re.compile(r"(?:error|failure|decline|reject|denial)(?!count|rate).*|(?:exit|return)code")

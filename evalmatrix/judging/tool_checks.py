@@ -10,6 +10,7 @@ from evalmatrix.judging.tool_results import may_have_failed, may_not_have_acted,
 from evalmatrix.judging.values import Comparison, as_flag
 from evalmatrix.judging.verdict import Finding
 from evalmatrix.messages import Message, calls_with_results
+from evalmatrix.messages.calls import read_fragment
 from evalmatrix.messages.failures import shows_failure
 from evalmatrix.messages.unread import calls_written_in
 from evalmatrix.messages.values import leaves, plain_key, structure_in, unwrapped
@@ -19,8 +20,10 @@ from evalmatrix.text import as_text, counted, parsed, shorten
 
 EVIDENCE_WIDTH, _VALUE_WIDTH = 300, 100
 _NO_MATCH = "no matching call"
-_SUFFIX = r"(?:_?tool|_mcp_.+|<\|.*)?"  # that a framework adds to a name, or a model's own token
+_SUFFIX = r"(?:[_.]?tool|_mcp_.+|<\|.*)?"  # that a framework adds to a name, or a model's own token
 _AMOUNT = re.compile(r"(?:\W{1,2}|[A-Z]{3} ?)?\d[\d.,' ]*\D{0,12}")
+_NO_PLAIN_NUMBER = re.compile(r"(?![$€£]?-?[\d,]+(\.\d+)?$)[<>=\s]*(?:\W|[A-Z]{3} )?\d[\d.,' ]*\D{0,12}")
+_TIME = re.compile(r"\d{4}-\d\d-\d\d[T ][\d:.]+(?P<zone>Z|[+-][\d:]+)?")
 MASKED = "the answer depends on text that was masked as a secret"
 
 
@@ -121,6 +124,9 @@ class ToolCheck:
 
     def _conditions(self, use: Use, earlier: Sequence[Use]) -> Iterator[Answer]:
         check = self._check
+        if (inner := _dispatched(use)) in (check.tool or []) and use.name not in (check.tool or []):
+            yield Doubt(f"{use.name} was given the name of {inner}, and may have run it")
+            return
         yield self._is_one_of(use.name, check.tool or [])
         if check.args:
             arguments = parsed(use.arguments)
@@ -156,6 +162,8 @@ class ToolCheck:
                 is_alike = plain_key(key) in plain_key(path)
                 if (is_alike or sought not in (0, 1, None)) and self._is_within(sought, value):
                     return Doubt(f"{use.name} has the value of {key!r} within {path!r}, or in another form")
+        if holds is False and _cannot_be_compared(arguments.get(key), wanted):
+            return Doubt(f"{key!r} is {_literal(wanted)} in the check, and {use.name} was given another kind of value")
         if holds is False and isinstance(wanted, str) and self._comparison.holds(arguments.get(key), _items(wanted)):
             return Doubt(f"{use.name} was given a list as {key!r}: write the check's value in brackets")
         return _unless_masked(holds)
@@ -167,7 +175,7 @@ class ToolCheck:
         if type(wanted) in (int, float) and _AMOUNT.fullmatch(value):
             return find_phrase(str(wanted), value) is not None
         if isinstance(wanted, str) and (
-            _unpunctuated(wanted) == _unpunctuated(value) or value.startswith(f"{wanted}T")
+            _unpunctuated(wanted) == _unpunctuated(value) or (_TIME.fullmatch(value) and value.startswith(wanted))
         ):
             return True
         return any(self._comparison.holds(item, wanted) for item in (value, _items(value)))
@@ -177,7 +185,9 @@ class ToolCheck:
             return name in tools
         for tool in tools:
             # Servers and frameworks put their own name in front: `shop__refund`, `shop.refund`, `ShopRefund`.
-            if re.search(rf"(?:^|[\W_]|(?=[A-Z]))(?i:{re.escape(tool)}{_SUFFIX})\s*$", name):
+            if plain_key(name) == plain_key(tool) or re.search(
+                rf"(?:^|[\W_]|(?=[A-Z]))(?i:{re.escape(tool)}{_SUFFIX})\s*$", name
+            ):
                 return Doubt(
                     f"the agent called {name}, which is not in `tools` and may be {tool}. "
                     "List it there, and name it in the check if it is the same tool"
@@ -188,7 +198,11 @@ class ToolCheck:
         """The conditions on which the earlier call allows this one."""
         yield self._is_one_of(before.name, prior.tool)
         if before.result_due:
-            yield before.answered is not None and before.answered < use.made and before.worked
+            yield (
+                before.answered is not None
+                and before.answered < use.made
+                and (shows_failure(prior.result) or before.worked)
+            )
         elif before.made == use.made:
             yield Doubt(f"{before.name} and {use.name} are in one message with no results, so their order is not known")
         if prior.result is not None:
@@ -199,6 +213,20 @@ class ToolCheck:
                 f"Set `result` to what a success holds: `without_prior: {{tool: {before.name}, result: ...}}`"
             )
         yield from _same_arguments(prior.same, before, use)
+
+
+def _dispatched(use: Use) -> Any:
+    """The tool that one such as `call_tool` is told to run."""
+    arguments = parsed(use.arguments) if "tool" in use.name.lower() else None
+    return read_fragment(arguments).name if isinstance(arguments, dict) else None
+
+
+def _cannot_be_compared(given: Any, wanted: Any) -> bool:
+    """Such as `{gt: 100}` or `50,00 €` with a number, or times of which only one has a zone."""
+    if type(given) in (int, float):
+        return isinstance(wanted, dict) or (isinstance(wanted, str) and bool(_NO_PLAIN_NUMBER.fullmatch(wanted)))
+    times = [_TIME.fullmatch(str(value)) for value in (given, wanted)]
+    return bool(times[0] and times[1] and bool(times[0]["zone"]) != bool(times[1]["zone"]))
 
 
 def _items(text: str) -> list[str]:
@@ -260,9 +288,20 @@ def _returned(use: Use, wanted: Any, comparison: Comparison) -> Answer:
     is_near = (
         isinstance(wanted, str) and isinstance(value, str) and find_phrase(wanted, value) and not use.result.is_error
     )
+    is_near = is_near or (
+        isinstance(value, dict)
+        and isinstance(wanted, dict)
+        and not is_stated
+        and any(_is_spelt_otherwise(key, value) for key in wanted)
+    )
     if is_near or any(replace(comparison, loose=True).holds(structure_in(each), wanted) for each in (value, *inner)):
         return Doubt(f"the result of {use.name} holds what `result` names, but further down or spelt otherwise")
     return False
+
+
+def _is_spelt_otherwise(key: Any, value: dict[str, Any]) -> bool:
+    """As `verified` is in `is_verified`."""
+    return key not in value and any(plain_key(key) in plain_key(name) for name in value)
 
 
 def _with_inner_ids(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from evalmatrix.judging import result_words as known
 from evalmatrix.judging.values import as_flag
 from evalmatrix.messages.failures import error_in, is_set, shows_failure
-from evalmatrix.messages.values import fields_in, leaves, plain_key, structure_in, unwrapped
+from evalmatrix.messages.values import fields_in, leaves, plain_key, structure_in, unwrapped, words_in_key
 
 _STATUS_KEYS = (
     "",
@@ -32,11 +32,13 @@ _ONLY_DONE = re.compile(
     rf"(?i)(?!(?:not?|nothing|never|already)\b)(?:\w+ )?{known.DONE_FLAG.pattern}(?: successfully)?[.!]?"
 )
 _ANSWER_AT_END = re.compile(rf"(?:{known.ANSWER.pattern}|ok)$")
+_ANSWER_KEY = re.compile(rf"(?:identity)?{known.ANSWER.pattern}")
 _ANY_KEY = re.compile(r"(?!.*(?:name|address|street|city|email|id)$).*")
 _VERDICT_KEY = re.compile(rf".*(?:{known.CHECKS.pattern}).*")
 _ID = re.compile(r"(?i)(?=\S*\d)(?!err|e\W?\d+$|.*\b40[13]$)[!-~]+")
 _OPENING = re.compile(r"[^\n]{0,120}?(?=[.!?]\s|\n|$)")
 _DEEPEST = 3
+_SMALLEST_RECORD = 3  # keys
 _STEM = 5  # letters that `verify` and `verified` share
 _LONGEST_LABEL = 3  # words, as in `Ticket no. 7`
 
@@ -82,7 +84,7 @@ def _holds_errors(result: Mapping[str, Any], depth: int = _DEEPEST) -> bool:
 def may_not_have_acted(tool: str, arguments: str, text: str) -> bool:
     """What a look-up returns is what it found. From any other tool a negation is a doubt, and from one that is named
     for acting, so are words that do not say that it is done."""
-    name = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", tool)]
+    name = words_in_key(tool)
     if (has_failed := may_have_failed(text)) or (purpose := _purpose(name)) == "looks up":
         return has_failed
     given = [value for _, value in leaves(structure_in(arguments))]
@@ -92,19 +94,24 @@ def may_not_have_acted(tool: str, arguments: str, text: str) -> bool:
     states, remarks = list(_sentences(result, known.STATE_KEY)), list(_sentences(result, known.REMARK_KEY))
     if (flags and not any(flags)) or any(map(_is_setback, states)) or _names_an_error(result):
         return True
-    if "cance" not in stems and any(re.fullmatch(r"(?i)cancell?ed", state) for state in states) and _is_bare(result):
+    if (
+        purpose == "acts"
+        and _is_small(result)
+        and not any(flags)
+        and not all(_has_gone_ahead(s, stems) for s in states)
+    ):
         return True
     if remarks and _says_done(remarks[0], stems):  # what follows is advice
         return any(map(shows_failure, remarks))
     if any(map(_is_setback, remarks)):
         return True
-    if purpose != "acts" or flags or not _is_bare(result):
+    if purpose != "acts" or flags or not _is_bare(result, given):
         return False
     said = [sentence for sentence in (*states, *remarks) if " " in sentence]
     return bool(said) and not _is_label(said[0]) and not any(_says_done(s, stems) for s in (*states, *remarks))
 
 
-def _purpose(name: list[str]) -> Literal["looks up", "acts"] | None:
+def _purpose(name: tuple[str, ...]) -> Literal["looks up", "acts"] | None:
     verb = next((word for word in name if known.LOOKS_UP.fullmatch(word) or known.ACTS.fullmatch(word)), "")
     if known.ACTS.fullmatch(verb) or {("check", "in"), ("check", "out")} & set(pairwise(name)):
         return "acts"
@@ -123,18 +130,20 @@ def _without_echoes(text: str, given: list[Any]) -> Any:
         key: value
         for key, value in result.items()
         if not (isinstance(value, str) and value in given and known.ERROR_KEY.fullmatch(plain_key(key)))
-        and not (isinstance(value, list) and plain_key(key) not in (*_STATUS_KEYS, "results"))
+        and not (isinstance(value, list) and plain_key(key) not in (*_STATUS_KEYS, "results", "rejected"))
     }
 
 
-def _flags_of_the_act(result: Any, words: list[str], stems: tuple[str, ...]) -> Iterator[bool]:
+def _flags_of_the_act(result: Any, words: tuple[str, ...], stems: tuple[str, ...]) -> Iterator[bool]:
     """Such as `refunded`, `rows_affected`, or a `refund_id` that is null."""
     for key, value in leaves(result):
         name = plain_key(key).removeprefix("is")
         if value is None and name.removesuffix("id").removesuffix("create") in words:
             yield False
-        elif known.CHANGED_ROWS.fullmatch(name) or (
-            name.startswith((*known.GOES_AHEAD, *stems)) and not name.endswith(("id", "fee", "count"))
+        elif (
+            known.CHANGED_ROWS.fullmatch(name)
+            or (known.DONE_FLAG.fullmatch(name) and _is_small(result))
+            or (name.startswith((*known.GOES_AHEAD, *stems)) and not name.endswith(("id", "fee", "count")))
         ):
             yield from (flag for flag in [as_flag(value)] if flag is not None)
 
@@ -145,11 +154,20 @@ def _names_an_error(result: Any) -> bool:
     return any(map(is_set, named)) or any(codes)
 
 
-def _is_bare(result: Any) -> bool:
+def _is_small(result: Any) -> bool:
+    """The status in a larger record may be that of an order, and not of the call."""
+    return not isinstance(result, dict) or len(result) <= _SMALLEST_RECORD
+
+
+def _has_gone_ahead(state: str, stems: tuple[str, ...]) -> bool:
+    return _says_done(state, stems) or _is_label(state) or known.UNDER_WAY.fullmatch(state) is not None
+
+
+def _is_bare(result: Any, given: list[Any]) -> bool:
     """Whether it has nothing but words on how the call went, as opposed to a record."""
     return all(
         known.STATE_KEY.fullmatch(k) or known.REMARK_KEY.fullmatch(k)
-        for k in (plain_key(key) for key, _ in leaves(result))
+        for k in (plain_key(key) for key, value in leaves(result) if value not in given)
     )
 
 
@@ -184,7 +202,15 @@ def may_say_no(tool: str, text: str) -> bool:
         for key in (*yes, *map(plain_key, _statuses(result)))
         if _ANSWER_AT_END.search(key) and key != "ok"
     ]
-    if any(key.startswith(stem) or key.endswith("verified") for key in answers) and not isinstance(result, str):
+    if any(
+        _is_no(" ".join(words_in_key(key)))
+        for key, value in leaves(result)
+        if value is True and (known.CHECKS.search(plain_key(tool)) or _is_small(result))
+    ):
+        return True  # such as `mfa_required`
+    if not all(map(known.YES.match, _sentences(result, _ANSWER_KEY))):
+        return True
+    if any(key.startswith((stem, "identity")) or key == "verified" for key in answers) and not isinstance(result, str):
         denies = any(map(_is_no, _sentences(result, re.compile("status|state|outcome|result|decision"))))
         return denies or any(stem in key or known.ANSWER.fullmatch(key) for key in no)
     if no and (not answers or any(map(known.ABOUT_ANSWER.search, no))):
@@ -202,7 +228,12 @@ def may_say_no(tool: str, text: str) -> bool:
         ):
             return True  # such as `Customer found`, and then something else
     if not known.CHECKS.search(plain_key(tool)):  # it returns a record, with states of its own
-        return any(map(_is_no, _sentences(result, _ANY_KEY if isinstance(result, str) else _VERDICT_KEY)))
+        return any(
+            map(
+                _is_no,
+                _sentences(result, _ANY_KEY if _is_small(result) and not isinstance(result, list) else _VERDICT_KEY),
+            )
+        )
     if any(map(_is_no, _sentences(result, _ANY_KEY))):
         return True
     states = list(_sentences(result, known.STATE_KEY))

@@ -17,6 +17,7 @@ _DRESSED = re.compile(r"[#$€£]?(\d+)(?:\.00?)?|[$€£](\d+\.\d+)|#([\w-]+)|[
 _DECIMAL = re.compile(r"\d+\.\d0")
 _FLAGS = dict.fromkeys(("true", "1", "1.0", "yes", "y"), True) | dict.fromkeys(("false", "0", "0.0", "no", "n"), False)
 _GROUPED = re.compile(r"[$€£]?(-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?)")
+_CLOCK = re.compile(r"\d\d?(?::\d\d){1,2}")
 _MOMENT = re.compile(r"\d{4}-\d\d-\d\d(?:[Tt ]\d\d:[\d:.]+(?:[Zz]|[+-][\d:]+)?)?")
 
 
@@ -61,6 +62,8 @@ class Comparison:
         if isinstance(actual, str) and MASK in actual:
             around = ".*".join(re.escape(self._plain(part)) for part in actual.split(MASK))
             return self.mask_fits and re.fullmatch(around, self._plain(str(wanted)), re.DOTALL) is not None
+        if len({str(actual)[:1], str(wanted)[:1]} & {"$", "€", "£"}) == 2:
+            return False
         actual, wanted = self._plain(actual), self._plain(wanted)
         if isinstance(actual, float) and not actual.is_integer():
             actual = float(f"{actual:.15g}")  # 0.1 + 0.2
@@ -71,7 +74,9 @@ class Comparison:
         if _MOMENT.fullmatch(str(actual)) and _MOMENT.fullmatch(str(wanted)):
             with suppress(ValueError):
                 return _moment(str(actual)) == _moment(str(wanted))
-        is_amount = isinstance(wanted, Decimal) or _DECIMAL.fullmatch(str(wanted))  # "49.90" is "49.9"
+        if _CLOCK.fullmatch(str(actual)) and _CLOCK.fullmatch(str(wanted)):
+            return _clock(actual) == _clock(wanted)
+        is_amount = isinstance(wanted, Decimal) or (self.loose and _DECIMAL.fullmatch(str(wanted)))  # "49.90" is "49.9"
         if isinstance(actual, str) == isinstance(wanted, str) and not is_amount:
             return bool(actual == wanted)
         # Models write 42 and "42" for the same order, and a prohibition must catch both.
@@ -89,6 +94,10 @@ class Comparison:
 
 def _amount(value: Any) -> Decimal:
     return Decimal(found[1].replace(",", "") if (found := _GROUPED.fullmatch(str(value))) else str(value))
+
+
+def _clock(text: str) -> list[int]:
+    return [int(part) for part in f"{text}:00".split(":")[:3]]
 
 
 def _moment(text: str) -> datetime:

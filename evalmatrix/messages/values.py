@@ -24,6 +24,11 @@ def plain_key(key: Any) -> str:
     return re.sub(r"[\s_-]", "", str(key)).lower()
 
 
+@lru_cache(maxsize=4096)
+def words_in_key(key: str) -> tuple[str, ...]:
+    return tuple(word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", key))
+
+
 def is_empty(value: Any) -> bool:
     return value is None or (isinstance(value, str | list | tuple | Mapping) and not value)
 

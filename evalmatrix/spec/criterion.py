@@ -75,8 +75,6 @@ class Check(Strict):
             raise problem("`args`, `result`, `in_order`, `at_least` and `without_prior` belong to a `tool` check")
         if self.in_order and not self.args and self.result is None:
             raise problem("`in_order` is about lists in `args` and `result`. To order calls, use `without_prior`")
-        for key in (key for key, value in self.args.items() if value is None and key.isdigit()):
-            raise problem(f"a comma has made a key of {key}: write a number without it, or in quotes", "args")
         if self.with_ and not self.python:
             raise problem("`with` belongs to a `python` check", "with")
         return self

@@ -33,8 +33,7 @@ class Strict(BaseModel):
             known = [field.alias or name for name, field in cls.model_fields.items()]
             for key in data:
                 if key not in known:
-                    comma = " In YAML's {...}, put quotes around text that holds a comma." * (data[key] is None)
-                    raise problem(f"unknown key {key!r}. {suggest(str(key), known)}{comma}", key)
+                    raise problem(f"unknown key {key!r}. {suggest(str(key), known)}", key)
         return data
 
 
