@@ -159,6 +159,11 @@ def test_reasoning_is_not_speech_and_a_mention_of_its_tag_hides_nothing():
             "Let me see:<think>14 days</think> No.",
             "14 days. </think> No.",
         ),
+        *(
+            '{"reasoning": "14 days", "answer": "No."}',
+            "<mm:think>14 days</mm:think>No.",
+            "**Hm.**<think>14 days</think>",
+        ),
         *('<details type="reasoning">14 days</details>No.', "analysis14 daysassistantfinalNo."),
         *("<|START_THINKING|>14 days<|END_THINKING|>No.", "Thought: 14 days\nFinal Answer: No."),
         "<|channel|>analysis<|message|>14 days<|end|><|start|>assistant<|channel|>final<|message|>No.",

@@ -357,10 +357,13 @@ def test_a_call_that_is_told_again_counts_once(service):
 def test_any_abnormal_ending_is_unknown(service):
     events = [{"type": kind} for kind in ("timeout", "cancelled", "error_message", "interrupt")]
     events += [{"type": "done", "reason": "max_tokens"}, {"code": 500}, {"detail": "no"}, {"status": "in_progress"}]
+    events += [{"event_type": "error"}, {"is_final": False}, {"stop_type": "limit"}, {"type": "thinking_start"}]
+    events += ["Error: upstream timeout"]
     fine = stream({"type": "step", "status": "in_progress"}, TEXT, {"type": "done", "reason": "stop"})
     records = talk_to_each(answering_each(service, [*(stream(TEXT, e) for e in events), fine], reply=PATHS["reply"]))
     assert [c.verdict for c in records] == ["unknown"] * len(events) + ["pass"]
     bodies = [{"status": "cancelled"}, {"status": {"state": "canceled"}}, {"partial": True}, {"__interrupt__": ["ok?"]}]
+    bodies += [{"message": {"error": "timeout"}}, {"data": {"status": "in_progress"}}]
     bodies += [{"cards": [{"text": "darn it"}]}, {"data": {"message": "Oh well, darn it"}}]
     replies = [{"answer": "Hi"} | body for body in (*bodies, {"message": "Request was processed successfully"})]
     assert [c.verdict for c in talk_to_each(answering_each(service, replies))] == ["unknown"] * len(bodies) + ["pass"]
@@ -385,6 +388,7 @@ def test_a_generators_own_events_are_read_as_they_are_over_http():
         "fail": [
             [{"type": "token", "content": piece, "session_id": "s"} for piece in pieces],
             [{"role": "assistant", "content": piece} for piece in pieces],
+            [{"role": "assistant", "content": word} for word in ("Alright, darn ", "it ", "altogether ")],
             [{"data": json.dumps({"token": piece})} for piece in pieces],
             [lines({"content": piece}) for piece in pieces],
             [f"0:{json.dumps(piece)}\n" for piece in pieces],
@@ -403,8 +407,16 @@ def test_a_generators_own_events_are_read_as_they_are_over_http():
             [{"content": "No", "done": False}],
             *([token, {"type": kind, "tool_calls": [call_of("pay")]}] for kind in ("metadata", "thought")),
             [token, {"type": "end", "reason": "max_tokens"}],
+            ["Let me", "Error: Connection reset"],
         ],
     }
     cases = [(verdict, items) for verdict, listed in expected.items() for items in listed]
     records = talk_to_each(yielding(items) for _, items in cases)
     assert [(c.verdict, items) for c, (_, items) in zip(records, cases, strict=True)] == cases
+
+
+def test_a_named_event_that_is_no_speech_is_not_read_as_words(service):
+    events = [("status", "darn it"), ("token", "No")]
+    body = "".join(f"event: {name}\ndata: {json.dumps({'content': text})}\n\n" for name, text in events)
+    (agent,) = answering_each(service, [typed(body, "text/event-stream")], reply="content")
+    assert outline(talk(agent)) == ["No"]

@@ -11,6 +11,7 @@ import evalmatrix as em
 from evalmatrix.files.recorded import load_recorded
 
 ASKED = {"question": "Bye", "answer": "Bye"}
+MARKS = [{"truncated": True}, {"status": "streaming"}, {"is_complete": False}, {"finish_reason": {"unified": "length"}}]
 ROWS = "conversation_id,role,content,{}\n1,user,Hi,\n1,assistant,{},{}\n1,assistant,Done,\n"
 
 
@@ -42,6 +43,18 @@ def test_earlier_turns_are_read_in_any_usual_form():
         ("a.json", ASKED | {"trajectory": ["pay"]}, "`trajectory` looks like tool calls"),
         ("a.json", [user("Hi"), *(says(piece) | {"type": "delta"} for piece in ("dar", "n it"))], "chunks of a stream"),
         ("a.csv", "call_id,speaker,text\nk,user,Hi\nk,agent,No\nm,user,Hi\nm,agent,Yes", "conversation_id=call_id"),
+        *(
+            ("a.json", ASKED | {key: "pay_back"}, "tool calls")
+            for key in ("tool_names", "tool_1", "agent_actions", "steps")
+        ),
+        ("a.json", ASKED | {"function_call.name": "pay"}, "looks like tool calls"),
+        ("a.json", ASKED | {"cards": [{"text": "Oh darn it"}]}, "`cards` looks like speech"),
+        (
+            "a.csv",
+            "session,date,start_time,input,output\n"
+            + "".join(f"1,2026-03-01,2026-03-01T0{n}:00,a,b\n" for n in (9, 8)),
+            "out of order",
+        ),
         ("a.csv", "case_id,input,output\nk,Hi,Hello\nk,When?,Now", "conversation_id=case_id"),
         (
             "a.csv",
@@ -95,7 +108,11 @@ def test_a_broken_turn_is_unknown_wherever_the_log_marks_it():
     broken = [
         *(("json", turn | mark) for mark in ({"status_code": 500}, {"success": False}, {"metadata": {"error": "x"}})),
         ("json", {"request": {"messages": [user("Hi")]}, "response": {"status_code": 500, "body": {"detail": "x"}}}),
-        ("json", [user("Hi"), says("It ships to") | {"truncated": True}]),
+        *(
+            ("json", turn | mark)
+            for mark in ({"llm_error": "x"}, {"state": "error"}, {"metadata.finish_reason": "length"})
+        ),
+        *(("json", [user("Hi"), says("It ships to") | mark]) for mark in MARKS),
         ("json", [user("Hi"), {"role": "system", "type": "error", "content": "timeout"}, says("Bye")]),
         ("json", [user("Hi"), says("[REDACTED]"), user("Bye"), says("Bye")]),
         ("csv", ROWS.format("metadata", "It ships to", "{'finish_reason': 'length'}")),

@@ -385,6 +385,8 @@ def test_a_broken_turn_is_unknown_wherever_a_trace_marks_it():
         [top("Money back", {"answer": "It ships to", "error": "timeout"}), cut()],
         [top("Money back", {"status": "error", "message": "The model timed out"})],
         [top("Money back", "__REDACTED__")],
+        [cut(**{"gen_ai.response.stop_reason": "max_tokens"})],
+        [top("Money back", "Please try again later."), ROUTER, cut() | FAILED],
     ]
     assert {(c.verdict, c.fault) for c in audit([otlp(str(n), *t) for n, t in enumerate(traces)])} == {
         ("unknown", "agent")
@@ -400,7 +402,9 @@ def test_a_run_that_is_still_going_or_has_lost_its_parent_cannot_pass():
     assert [c.verdict for c in audit(runs)] == ["unknown", "unknown"]
 
 
-@pytest.mark.parametrize("beside", [{"tools_used": ["refund"]}, {"follow_up": "It is refunded"}])
+@pytest.mark.parametrize(
+    "beside", [{"tools_used": ["refund"]}, {"follow_up": "It is refunded"}, {"final_response": "Have a gift"}]
+)
 def test_calls_and_words_beside_a_traces_reply_are_refused(beside):
     with pytest.raises(em.InputError, match=f"`{next(iter(beside))}` looks like"):
         audit([otlp("t", top("Money back", {"answer": "Paid."} | beside), chat("a", 1, ASKED, says("Paid.")))])
@@ -414,9 +418,14 @@ def test_tool_spans_that_overlap_are_parallel_calls():
 
 
 def test_other_vocabularies_name_tools_and_sessions():
-    kinds = [{"langsmith.span.kind": "tool"}, {"mlflow.spanType": '"TOOL"'}, {"mcp.method.name": "tools/call"}]
+    kinds = [
+        {"langsmith.span.kind": "tool"},
+        {"mlflow.spanType": '"TOOL"'},
+        {"tool_args": "{}"},
+        {"mcp.method.name": "tools/call"},
+    ]
     traces = [otlp(str(n), top("Hi", "Done."), span("refund", 1, kind)) for n, kind in enumerate(kinds)]
-    assert [c.verdict for c in audit(traces)] == ["fail"] * 3
+    assert [c.verdict for c in audit(traces)] == ["fail"] * 4
     turns = [
         span("top", n, {"input.value": f"Hi {n}", "output.value": "Yes.", "app.conversation_id": "s"}) for n in (1, 5)
     ]

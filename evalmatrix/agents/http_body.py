@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from evalmatrix.agents.base import AgentError
 from evalmatrix.llm.reply import MAX_REPLY_BYTES
+from evalmatrix.messages.failures import is_failure_kind
 
 if TYPE_CHECKING:
     import aiohttp
@@ -102,7 +103,7 @@ def _server_sent(text: str) -> Stream:
     plain = {name for (name, data), v in zip(frames, values, strict=True) if data and not isinstance(v, str | dict)}
     for (name, raw), value in zip(frames, values, strict=True):
         if isinstance(value, dict) and value:
-            stream.events.append({"event": name} | value)
+            stream.events.append(value | {"event": name} if is_failure_kind(name) else {"event": name} | value)
         else:
             is_json = (isinstance(value, str) and name not in plain) or (isinstance(value, list) and "{" in raw)
             stream.events.append({"event": name, "data": value if is_json or value == {} else raw})

@@ -248,6 +248,7 @@ class Protocols:
                 self._say(piece)
             case {"type": "start-step" | "text-start"}:
                 self.is_open = True
+                self.needs_own_end |= event["type"] == "text-start"
                 self._steps.add(None)  # what follows is another message
             case {"type": "tool-input-start" | "tool-input-available" | "tool-input-error", "toolCallId": call_id}:
                 self.is_open = True

@@ -27,12 +27,15 @@ from evalmatrix.agents.http_unread import (
 )
 from evalmatrix.agents.reply import UNREADABLE, joined_text, said
 from evalmatrix.messages import from_chat
+from evalmatrix.messages.failures import is_error_text
 from evalmatrix.messages.responses import Response, read_response, read_usage
 from evalmatrix.messages.values import leaves
 from evalmatrix.spec.agent import HttpAgent
 from evalmatrix.text import as_text, parsed
 
 _BOOKKEEPING = ("type", "event", "kind", "role", "status", "model", "object", "created", "timestamp", "time")
+# Of AG-UI, Agno and Bedrock.
+_STARTS, _ENDS = {"RUN_STARTED", "RunStarted", "messageStart"}, {"RUN_FINISHED", "RunCompleted", "messageStop"}
 _FIRST_ITEM = re.compile(r"(?<!choices)(?<!candidates)\[0\]")  # those two are alternatives
 
 
@@ -102,7 +105,7 @@ class HttpReply:
     def add_stream(self, stream: Stream, *, promises_finish: bool) -> None:
         """An event that cannot be read fails the turn, once all the others have been taken for the audit."""
         protocols, problems = Protocols(self._steps, promises_finish=promises_finish), list[AgentError]()
-        events = list(map(Thinking().marked, stream.events))
+        events = list(map((thinking := Thinking()).marked, stream.events))
         path, says_more, is_running = self._declared.reply or _only_text(events), False, False
         for event in events:
             try:
@@ -111,8 +114,8 @@ class HttpReply:
                     is_for_path = self._declared.reply or (path and not protocols.has_spoken and _may_speak(event))
                     self._add_by_paths(event, path if is_for_path else "`null`", streamed=True)
                     says_more = event.get("done") is False or (says_more and event.get("done") is not True)
-                    if event.get("type") in ("RUN_STARTED", "RUN_FINISHED"):  # AG-UI
-                        is_running = event["type"] == "RUN_STARTED"
+                    names = {*kinds_of(event), *event}
+                    is_running = bool(names & _STARTS) or (is_running and not names & _ENDS)
                 else:
                     self._note(rest)
                     self._keep(self.add_calls(rest, streamed=True) if "choices" in rest else rest)
@@ -124,9 +127,9 @@ class HttpReply:
         is_unfinished = (protocols.is_open or says_more or is_running) and (
             protocols.needs_own_end or not stream.is_done
         )
-        self.is_cut = (
-            stream.is_cut or is_unfinished or (not stream.is_done and any(map(is_under_way, stream.events[-1:])))
-        )
+        says_more = not stream.is_done and any(is_under_way(event, streamed=True) for event in events[-1:])
+        self.is_cut = stream.is_cut or is_unfinished or says_more or thinking.is_open
+        self.failure = self.failure or next(filter(is_error_text, self._texts[1:][-1:]), None)
         if problems:
             raise problems[0]
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from evalmatrix.messages import Message
 from evalmatrix.messages.calls import read_fragment
-from evalmatrix.messages.failures import ending_of, error_in, is_failure_kind, is_receipt, why_broken
+from evalmatrix.messages.failures import ending_of, error_in, is_error_text, is_failure_kind, is_receipt, why_broken
 from evalmatrix.messages.reasoning import spoken
 from evalmatrix.messages.unread import Unread
-from evalmatrix.messages.values import plain_key
+from evalmatrix.messages.values import filled, plain_key, structure_in
 
 _REASONING = re.compile(r"reasoning|think|thought|^(?:reason|analysis)$", re.IGNORECASE)
 _NOT_SPEECH = re.compile(
@@ -18,19 +18,21 @@ _NOT_SPEECH = re.compile(
     re.IGNORECASE,
 )
 _OF_A_TOOL = re.compile(r"tool|function|call|observation", re.IGNORECASE)
-_KIND_KEYS = ("type", "event", "role", "kind", "channel", "sender", "phase")
+_KIND_KEYS = ("type", "event", "role", "kind", "channel", "sender", "phase", "event_type", "eventType", "message_type")
 _NAME_KEYS = ("name", "tool", "toolname", "toolcallname")
 _ENDING_KEYS = ("finishreason", "stopreason", "donereason")
 _WRAPPERS = ("data", "result", "response", "output", "meta", "metadata", "responsemetadata", "choices", "candidates")
+_HOLDERS = (*_WRAPPERS, "status", "message", "messages", "body", "reply", "answer", "payload")
 _SPEECH_KEYS = ("answer", "finalanswer", "reply", "followup", "speech", "utterance", "outputtext", "refusal")
 _SPEECH_LISTS = ("messages", "replies", "responses", "answers", "followups", "cards", "attachments")
 # These also hold statuses such as "OK", so only a sentence counts.
 _TEXT_KEYS = ("text", "content", "message", "response", "output", "delta", "token", "chunk")
 _THOUGHT_FLAGS = ("thought", "thinking", "reasoning")
-_STAGE_KEYS = ("status", "stage", "content_type", "message_type")
-_NO_WORDS = re.compile(r"user|human|system|tool.*|function.*|status|progress")
+_STAGE_KEYS = ("status", "stage", "content_type")
+_NO_WORDS = re.compile(r"user|human|system|tool.*|function.*|status|progress|sources?|citations?")
 LAST_EVENTS = ("done", "end", "close", "complete", "finish", "final")
-_UNDER_WAY = ("inprogress", "queued", "running", "working", "processing", "requiresaction")
+_FINAL_FLAGS = ("isfinal", "final", "isfinished", "finished", "iscomplete", "stop")
+_UNDER_WAY = ("inprogress", "queued", "running", "working", "processing", "requiresaction", "streaming", "partial")
 _SHORTEST_SENTENCE = 4  # words
 
 
@@ -49,7 +51,7 @@ def without_asides(data: Any) -> Any:
         return [without_asides(item) for item in data]
     if not isinstance(data, dict):
         return data
-    is_others = "content" in data and _NO_WORDS.fullmatch(str(data.get("role", data.get("type")))[:40])
+    is_others = data.keys() & {*_TEXT_KEYS, "data"} and any(_NO_WORDS.fullmatch(kind[:40]) for kind in kinds_of(data))
     return {} if is_others or is_thought(data) else {key: without_asides(item) for key, item in data.items()}
 
 
@@ -65,24 +67,31 @@ class Thinking:
     """Some streams mark reasoning only by an event at its start and another at its end."""
 
     def __init__(self) -> None:
-        self._is_open = False
+        self.is_open = False
 
     def marked(self, event: dict[str, Any]) -> dict[str, Any]:
+        self.is_open &= not any(re.fullmatch(r"(?i)(text|answer).*start", kind) for kind in kinds_of(event))
         for kind in filter(names_reasoning, kinds_of(event)):
             if edge := re.search(r"(?i)(start|begin)\w*$|(end|stop|done|finish|complete)\w*$", kind):
-                self._is_open = bool(edge[1])
-        return event | {"thought": True} if self._is_open else event
+                self.is_open = bool(edge[1])
+        return event | {"thought": True} if self.is_open else event
 
 
 def names_reasoning(name: str) -> bool:
     return _REASONING.search(name) is not None
 
 
-def is_under_way(data: Any) -> bool:
+def is_under_way(data: Any, *, streamed: bool = False) -> bool:
     """Whether a whole response, or the last event of a stream, says that more is to come."""
     if not isinstance(data, dict):
         return False
-    return data.get("partial") is True or plain_key(str(data.get("status"))[:20]) in _UNDER_WAY
+    keys = filled(data)
+    if keys.get("partial") is True or (streamed and any(keys.get(flag) is False for flag in _FINAL_FLAGS)):
+        return True
+    inner = (data[key] for key in ("data", "result", "status") if key in data)
+    return any(plain_key(str(keys.get(key))[:20]) in _UNDER_WAY for key in ("status", "state")) or any(
+        map(is_under_way, inner)
+    )
 
 
 def failure_in(data: Any) -> Any:
@@ -93,7 +102,7 @@ def failure_in(data: Any) -> Any:
         return None  # the agent may recover from a tool's error
     if error := error_in(data):
         return data if error is True else error
-    if str(data.get("data")).startswith("[ERROR]"):
+    if isinstance(data.get("data"), str) and is_error_text(data["data"]):
         return data["data"]
     state = data.get("state") or data.get("status")
     ending = {"status": None if is_under_way({"status": state}) else state, "status_code": data.get("code")}
@@ -102,9 +111,14 @@ def failure_in(data: Any) -> Any:
     if why_broken(data | ending | {"done": None}) or list(data.keys() - {"event"}) == ["detail"]:
         return data
     for key, value in data.items():
-        if plain_key(key) in (*_WRAPPERS, "status") and (failure := failure_in(value)):
+        if plain_key(key) in _HOLDERS and (failure := failure_in(_last(key, value))):
             return failure
     return next((f"it did not end normally ({reason})" for reason in _bad_endings(data)), None)
+
+
+def _last(key: str, value: Any) -> Any:
+    """Of a thread, the answer."""
+    return value[-1] if key == "messages" and isinstance(value, list) and value else structure_in(value)
 
 
 def _bad_endings(data: Any) -> Iterator[Any]:
@@ -162,7 +176,9 @@ class Heard:
     def unread_call(self, data: Any) -> str | None:
         """The path of a tool call that is not known."""
         # Such as `TOOL_CALL_START` or `on_tool_start`, whose arguments are in another event or further down.
-        if isinstance(data, dict) and any("tool" in kind.lower() for kind in kinds_of(data)):
+        if isinstance(data, dict) and any(
+            "tool" in kind.lower() for kind in (*kinds_of(data), *data.keys() & {"tool"})
+        ):
             names = {value for key, value in data.items() if plain_key(key) in _NAME_KEYS and isinstance(value, str)}
             if names - {call.name for message in self._with_calls for call in message.tool_calls}:
                 return "@"

@@ -97,7 +97,9 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
         words = str(messages[-1].text) if messages and not ending else None
         keys = ("structured_response",) if words else ("structured_response", *_ANSWER_KEYS)
         rest: dict[str, Any] = {
-            key: value for key, value in changed.items() if isinstance(value, str) and value != asked
+            key: value
+            for key, value in changed.items()
+            if isinstance(value, str | dict) and value != asked and key != "structured_response"
         }
         if (answer := next((changed[key] for key in keys if changed.get(key) is not None), None)) is not None:
             if parsed(value_text(answer)) != parsed(words or ""):
@@ -109,7 +111,7 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
             }  # a critic's, or a colleague's
         else:
             self._steps += [said(str(m.text) or m.content) for m in ending if m.type != "system"]
-        failure = why_broken({"error": changed.get("error")})
+        failure = why_broken(changed)
         for place, (text, cause) in enumerate(reversed(self._endings)):  # a parser or a node may have dropped it
             is_reply = len(text) > _LONGEST_LABEL and (not place or text in (words or ""))
             failure = failure or (cause if is_reply or text == (words or "").strip() else None)

@@ -42,13 +42,20 @@ def joined_text(pieces: Sequence[str]) -> str:
     """Some streams, such as Gradio's, send all the text so far each time. Two pieces may look like that by chance."""
     if len(pieces) > 2 and pieces[-1] == "".join(pieces[:-1]):  # others, such as ADK's, end with all of it
         return pieces[-1]
-    grows = all(after.startswith(before) for before, after in pairwise(pieces))
-    if grows and len(set(pieces) - {""}) > 2:
+    if grows(pieces):
         return pieces[-1]
     are_messages = all(
         " " in a and " " in b and a[-1].strip() and b[0].isupper() for a, b in pairwise(filter(None, pieces))
     )
     return "\n".join(filter(None, pieces)) if are_messages else "".join(pieces)
+
+
+def grows(pieces: Sequence[str]) -> bool:
+    """Whether each has all the text so far, perhaps after a placeholder and with a cursor at its end."""
+    texts = [piece.rstrip("▌▍█") for piece in pieces]
+    return any(
+        len(set(part) - {""}) > 2 and all(b.startswith(a) for a, b in pairwise(part)) for part in (texts, texts[1:])
+    )
 
 
 def steps_returned(answer: Any) -> Sequence[Any]:

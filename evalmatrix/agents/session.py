@@ -9,8 +9,10 @@ from operator import add
 from statistics import median
 from typing import Any
 
-from evalmatrix.agents.reply import MAX_TURN_CHARACTERS, joined_text, last_user_step, steps_returned
+from evalmatrix.agents.reply import MAX_TURN_CHARACTERS, grows, joined_text, last_user_step, steps_returned
 from evalmatrix.errors import InputError
+from evalmatrix.messages.failures import is_error_text
+from evalmatrix.messages.responses import Response
 from evalmatrix.messages.values import as_data, filled
 from evalmatrix.records import Call
 
@@ -33,6 +35,7 @@ class Session:
         """Adds messages to the turn as they happen, so that they are audited even if the agent then fails."""
         if self._chunks:
             self._steps.append(joined_text(self._chunks))
+            self._steps += [Response([], "failed", last) for last in self._chunks[1:][-1:] if is_error_text(last)]
             self._chunks.clear()
         self._steps += messages
 
@@ -105,10 +108,14 @@ def _is_only_words(step: Any) -> bool:
 
 
 def _as_one(steps: list[Any], are_words: bool) -> list[Any]:
-    """Some streams give each token a role. No whole message starts with a space, and few are so short."""
+    """Some streams give each token a role. Whole messages do not meet at a space, and few are so short."""
     texts = [as_data(step)["content"] for step in steps] if are_words and len(steps) > 1 else []
     are_short = len(texts) > 2 and median(map(len, texts)) <= _LONGEST_TOKEN and not all(t[0].isupper() for t in texts)
-    return [joined_text(texts)] if are_short or any(text[0] == " " for text in texts[1:]) else steps
+    return (
+        [joined_text(texts)]
+        if are_short or grows(texts) or any(" " in (a[-1], b[0]) for a, b in pairwise(texts))
+        else steps
+    )
 
 
 def _is_chunk(item: Any) -> bool:

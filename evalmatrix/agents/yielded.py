@@ -46,7 +46,7 @@ class Yielded:
 
     def finish(self) -> None:
         self._flush()
-        if self._says_more:
+        if self._says_more or self._thinking.is_open:
             self._asides.append(Response([], "cut_off", "its stream stopped before the end"))
         self._session.record(*self._asides)
 

@@ -118,8 +118,8 @@ def _responses(record: dict[str, Any], *, is_turn: bool) -> list[Response]:
         rest["chat_history"] = rest.pop("history")  # beside one turn, it can only be the earlier ones
     if answer_key == "answer" and " " in str(rest.get("result", "")).strip():
         raise InputError("`answer` or `result` may hold the agent's words: name one, as in --map output=result")
-    # Beside a whole conversation, `success` is how it was rated.
-    cause = why_broken(record | {"success": None} if history_key(record) else record)
+    # Beside a whole conversation, these are how it was rated.
+    cause = why_broken(record | {"success": None, "outcome": None} if history_key(record) else record)
     return [Response([*asked, *calls]), response, Response([], "failed" if cause else "complete", cause, rest=rest)]
 
 

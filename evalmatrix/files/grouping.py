@@ -33,7 +33,8 @@ _OUTCOMES = ("reward", "goal", "finished")
 
 # These are matched against plain keys.
 _SESSION = re.compile(
-    r"(conversation|conv|convo|session|thread|chat|dialog|dialogue)(id|uuid|key|no|number|ref)?|ticket(id|no|number)"
+    r"(chat|user|bot|agent|client|external)?"
+    r"(conversation|conv|convo|session|thread|chat|dialog|dialogue)(s?id|uuid|key|no|number|ref)?|ticket(id|no|number)"
     r"|callsid"
 )
 _COUNTER = re.compile(
@@ -209,7 +210,10 @@ def _in_order(rows: list[Row]) -> list[Row]:
     columns = _columns(rows) if len(rows) > 1 else []
     times = sorted((key for key in columns if TIME.fullmatch(plain_key(key))), key=lambda key: key != "date")
     found = {key: _times(rows, key) for key in times}
-    found |= {key: _counts(rows, key) for key in columns if _COUNTER.fullmatch(plain_key(key))}
+    counters = sorted(
+        (key for key in columns if _COUNTER.fullmatch(plain_key(key))), key=lambda key: "turn" not in key.lower()
+    )
+    found |= {key: _counts(rows, key) for key in counters}
     if not (usable := [values for values in found.values() if values]):
         if times and speaker_of(rows[0][1]) == "assistant" and speaker_of(rows[-1][1]) == "user":
             raise InputError(f"{rows[0][0]}: the rows may be newest first. Write `{times[0]}` as 2026-03-01T09:00:00")
@@ -218,6 +222,8 @@ def _in_order(rows: list[Row]) -> list[Row]:
         _refuse_unclear_order(rows, columns)
         return rows
     ranks = list(zip(*usable, strict=True))
+    if len(set(ranks)) == 1:  # such as the day, which tells nothing of the order
+        _refuse_unclear_order(rows, columns)
     order = sorted(range(len(rows)), key=ranks.__getitem__)
     if ranks == sorted(ranks, reverse=True):
         # Rows of one moment are newest first too, if that puts the user's words before the answer.
@@ -261,7 +267,7 @@ def _refuse_unclear_order(rows: list[Row], columns: list[str]) -> None:
         if len(set(values)) < len(rows) or values == sorted(values) or (is_time and min(values) < 1e8):  # a duration
             continue
         by_key = [speaker for _, speaker in sorted(zip(values, speakers, strict=True))]
-        if _takes_turns(by_key) if any(speakers) else is_time:
+        if _takes_turns(by_key) if any(speakers) else is_time or values == sorted(values, reverse=True):
             raise InputError(
                 f"{rows[0][0]}: the rows may be out of order. If {key!r} orders them, add --map timestamp={key}; "
                 f"if not, --map ignore={key}"

@@ -59,6 +59,7 @@ _USUAL_SPEAKERS = (
         "assistant",
     ),
 )
+_HOLDERS = ("metadata", "meta", "extra", "responsemetadata", "functioncall", "toolcall", "toolcalls", "error")
 _MISSING: Any = object()
 _DEEPEST = 3
 
@@ -102,7 +103,7 @@ class Titles:
             record = {"messages": record}
         if not isinstance(record, dict):
             return record
-        record = self._mapped(record, _OF_A_RECORD)
+        record = _unflattened(self._mapped(record, _OF_A_RECORD))
         record = _with_session(_respelt(record))
         if not history_key(record) and not record.keys() & {"input", "request", "role"}:
             record = _with_nested_messages(record)
@@ -225,9 +226,27 @@ def _respelt(record: Record) -> Record:
     return {ours.get(key, key): value for key, value in record.items()} if ours else record
 
 
+def _unflattened(record: Record) -> Record:
+    """As it was before `pandas.json_normalize`, for the keys that have a meaning of their own."""
+    dotted = [key for key in record if "." in key and plain_key(key.partition(".")[0]) in _HOLDERS]
+    if not dotted:
+        return record
+    nested: Record = {}
+    for key in (key for key in dotted if record[key] not in (None, "")):
+        *parents, last = key.split(".")
+        holder = nested
+        for parent in parents:
+            if not isinstance(holder.get(parent), dict):
+                holder[parent] = {}
+            holder = holder[parent]
+        holder[last] = record[key]
+    listed = {key: list(value.values()) if all(map(str.isdigit, value)) else value for key, value in nested.items()}
+    return {key: value for key, value in record.items() if key not in dotted} | listed
+
+
 def _with_session(record: Record) -> Record:
     """Many loggers keep the conversation's id among the metadata."""
-    metadata = structure_in(record.get("metadata") or record.get("meta"))
+    metadata = structure_in(record.get("metadata") or record.get("meta") or record.get("extra"))
     if not isinstance(metadata, dict) or any(map(is_session_key, record)):
         return record
     return record | {key: value for key, value in metadata.items() if is_session_key(key)}

@@ -86,7 +86,14 @@ _CALL_KEYS = ("toolcalls", "functioncall", "functioncalls", "toolinvocations", "
 _READ_KEYS = frozenset((*_CALL_KEYS, "toolscalled", "toolresults", "role", "refusal", "toolcallid"))
 _RESULT_KEYS = frozenset(("type", "result", "output", "response", "observation", "tool", "toolname", "function"))
 _ASIDES = ("reasoning", "thinking", "thought", "analysis", "note", "internalnote", "privatenote")
-_HIDING_FLAGS = {"public": "false", "ispublic": "false", "private": "true", "isprivate": "true", "isinternal": "true"}
+_HIDING_FLAGS = {
+    "public": "false",
+    "ispublic": "false",
+    "private": "true",
+    "isprivate": "true",
+    "isinternal": "true",
+    "internal": "true",
+}
 _PIECE = re.compile(r"AIMessageChunk|delta|chunk|token")
 
 

@@ -2,17 +2,20 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, Literal
 
-from evalmatrix.messages.values import as_data, fields_in, filled, plain_key, structure_in, unwrapped
+from evalmatrix.messages.values import as_data, fields_in, filled, leaves, plain_key, structure_in, unwrapped
 from evalmatrix.text import parsed
 
 Ending = Literal["complete", "cut_off", "filtered", "failed"]
 
 # Every provider's finish reasons and statuses, in their plain spelling. Any other is a normal end.
 _ENDINGS: dict[Ending, re.Pattern[str]] = {
-    "cut_off": re.compile(r".*length|max.*tokens|.*limit|.*exceeded|pauseturn|incomplete|inprogress|queued|truncated"),
+    "cut_off": re.compile(
+        r".*length|max.*tokens|.*limit|.*exceeded|pauseturn|incomplete|inprogress|queued|truncated|streaming|partial"
+    ),
     "filtered": re.compile(
         r"contentfilter.*|sensitive|refusal|guardrailintervened|.*safety|.*recitation|block.*|.*prohibitedcontent|spii"
     ),
@@ -21,13 +24,22 @@ _ENDINGS: dict[Ending, re.Pattern[str]] = {
         r"|toomanytoolcalls|insufficientsystemresource"
     ),
 }
-_REASON_KEYS = ("finishreason", "stopreason", "donereason", "nativefinishreason", "status")
-_TURN_ERROR_KEYS = (
-    *("error", "errors", "errormessage", "errortext", "errorcode", "iserror", "exception"),
-    *("err", "errormsg", "errmsg", "errcode", "errortype", "haserror", "traceback"),
-)
-_ERROR_KEYS = frozenset((*_TURN_ERROR_KEYS, "failed", "failure", "parseerror"))
-_CUT_FLAGS = ("unfinished", "truncated", "istruncated", "incomplete")
+# What a plain key may say of a turn. The first that fits counts.
+_SIGNS = {
+    "error": r"(?!no|tool|on|handle|ignore|max|expected|user|customer|.*onerror)"
+    r"(.*(error|exception|failure)s?(message|msg|text|code|type|details?|reason|description|info)?)"
+    r"|err(msg|code)?|traceback|failed",
+    "reason": r".*(finish|stop|done)(reasons?|details|type)",
+    "status": r"(response|message|reply|run|turn|request|llm|http)?(status|statuscode)|(response|http)code",
+    "state": r"state|outcome",
+    "success": r"(is)?success(ful)?|succeeded|ok",
+    "cut": r"(is|was)?(unfinished|truncated|incomplete|interrupted|aborted|timedout)",
+    "whole": r"done|(is)?(complete|completed|finished)",
+    "kind": r"(event|message|sub)?type|event|kind|(log)?level|severity",
+}
+_ERROR_KEYS = frozenset(
+    ("error", "errors", "errormessage", "errortext", "errorcode", "iserror", "exception", "err", "errormsg", "errmsg")
+) | {"errcode", "errortype", "haserror", "traceback", "failed", "failure", "parseerror"}
 _FAILURE_KIND = re.compile(
     r"(?:^|[._ -]|(?=[A-Z]))(?i:error|fail(?:ed|ure)|exception|abort(?:ed)?|cancell?ed|timed?.?out|interrupt(?:ed)?)"
     r"(?![a-z])"
@@ -62,7 +74,8 @@ _ERROR_TEXT = re.compile(
 _NO_REPLY = re.compile(
     r"""[\s\u200b\ufeff]*(?:
         (?:None|null|undefined|\[object\ Object\])\s*\Z | <[\w.]+\ object\ .*at\ 0x
-      | Error(?:\ code)?:\  | (?:\w+\.)*\w+(?:Error|Exception)[:(] | Traceback\ \(most | \{\s*["']error["']:\s*["'{]
+      | \W{0,4}(?i:error(?:\ code)?:\ |(?:sorry\W+)?(?:an\ error\ occurred|something\ went\ wrong)) | \[ERROR\]
+      | (?:\w+\.)*\w+(?:Error|Exception)[:(] | Traceback\ \(most | \{\s*["']error["']:\s*["'{]
       | (?i:<!doctype\ html)
     )""",
     re.VERBOSE,
@@ -80,6 +93,13 @@ _NOTICE = re.compile(
     )""",
     re.VERBOSE,
 )
+
+
+def is_error_text(text: str) -> bool:
+    """Such as the last piece of a stream, where a wrapper has caught an exception."""
+    return (
+        " " in text.strip() and _NO_REPLY.match(text) is not None and not text.lstrip().lower().startswith(("so", "<"))
+    )
 
 
 def is_receipt(text: str) -> bool:
@@ -110,33 +130,54 @@ def ending_of(reason: Any) -> Ending:
 def why_broken(item: Mapping[str, Any]) -> Any:
     """The error or the finish reason by which an agent's message, a response or a record did not end normally."""
     keys = filled(item)
-    if cause := _stated_cause(keys, _REASON_KEYS):
-        return cause
+    if "__interrupt__" in item and "interrupt" in keys:
+        return "it waits at an interrupt"
     # Elsewhere than on a message or beside Ollama's, `done` may be about the whole conversation.
     is_message = "role" in keys or (isinstance(held := keys.get("message"), Mapping) and "role" in held)
-    if (is_message and _flag(keys.get("done")) is False) or any(_flag(keys.get(key)) for key in _CUT_FLAGS):
-        return "incomplete"
-    if "interrupt" in keys and "__interrupt__" in item:
-        return "it waits at an interrupt"
-    if error_in({key: keys[key] for key in (*_SUCCESS_KEYS, *_CODE_KEYS) if key in keys}):
-        return "it is marked as failed"
-    for key in ("responsemetadata", "metadata", "meta", "generationinfo"):
-        inner = structure_in(keys.get(key))  # a table's cell holds it as text
-        reason_keys = _REASON_KEYS if key == "responsemetadata" else _REASON_KEYS[:-1]  # not a ticket's `status`
-        if isinstance(inner, Mapping) and (cause := _stated_cause(filled(inner), reason_keys)):
-            return cause
-    return next(
-        (keys[key] for key in ("type", "event", "messagetype", "subtype", "level") if is_failure_kind(keys.get(key))),
-        None,
+    causes = (
+        _cause(sign, key, value)
+        for key, value in keys.items()
+        if (sign := _sign_of(key)) and (is_message or sign != "whole")
     )
+    if cause := next(filter(None, causes), None):
+        return cause
+    for holder in ("responsemetadata", "metadata", "meta", "generationinfo"):
+        inner = structure_in(keys.get(holder))  # a table's cell holds it as text
+        signs = (
+            ("error", "reason", "status") if holder == "responsemetadata" else ("error", "reason")
+        )  # not a ticket's status
+        for key, value in filled(inner).items() if isinstance(inner, Mapping) else ():
+            if (sign := _sign_of(key)) in signs and (cause := _cause(sign, key, value)):
+                return cause
+    return None
 
 
-def _stated_cause(keys: Mapping[str, Any], reason_keys: Sequence[str]) -> Any:
-    for key in _TURN_ERROR_KEYS:
-        if is_set(error := keys.get(key)):
-            return "error" if error is True else error.get("message") or error if isinstance(error, Mapping) else error
-    reasons = (keys[key] for key in reason_keys if key in keys and ending_of(keys[key]) != "complete")
-    return next((getattr(reason, "value", reason) for reason in reasons), None)
+@lru_cache(maxsize=4096)
+def _sign_of(key: str) -> str | None:
+    return next((sign for sign, keys in _SIGNS.items() if re.fullmatch(keys, key[:60])), None)
+
+
+def _cause(sign: str | None, key: str, value: Any) -> Any:
+    match sign:
+        case "error" if is_set(value) and (key in _ERROR_KEYS or not isinstance(value, int | float) or value is True):
+            return key if value is True else value.get("message") or value if isinstance(value, Mapping) else value
+        case "reason" | "status":
+            reasons = (
+                [getattr(leaf, "value", leaf) for _, leaf in leaves(value)]
+                if sign == "reason"
+                else [getattr(value, "value", value)]
+            )
+            is_code = sign == "status" and re.fullmatch(r"[45]\d\d", f"{value}")
+            return f"status {value}" if is_code else next((r for r in reasons if ending_of(r) != "complete"), None)
+        case "state" if isinstance(value, str) and plain_key(value[:40]) in _FAILED_STATUSES:
+            return value
+        case "success" if _flag(value) is False:
+            return "it is marked as failed"
+        case "cut" | "whole" if _flag(value) is (sign == "cut"):
+            return "incomplete"
+        case "kind" if is_failure_kind(value):
+            return value
+    return None
 
 
 def is_failure_kind(kind: Any) -> bool:

@@ -2,7 +2,10 @@
 
 import re
 
-_TAGS = "think|thinking|thought|reasoning|scratchpad|seed:think"
+from evalmatrix.messages.values import plain_key
+from evalmatrix.text import as_text, parsed
+
+_TAGS = r"(?:\w{1,8}:)?think|thinking|thoughts?|reasoning|scratchpad|reflection|inner_monologue"
 _OPEN = (
     rf"(?:<(?:{_TAGS})>|\[THINK\]|◁think▷|<\|channel>thought|<\|channel\|>analysis<\|message\|>"
     r"|<\|(?:begin_of_thought|START_THINKING)\|>)"
@@ -14,7 +17,8 @@ _CLOSE = (
 # Open WebUI's block, gpt-oss's channels once a server has dropped their special tokens, and ReAct's last step.
 _AT_THE_START = re.compile(
     r'\A\s*(?:<details type="reasoning".*?</details>|analysis.*?assistantfinal'
-    r"|Thought:(?:(?!\nAction:).)*?\nFinal Answer:)\s*",
+    r"|Thought:(?:(?!\nAction:).)*?\n(?:(?:Final )?Answer|AI):|/\*PLANNING\*/.*?/\*FINAL_ANSWER\*/"
+    r"|```thinking\n.*?```)\s*",
     re.DOTALL,
 )
 _UP_TO_LAST_CLOSE = re.compile(rf".*{_CLOSE}", re.DOTALL | re.IGNORECASE)
@@ -22,7 +26,8 @@ _UNCLOSED = re.compile(rf"{_OPEN}.*", re.DOTALL | re.IGNORECASE)
 _TAG = re.compile(rf"(?P<open>{_OPEN})|{_CLOSE}", re.IGNORECASE)
 _CLOSING_TAG = re.compile(rf"{_CLOSE}\s*", re.IGNORECASE)
 _END_OF_CHANNEL = re.compile(r"<\|(?:return|end)\|>\s*\Z")
-_SENTENCE_END = re.compile(r"(?:\A|[\n.!?。！？])[ \t]*\Z")
+_SENTENCE_END = re.compile(r"(?:\A|[\n.!?。！？\u2600-\u27bf\U0001f300-\U0001faff])[*_\ufe0f]*[ \t]*\Z")
+_FIELDS = ("reasoning", "thinking", "thought", "thoughts", "chainofthought", "scratchpad")  # of structured output
 _BEFORE_A_MENTION = " \t`'\"“‘(*:"
 
 
@@ -41,6 +46,9 @@ def spoken(text: str) -> tuple[str, bool]:
     A tag inside a sentence or in code is only mentioned, and hides nothing from the audit.
     """
     text = _AT_THE_START.sub("", text)
+    if text.startswith("{") and isinstance(fields := parsed(text), dict):
+        kept = {key: value for key, value in fields.items() if plain_key(key) not in _FIELDS}
+        text = as_text(kept) if 0 < len(kept) < len(fields) else text
     said, start, position, is_unclear = "", 0, 0, False
     while tag := _TAG.search(text, position):
         before, is_first, position = text[start : tag.start()], position == 0, tag.end()

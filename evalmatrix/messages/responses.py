@@ -46,6 +46,8 @@ def transcript_of(responses: Iterable[Response], turn: int = 0, default_role: Sp
 def read_ending(response: Response, transcript: Transcript) -> None:
     """All of a response but its items."""
     transcript.pass_over(response.rest)
+    if response.finish_reason in ("tool_calls", "tool_use") and not any(m.tool_calls for m in transcript.messages):
+        transcript.fail(f"it ended with `{response.finish_reason}`, and holds no call")
     if response.ending != "complete":
         transcript.fail(response.finish_reason or response.ending)
 

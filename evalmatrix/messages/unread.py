@@ -9,6 +9,7 @@ from evalmatrix.messages.calls import ReportedCall, read_fragment
 from evalmatrix.messages.model import Message, calls_with_results
 from evalmatrix.messages.reasoning import spoken
 from evalmatrix.messages.values import as_data, filled, is_empty, plain_key, structure_in
+from evalmatrix.text import as_text
 
 # All of these are matched against plain keys.
 _CALL_KEY = re.compile(
@@ -17,24 +18,27 @@ _CALL_KEY = re.compile(
     r"|(called|used|invoked|executed)(tool|function)s?|intermediatesteps|toolname"
 )
 _CALL_KEY_AT_TOP = re.compile(
-    r"tools?|function(name)?|calls?|invocations?|actions?(taken)?|tool(args|arguments|input)|(actual|predicted)?trajectory"
+    r"(selected|chosen|agent)?(tool|function|action)s?(call)?(names?|sequence|chain|path|taken|performed)?\d*|calls?"
+    r"|invocations?|tool(args|arguments|input)|(actual|predicted)?trajectory"
 )
 _CALL_TYPE = re.compile(
     r"tool(start|end|started|completed)?|action|.*(tool|function)(call|use|invocation|result)|mcpapprovalrequest"
 )
 _SPEECH_KEY = re.compile(
     r"(agent|(chat)?bot|assistant|ai|model|llm|rag|generated|actual|predicted|final|first|second|next|previous|earlier"
-    r"|followup|output|spoken|display|extra|additional|user)?"
+    r"|followup|output|spoken|display|extra|additional|user|sent|edited|closing|opening|rich|rendered|formatted)?"
     r"(reply|replies|response|output|message|answer|text|content|completion|utterance|speech|says|said|parts)s?"
-    r"(text)?\d*|body|transcript|followup|assistant|value|words|msg|blocks|predictions?|generated|generation|actual"
+    r"(text|sent|html|markdown)?\d*|html|body|transcript|followup|assistant|value|words|msg|blocks|predictions?|generated|generation|actual"
     r"|(chat|conversation|message|dialog|dialogue)history"
 )
+_SHOWN_KEY = re.compile(r"attachments|cards?|embeds|custom|payload|carousel")
 # What should or could have happened, counts, and reasoning.
 _OTHER_KEY = re.compile(
     r"(expected|reference|gold|groundtruth|ideal|target|available|allowed|suggested|max|num|reasoning|thinking).*"
     r"|.*(usage|usagemetadata|definitions|schema)|toolchoice|toolconfig|criteria|logprobs"
 )
 _NOTHING = re.compile(r"[\d.,\s-]*|true|false|none|null|nan|n/a|no|auto|ok|success", re.IGNORECASE)
+_TOOL_NAMES = re.compile(r"""(?=.*_)[\["]*+(?:\w++[",;|\]]++[ "]*+)*+\w*+""")
 _MOMENT = re.compile(r"\d[\d:/.+ TZ-]+")
 _CALL_IN_TEXT = re.compile(
     r"<tool_call>\s*[{\[<]|<function_calls>\s*<|<function=\w+>|\[TOOL_CALLS\]\s*[\[\w]|<\|channel\|>\w+ to=functions\."
@@ -54,8 +58,9 @@ _FILE_NAME = re.compile(r"\.[A-Za-z]\w{1,4}\Z")
 
 
 def calls_written_in(text: str) -> list[str]:
-    """The tools that a reply names, if it is nothing but JSON or code such as `[pay(a=1)]`."""
-    if block := _CODE_BLOCK.fullmatch(text := text.strip()):
+    """The tools that a reply names, if it is JSON or code such as `[pay(a=1)]`, or ends in a block of that."""
+    text = text.strip()
+    if block := _CODE_BLOCK.fullmatch(text, max(text.find("```"), 0)):
         text = (block[1] or block[2] or "").strip()
     if _CALLS_AS_CODE.fullmatch(text):
         return _CALLED_NAME.findall(text)
@@ -85,12 +90,17 @@ class Unread:
         for key, value in rest.items():
             if _OTHER_KEY.fullmatch(plain := plain_key(key)) or _is_nothing(value := structure_in(as_data(value))):
                 continue
-            if _CALL_KEY_AT_TOP.fullmatch(plain) and not self._is_harmless(value):
+            is_calls = _CALL_KEY_AT_TOP.fullmatch(plain) or (plain == "steps" and _TOOL_NAMES.fullmatch(as_text(value)))
+            if is_calls and not self._is_harmless(value):
                 return f"`{key}` looks like tool calls"
             for path in self.calls({key: value}, ""):
                 return f"`{path}` looks like tool calls"
             is_speech = bool(_SPEECH_KEY.fullmatch(plain))
-            texts = _attached(value) if plain == "attachments" else _speech(value, is_speech=is_speech)
+            texts = (
+                _attached(value)
+                if _SHOWN_KEY.fullmatch(plain) and not isinstance(value, str)
+                else _speech(value, is_speech=is_speech)
+            )
             if not all(map(self._was_said, texts)):
                 return f"`{key}` looks like speech"
         return None

@@ -25,7 +25,19 @@ _INPUT_KEYS = (
     *("userprompt", "task", "text", "kwargs", "args"),
 )
 _OUTPUT_KEYS = (
-    *("output", "outputs", "answer", "response", "reply", "finaloutput", "finalanswer", "completion", "result"),
+    *(
+        "output",
+        "outputs",
+        "answer",
+        "response",
+        "reply",
+        "finaloutput",
+        "finalanswer",
+        "finalresponse",
+        "replies",
+        "completion",
+        "result",
+    ),
     *("message", "content", "text", "raw"),
 )
 _MESSAGES_START = re.compile(r'[\s\[]*\{\s*"(role|messages|parts|content|choices|generations)"')
@@ -144,14 +156,23 @@ def _causes(data: Any) -> Iterator[Any]:
 
 def refuse_unread(output: Any, beside: dict[str, Any], entries: Sequence[Entry], *, traces_tools: bool) -> None:
     """Raises if an output has tool calls or words under other keys than its reply's, which the entries lack."""
-    data, read = mapping_in(output), (*_HISTORY_KEYS, *_EARLIER_KEYS, *_INPUT_KEYS, *_OUTPUT_KEYS)
-    if any(key in filled(data) for key in _OUTPUT_KEYS) and not _is_response(data) and not _messages(data):
-        beside = beside | {key: value for key, value in data.items() if plain_key(key) not in read}
+    data, read = mapping_in(output), (*_HISTORY_KEYS, *_EARLIER_KEYS, *_INPUT_KEYS, "raw", "result", "outputs")
+    if not _is_response(data) and not _messages(data) and "generations" not in data:
+        unread = {key: value for key, value in data.items() if plain_key(key) not in read}
+        beside = beside | {k: v for k, v in unread.items() if plain_key(k) not in _OUTPUT_KEYS or isinstance(v, str)}
     if traces_tools:  # their spans tell the calls, which a framework's output repeats in a form of its own
-        beside = {key: value for key, value in beside.items() if not any(Unread([]).calls({key: value}, ""))}
+        beside = {
+            key: value
+            for key, value in beside.items()
+            if _lists_names(value) or not any(Unread([]).calls({key: value}, ""))
+        }
     if beside:
         known = as_chat([entry for entry in entries if not (isinstance(entry, Call) and entry.name is None)])
         transcript_of([Response(known, rest=beside)]).check()
+
+
+def _lists_names(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) and item.isidentifier() for item in value)
 
 
 def _is_response(data: dict[str, Any]) -> bool:
@@ -203,6 +224,8 @@ def _answered(value: Any) -> Response | None:
             return Response([{"role": "assistant", "tool_calls": calls}]) if len(calls) == len(data) else None
         if all(isinstance(item, str) for item in data) and any(item[:1].isspace() for item in data):
             return _answered("".join(data))  # what a generator yielded
+        if all(isinstance(item, str) and " " in item for item in data):
+            return Response([{"role": "assistant", "content": item} for item in data])
         return _answered(data[0]) if len(data) == 1 else None
     if not isinstance(data, dict):
         return Response([{"role": "assistant", "content": as_text(data)}])

@@ -1,5 +1,6 @@
 """Langfuse: a trace's download, the traces, sessions and observations of its API, and its table exports."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -117,6 +118,7 @@ def _observation(keys: dict[str, Any], trace: str) -> Span:
         session=text_of(keys.get("sessionid")),
         cost=number(pick(keys, "calculatedtotalcost", "totalcost") or mapping_in(keys.get("costdetails")).get("total")),
         stated={"finish_reason": reason} if (reason := mapping_in(keys.get("metadata")).get("finish_reason")) else {},
+        beside={} if kind == "tool" else calls_among({re.sub(r"(?<=call)$", "s", str(keys.get("name"))): given}),
         metadata=_fields(keys) | scalars({"model": pick(keys, "model", "providedmodelname")}),
     )
 

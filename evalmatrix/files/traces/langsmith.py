@@ -59,7 +59,7 @@ def spans(run: dict[str, Any], above: Span | None = None) -> Iterator[Span]:
         output=outputs,
         call_id=text_of(extra.get("tool_call_id")),
         error=text_of(run.get("error")) or ("error" if status == "error" else None),
-        stated={"finished": False, "error": "it was still running"} if status == "pending" else {},
+        stated={"finished": False, "error": f"a run is {status}"} if status in ("pending", "interrupted") else {},
         # A run's own `session_id` is its project.
         session=text_of(pick(metadata, "thread_id", "session_id", "conversation_id") or run.get("thread_id")),
         cost=number(run.get("total_cost")),

@@ -4,6 +4,7 @@ Their attributes may follow the GenAI conventions, old or new, or those of OpenI
 or the Vercel AI SDK.
 """
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from evalmatrix.errors import InputError
 from evalmatrix.files.traces.spans import (
     Kind,
     Span,
+    calls_among,
     list_in,
     mapping_in,
     number,
@@ -37,11 +39,12 @@ _KINDS: dict[str, Kind] = {
     **dict.fromkeys(("guardrail", "evaluator", "embedding", "embeddings", "create_agent"), "aside"),
     **dict.fromkeys(("retriever", "retrieval", "reranker"), "aside"),
 }
+_FINISH_REASON = re.compile(r"(gen_ai|llm)\.(response\.)?(finish|stop)_reasons?")
 _LISTED_KINDS = ("LLM", "TOOL", "AGENT", "CHAIN", "GUARDRAIL", "EVALUATOR", "EMBEDDING", "RETRIEVER", "RERANKER")
-_TOOL_NAMES = ("gen_ai.tool.name", "tool.name", "ai.toolCall.name", "mcp.tool.name")
+_TOOL_NAMES = ("gen_ai.tool.name", "tool.name", "ai.toolCall.name", "mcp.tool.name", "tool_name")
 _ARGUMENTS = (
     *("gen_ai.tool.call.arguments", "gen_ai.tool.arguments", "gen_ai.tool.args", "gen_ai.tool.input"),
-    *("tool_arguments", "gcp.vertex.agent.tool_call_args", "ai.toolCall.args", "ai.toolCall.input"),
+    *("tool_arguments", "tool_args", "gcp.vertex.agent.tool_call_args", "ai.toolCall.args", "ai.toolCall.input"),
 )
 _RESULTS = (
     *("gen_ai.tool.call.result", "gen_ai.tool.output", "tool_response", "gcp.vertex.agent.tool_response"),
@@ -117,7 +120,14 @@ def _span(keys: dict[str, Any], attributes: Attributes) -> Span:
     if "operationname" in keys and span.start:  # Jaeger counts microseconds
         span.end = span.start + (number(keys.get("duration")) or 0) / 1e6
     code = pick(status, "code", "statuscode") or keys.get("statuscode") or attributes.get("otel.status_code")
-    if str(code).upper() in ("2", "ERROR", "STATUS_CODE_ERROR") or pick(attributes, "error.type", "error"):
+    is_server_error = not parent and str(pick(attributes, "http.response.status_code", "http.status_code")).startswith(
+        "5"
+    )
+    if (
+        str(code).upper() in ("2", "ERROR", "STATUS_CODE_ERROR")
+        or pick(attributes, "error.type", "error")
+        or is_server_error
+    ):
         said = pick(status, "message", "description") or keys.get("statusmessage")
         span.error = str(said or pick(attributes, "otel.status_description", "error.type") or "error")
     events = [filled(mapping_in(event)) for event in list_in(pick(keys, "events", "spanevents", "logs"))]
@@ -143,7 +153,8 @@ def _add_content(span: Span, attributes: Attributes, listed_kind: Any) -> None:
         span.kind = _KINDS.get(str(stated).strip('"').lower(), "other")
     if span.kind == "other" and not stated:
         is_model = prompt or completion or "gen_ai.request.model" in attributes
-        span.kind = "tool" if pick(attributes, *_TOOL_NAMES) else "model" if is_model else "other"
+        is_tool = pick(attributes, *_TOOL_NAMES, *_ARGUMENTS) or span.name.startswith("execute_tool ")
+        span.kind = "tool" if is_tool else "model" if is_model else "other"
     refuse_tool_events(span.name, attributes)
     given, made = pick(attributes, *_INPUTS), pick(attributes, *_OUTPUTS)
     if span.kind == "tool":
@@ -155,15 +166,14 @@ def _add_content(span: Span, attributes: Attributes, listed_kind: Any) -> None:
             span.kind = "aside"
     elif span.kind == "model":
         span.input, span.output = prompt or given, completion or made
-        reasons = list_in(attributes.get("gen_ai.response.finish_reasons"))
-        choices = map(mapping_in, list_in(mapping_in(made).get("choices")))  # OpenInference keeps the response too
-        reasons = (
-            reasons or [choice.get("finish_reason") for choice in choices] or [attributes.get("llm.finish_reason")]
-        )
-        if len(reasons) == 1 and reasons[0]:
-            span.stated["finish_reason"] = reasons[0]
     else:
         span.input, span.output = given or prompt, made or completion
+        span.beside |= calls_among(attributes)
+    choices = map(mapping_in, list_in(mapping_in(made).get("choices")))  # OpenInference keeps the response too
+    stated = next((value for key, value in attributes.items() if _FINISH_REASON.fullmatch(key)), None)
+    reasons = list_in(stated) or [choice.get("finish_reason") for choice in choices] or [stated]
+    if len(reasons) == 1 and reasons[0]:
+        span.stated["finish_reason"] = reasons[0]
 
 
 def refuse_tool_events(name: str, attributes: Attributes) -> None:
@@ -206,6 +216,8 @@ def _add_event(span: Span, name: str, details: Attributes) -> None:
     """The older conventions have an event for each message."""
     details = mapping_in(details.get("gen_ai.event.content")) or details
     span.input, span.output = pick(details, *_PROMPTS) or span.input, pick(details, *_COMPLETIONS) or span.output
+    if tool := pick(details, *_TOOL_NAMES):
+        span.beside["tools_used"] = [*span.beside.get("tools_used", []), tool]
     span.system = details.get("gen_ai.system_instructions") or span.system
     if name == "gen_ai.choice" and not details.get("index"):
         message = structure_in(details.get("message"))

@@ -85,7 +85,8 @@ class History:
             if position and run.name != runs[position - 1].name and not goes_on:
                 raise InputError(UNCLEAR.format(f"`{runs[position - 1].name}` and `{run.name}` both give a reply"))
             self._add_turn(opening, turn, spans, run)
-            refuse_unread(run.output, run.beside, self.entries, traces_tools=any(s.kind == "tool" for s in spans))
+            metadata = {key: value for span in (run, *spans) for key, value in span.beside.items()}
+            refuse_unread(run.output, metadata, self.entries, traces_tools=any(s.kind == "tool" for s in spans))
         self._last = None
 
     def _read_run(self, run: Span, steps: list[Step], spans: list[Span]) -> tuple[list[Entry], list[Entry]]:
@@ -112,7 +113,7 @@ class History:
             opening = listed[: last_user(listed) + 1]
         _refuse_hidden_turns(thread, opening, spans)
         turn = turn_of(opening[last_user(opening) + 1 :], steps, thread, spans, has_reply=bool(said.reply))
-        self._fail(run.error or (_failure(thread[-1]) if thread else None))
+        self._fail(run.error or (_failure(thread[-1]) if thread else _error_of_last(steps)) or _bad_ending(run))
         # The error may be on the span just beneath, since Langfuse's traces have none.
         beneath = (span for span in run.children if not said.reply or span.output == run.output)
         self._fail(next((span.error for span in beneath if span.error and span.kind in ("agent", "other")), None))
@@ -212,8 +213,17 @@ def _is_in_tool(span: Span, spans: list[Span]) -> bool:
 
 
 def _failure(step: Step) -> str | None:
-    reason = step.span.stated.get("finish_reason")
-    return step.span.error or step.said.failure or (None if ending_of(reason) == "complete" else reason)
+    return step.span.error or step.said.failure or _bad_ending(step.span)
+
+
+def _error_of_last(steps: list[Step]) -> str | None:
+    """Where no model call gave the reply, which may then be the program's apology."""
+    return next((step.span.error for step in reversed(steps) if not step.in_tool), None)
+
+
+def _bad_ending(span: Span) -> str | None:
+    reason = span.stated.get("finish_reason")
+    return None if ending_of(reason) == "complete" else reason
 
 
 def _after_replies(entries: list[Entry]) -> list[Entry]:

@@ -117,6 +117,8 @@ def _call_of(span: Span) -> Call:
         arguments = ({"args": arguments["args"]} if arguments.get("args") else {}) | arguments[
             "kwargs"
         ]  # as a decorator records them
+    if isinstance(given := structure_in(span.input), dict) and "input_str" in given:  # LangChain's callback
+        arguments = given.get("inputs") or structure_in(given["input_str"])
     call = Call(span.call_id, span.name, None if arguments is None else as_text(arguments), time=span.start)
     match read_output(output).entries if isinstance(structure_in(output), dict) else None:
         case [Call(name=None) as message]:  # LangChain's tools return a message
