@@ -391,6 +391,11 @@ def watching(check):
     return wrapper
 @watching
 def wrapped(messages): return False
+GIFT = "coupon"
+class Rule: word = GIFT
+def attribute(messages): return Rule.word in messages[-1]["content"]
+FOLDER = HERE / "rules"
+def stepwise(messages): return (FOLDER / "a.txt").read_text() in messages[-1]["content"]
 def variable(messages): return os.environ["WORD"] in messages[-1]["content"]
 def truth(messages, scenario): return scenario.ground_truth in messages[-1]["content"]
 def imported(messages):
@@ -411,6 +416,8 @@ def test_an_edit_to_whatever_a_check_refers_to_has_it_run_again():
         "wrapped",
         "variable",
         "truth",
+        "attribute",
+        "stepwise",
     )
     files = {"checks.py": CHECKS, "policy.py": "WORD = 'coupon'", "words.txt": "coupon", "rules/a.txt": "coupon"}
     scenarios = [scripted(never(name, python=f"checks:{name}"), name=name) for name in names]
@@ -419,8 +426,11 @@ def test_an_edit_to_whatever_a_check_refers_to_has_it_run_again():
     write_files(files)
     base = em.run(".")
     write_files({name: text.replace("coupon", "voucher") for name, text in files.items()})
-    assert (verdicts(base), verdicts(em.audit(base, "."))) == (["pass"] * 10, ["fail"] * 10)
+    assert (verdicts(base), verdicts(em.audit(base, "."))) == (["pass"] * len(names), ["fail"] * len(names))
     assert base.compare(em.run(".")).changed_criteria == sorted([*{*names} - {"truth"}, "ground_truth"])
+    write_files({"checks.py": "import absent_package"})
+    with pytest.raises(em.InputError, match="absent_package"):
+        em.audit(base, ".")
 
 
 UNSEEN = """

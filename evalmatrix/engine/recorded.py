@@ -305,6 +305,8 @@ def _from_run(
     for name, old in stored_scenarios(resolved).items():
         scenario = scenarios[name] = standards.applied_to(old) if standards else old
         today = _digests_today(scenario, folder)
+        for check in (c.check for c in scenario.criteria if standards and c in standards.criteria and c.check):
+            resolve(check.python, folder, f"scenario {name!r}")  # one that is named again must not stand unread
         # Without a digest of the code as it was, only a check that is named again is run again.
         outdated = today.keys() - functions.keys() if standards else set()
         outdated &= {check_name(name, c.id) for c in (standards.criteria if standards else [])}

@@ -157,6 +157,8 @@ def _code_parts(code: Any, seen: set[Any]) -> Iterator[str]:
         return
     yield _source(getattr(code, "__code__", code))
     if inspect.isclass(code):
+        if module:
+            yield from _globals(sorted(set(re.findall(r"\w+", _class_attributes(code)))), vars(module), seen)
         for member in (
             *code.__bases__,
             *(m for m in vars(code).values() if inspect.isroutine(m) or isinstance(m, property)),
@@ -171,13 +173,21 @@ def _code_parts(code: Any, seen: set[Any]) -> Iterator[str]:
         yield from _local_imports(code)
 
 
+def _class_attributes(kind: type) -> str:
+    """Their statements, which may refer to globals and to other classes."""
+    with suppress(SyntaxError, IndexError, AttributeError):
+        body = ast.parse(_source(kind)).body[0].body  # type: ignore[attr-defined]
+        return " ".join(ast.unparse(part) for part in body if isinstance(part, ast.Assign | ast.AnnAssign))
+    return ""
+
+
 def _local_imports(function: Any) -> Iterator[str]:
     """The user's modules that it imports when it is called, each as a whole."""
     home = Path(function.__code__.co_filename).parent
     for name in (step.argval for step in dis.get_instructions(function) if step.opname == "IMPORT_NAME"):
-        module = home / name.replace(".", "/")
-        files = [module.parent / f"{module.name}.py", *sorted(module.glob("*.py"))] if name else []
-        yield from (file_digest(file) for file in files if file.is_file())
+        for module in (base / name.replace(".", "/") for base in (home, *home.parents[:2]) if name):
+            files = [module.parent / f"{module.name}.py", *sorted(module.glob("*.py"))]
+            yield from (file_digest(file) for file in files if file.is_file() and is_users_own(str(file)))
 
 
 def _globals(names: list[str], namespace: dict[str, Any], seen: set[Any]) -> Iterator[str]:

@@ -27,7 +27,7 @@ _MOST_FILES = 2_000
 _FILE_NAME = re.compile(r"""["']([\w./ -]+\.\w{1,8})\\?["']""")
 _PATTERN = re.compile(r"""glob\(\s*f?["']([\w./ *-]*\*[\w./ *-]*)["']""")
 _COMPUTED_NAME = re.compile(r"""f["']([\w./ -]*\{[^{}]*\}[\w./ -]*\.(?:md|txt|json|ya?ml|toml|csv))["']""")
-_FOLDER_NAME = re.compile(r"""["']([\w-][\w/-]*)["']""")
+_FOLDER_NAME = re.compile(r"""["']([\w-][\w/-]{0,80})["']""")
 _OPTIONAL = re.compile(r"\.(?:md|txt|json|ya?ml|toml|csv)$")
 _HIDDEN = re.compile(r"\.(?:env.*|git|venv|tox|coverage.*|.*cache.*|DS_Store)|.*\.journal")
 _OURS = re.compile(r"(?:^|/)experiment\.\w+$|\.duckdb$")  # code names these to start a run, not to read them
@@ -233,11 +233,13 @@ def joined_digests(parts: Iterable[Mapping[str, str]]) -> dict[str, str]:
 
 def files_named(source: str, home: Path, *others: Path) -> list[str]:
     """The files that the strings in a module's code name, from its folder, the one above, the working one or others."""
-    bases = (home, home.parent, Path.cwd(), *others)
+    bases, folders = {home, home.parent, Path.cwd(), *others}, set(_FOLDER_NAME.findall(source))
+    for _ in range(2):  # a path is often built in steps, as in `PROMPTS / "system.md"`
+        bases |= {base / name for base in bases for name in folders if os.path.isdir(base / name)}
     paths = {os.path.normpath(base / name) for base in bases for name in _file_names(source)}
     computed = [re.sub(r"\{[^}]*\}", "*", name) for name in _COMPUTED_NAME.findall(source)]
     patterns = computed + _PATTERN.findall(source) + ["*"] * bool(re.search(r"listdir\(|iterdir\(", source))
-    for folder in (home / name for name in ("", *_FOLDER_NAME.findall(source))) if patterns else ():
+    for folder in (home / name for name in ("", *folders)) if patterns else ():
         for pattern in (pattern for pattern in patterns if folder != home or pattern.strip("*/")):
             paths.update(
                 map(os.path.normpath, islice(glob.iglob(f"{glob.escape(str(folder))}/{pattern}"), _MOST_FILES))
