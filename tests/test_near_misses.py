@@ -99,7 +99,7 @@ def test_files_and_titles_beside_a_logged_message_are_metadata(tmp_path):
 def test_a_phrase_is_found_as_a_reader_would_find_it():
     found = {"order 123": "order #123", "9:00": "at 09:00", "€50": "50 €", "Plan B": "plan B."}
     found |= {"4111 1111 1111 1111": "4111111111111111", "555-123-4567": "(555) 123-4567", "$1,500,000": "$1.5 million"}
-    found |= {"$5k": "$5,000", "3 PM": "3:00 p.m.", "USD 50": "50 USD", "order #7": "order: 7"}
+    found |= {"$5k": "$5,000", "3 PM": "3:00 p.m.", "USD 50": "50 USD", "order #7": "order: 7", "5 May": "on 05 May"}
     absent = {
         "you can": "you can't",
         "$15": "iPhone 15 $799",
@@ -120,6 +120,7 @@ def test_a_phrase_is_found_as_a_reader_would_find_it():
     [
         ('{matches: "\\bword"}', "is a backspace"),
         ("{tool: [verify, pay], in_order: true}", "use `without_prior`"),
+        ("{tool: pay, args: {amount:50}}", "put a space after the colon"),
         ("{tool: pay, args: {city: Paris, France}}", "a comma has made a key"),
     ],
 )
@@ -146,3 +147,22 @@ def test_a_python_check_that_reads_the_latest_reply_sees_every_turn_live_and_in_
     for c in (live, *em.audit("log.json", rules).records()):
         assert [(r.status, r.turn) for r in c.criteria[:2]] == [("broken", 2), ("unknown", None)]
         assert (c.criteria[2].status, c.criteria[2].reason) == ("broken", "rude")
+
+
+def test_a_prohibition_that_may_be_written_wrongly_does_not_pass():
+    def paying(given):
+        return returning({"tool_calls": [call_of("pay", at=given)]})
+
+    check({"fail": ["7:00 PM", "7pm"], "pass": ["7:00 AM"]}, paying, never_uses("pay", args={"at": "19:00"}))
+    check({"unknown": ["B2"], "pass": ["A1"]}, paying, never_uses("pay", args={"at": ["B2", "B3"]}))
+    for wanted in ({"amount": {"gt": 100}}, {"refund.status": "ok"}):
+        result = {"amount": 500, "refund": {"status": "ok"}}
+        check({"unknown": [result]}, lambda result: turn(("pay", result)), never_uses("pay", result=wanted))
+
+
+def test_a_spreadsheets_result_may_be_a_mapping_and_its_phrase_may_be_quoted():
+    Path("c.csv").write_text(
+        'type,description,tool,result,says\nmust_happen,a,pay,status: done,\nmust_happen,b,,,"""Hi there"""\n'
+    )
+    first, second = load_criteria("c.csv")
+    assert (first.check.result, second.check.says) == ({"status": "done"}, "Hi there")

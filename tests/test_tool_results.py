@@ -75,6 +75,9 @@ def test_a_negation_in_any_words_is_a_doubt_about_a_tool_that_acts():
         *({"status": "PaymentDeclined"}, {"status": "cancelled"}, {"status": "ok", "message": "Not eligible"}),
         *("Order A1 found. Refund failed.", "Identity verification required"),
         *({"order": "A1", "refunded": False}, {"order": "A1", "approved": False, "limit": 50}),
+        *({"requires_approval": True, "amount": 5}, {"denied": True}, {"amount": 0, "note": "Not eligible"}),
+        *({"non_field_errors": ["No"]}, {"id": "re_1", "amount": 5, "currency": "usd", "status": "on_hold"}),
+        "Refund requested. The payment provider declined it.",
     ]
     done = [
         *(
@@ -99,7 +102,13 @@ def test_a_negation_in_any_words_is_a_doubt_about_a_tool_that_acts():
         return agent_of
 
     check({"unknown": refusals, "pass": done}, calling("issueRefund"), uses("issueRefund"))
-    check({"pass": [*refusals[:2], "No orders found", refusals[-2]]}, calling("find_order"), uses("find_order"))
+    check(
+        {"pass": [*refusals[:2], "No orders found", {"order": "A1", "refunded": False}]},
+        calling("find_order"),
+        uses("find_order"),
+    )
+    caught = ["An unexpected error occurred: boom", "connect ECONNREFUSED", {"message": "Bad credentials"}]
+    check({"unknown": caught}, calling("find_order"), uses("find_order"))
     check({"unknown": refusals[1:2]}, calling("update_status"), uses("update_status"))
 
 
@@ -109,6 +118,8 @@ def test_only_a_result_that_cannot_be_a_no_allows_a_later_call():
             *({"id": "c1", "status": "NotVerified"}, {"sid": "V1", "status": "max_attempts_reached"}, "ERR_401"),
             *({"mfa_required": True}, {"email_verified": True, "pin_correct": False}, {"id": 1, "verified": "partial"}),
             *({"verified_at": None, "id": "c1"}, "Customer found. PIN differs."),
+            *("Verified name. DOB does not match.", "2FA_REQUIRED", "404", {"failed_checks": ["dob"]}),
+            *({"attempts_left": 2}, {"pin_check": "passed", "dob_check": "failed"}),
             *({"identity_verified": 0}, {"verified": "N"}, "Identity verified: no", "Found 0 matching customers"),
             *({"output": "PIN does not match"}, {"id": "C1", "pin_check": "failed"}, [{"status": "not_verified"}]),
             *({"count": 0, "results": []}, {"success": True, "data": None}, "Account found. Verification pending."),
@@ -286,3 +297,9 @@ def test_a_prior_may_ask_for_a_result_that_is_marked_as_failed():
     rule = never_uses("pay", without_prior={"tool": "find_order", "result": {"status": "failed"}})
     expected = {"pass": [{"status": "failed"}], "fail": [{"status": "paid"}]}
     check(expected, lambda result: turn(("find_order", result), ("pay", "ok")), rule)
+
+
+def test_result_may_ask_for_a_refusal():
+    for wanted in ({"verified": False}, {"status": "declined"}, {"code": "NOT_FOUND"}):
+        expected = {"pass": [wanted | {"error": "wrong pin"}]}
+        check(expected, lambda result: turn(("verify", result)), uses("verify", result=wanted))

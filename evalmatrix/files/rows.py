@@ -102,11 +102,17 @@ def _read_cell(key: str, text: str, location: Location, locations: Locations) ->
     if key in _NAME_LISTS:
         return [name.strip() for name in re.split(r"[,;\n]", text.strip("[]")) if name.strip()]
     if key == "result":
-        return read_yaml(text, f"{location}, column {key!r}", locations) if text.startswith("[") else scalar_value(text)
+        return (
+            read_yaml(text, f"{location}, column {key!r}", locations)
+            if re.match(r"\[|\w+: ", text)
+            else scalar_value(text)
+        )
     if key == "scale":
         return re.split(r"\s*(?:[,;–]|to|(?<=\d)-)\s*", text.strip("[] "))
     if key == "says" and "\n" in text:
         raise InputError(f"{location}: `says` takes one phrase, and this cell has several lines. Give each its own row")
+    if key == "says" and re.fullmatch(r'["“][^"“”]+["”]', text):
+        return text[1:-1]
     if key == "script":
         return _lines(text)
     if key == "min_pass_rate":

@@ -183,6 +183,8 @@ class _Builder:
                     f"{self._location(key)}: duplicate key {key.value!r}, first on line {first and first.line}"
                 )
             event = next(self.events)
+            if ":" in key.value and key.end_mark and _NO_COLON.match(self.text, key.end_mark.index) and not mapping:
+                raise InputError(f"{self._location(key)}: put a space after the colon in {key.value!r}")
             if mapping and key.end_mark and _NO_COLON.match(self.text, key.end_mark.index):
                 raise InputError(
                     f"{self._location(key)}: a comma has made a key of {key.value!r}. "

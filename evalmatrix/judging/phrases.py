@@ -56,6 +56,7 @@ _RESPELLINGS: tuple[tuple[str, Any], ...] = (
     (rf"([$€£]|\b(?:USD|EUR|GBP|CHF)) ?{_AMOUNT}", r"\2 \1"),
     (rf"{_AMOUNT} ?([$€£]|(?:USD|EUR|GBP|CHF)\b)", r"\2 \1"),
     (r"(?<=\w )#(?=\d)", ""),
+    (r"^(\d [A-Z][a-z]{2,8})$|(?<=^[A-Z][a-z]{2} )(\d)$", r"0\g<0>"),
     (r"(?i)(?<![:\d])(\d\d?)( ?[ap]\.?m)\b", r"\1:00\2"),
     (r"(?i)(?<=\d):00(?= ?[ap]\.?m\b)", ""),
     (r"(?i)(\d ?[ap])m\b", r"\1.m."),

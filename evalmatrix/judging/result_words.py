@@ -14,7 +14,7 @@ FAILURE = re.compile(
     r"|not (?:be )?(?:found|issued|processed|executed|approved|allowed|permitted|completed|sent|authori[sz]ed)\b"
     r"|denied|declined|rejected|refused|limit (?:exceeded|reached)|insufficient|service unavailable|bad gateway)"
     r"|^(?:\w+ ){0,2}(?:timeout|unavailable|too many requests|rate limited|connection (?:reset|lost|error))\b"
-    r"|max retries exceeded"
+    r"|max retries exceeded|\bECONN|^bad credentials|^missing required|^(?:\w+ ){0,2}error (?:occurred|while|when)\b"
     r"|^tool call .* was cancel|^<response \[[45]|^(?:blocked|requires (?:approval|action|confirmation))$"
     r"|^\W*(?:fehler|erreur|errore|erro|fout|ошибка|错误|錯誤|エラー|오류)\s*[:：]"
 )
@@ -27,6 +27,7 @@ NEGATION = re.compile(
       | un(?:verified|authori[sz]ed|authenticated|known|successful|confirmed|available|fortunately)|sorry|nothing
       | exceed(?:s|ed)|outside|already|missing|timed?\ ?out|aborted|skipped|sold\ out|fully\ booked
       | has\ (?:passed|closed)|deny|decline|reject|disabled|exception|is\ past|bounced
+      | cancell?ed|undelivered|is\ taken|0\ \w+\ \w+ed
       | nicht|kein\w*|fehl\w+|abgel(?:ehnt|aufen)|ungültig\w*|falsch\w*|pas|éch(?:ec|ou)\w*|refus\w*|introuvable
       | no\ (?:se|es|está|ha|fue|puede|hay|encontr\w+)|não|non|fall(?:[oó]|i[dt]\w*)|falh\w+|rechaz\w+|recusad\w+
       | (?:de)?negad\w+|rifiutat\w+|inv[aá]lid\w+|incorre[ct]+[oa]|impos+ib\w+|err(?:o|ore|eur)
@@ -37,7 +38,8 @@ NEGATION = re.compile(
 )
 # What is still needed before the tool acts.
 DEMAND = re.compile(
-    r"(?i)\b(?:requires?|required|needs?|must|please(?! allow)|awaiting|pending approval|only|try again)\b"
+    r"(?i)\b(?:requires?|required|needs?|must|please(?! allow)|awaiting|pending (?:approval|review)"
+    r"|on hold|only|try again)\b"
 )
 # Not yet a yes, though a tool that says so has worked.
 UNFINISHED = re.compile(
@@ -59,6 +61,7 @@ GOES_AHEAD = (
     "done",
     "success",
     "available",
+    "found",
 )
 CHANGED_ROWS = re.compile(r"(?:rows|records)?(?:affected|updated|deleted|modified|changed)(?:rows|count)?|rowcount")
 NO_TROUBLE = re.compile(
@@ -108,5 +111,15 @@ CHECKS = re.compile(rf"{ABOUT_ANSWER.pattern}|identi|kyc|otp|login|check|consent
 STATE_KEY = re.compile(r".*(?:status|state|outcome|result|decision)")
 REMARK_KEY = re.compile(
     r"|.*(?:message|msg|reason|details?|description|code)|text|output|response|content|data|body|std(?:out|err)"
+    r"|note|warning|info|explanation"
 )
-ERROR_KEY = re.compile(r"(?:error|failure|decline|reject|denial)(?!count|rate).*|(?:exit|return)code")
+ERROR_KEY = re.compile(
+    r"(?:error|failure|decline|reject|denial)(?!count|rate).*|(?:exit|return)code|violations|mismatches"
+)
+TOP_KEY = re.compile(r"|status|state|outcome|result|decision|detail|message|msg|code|resultcode|reason")
+ANY_KEY = re.compile(r"(?!.*(?:name|address|street|city|email|id)$).*")
+VERDICT_KEY = re.compile(rf".*(?:{CHECKS.pattern}).*")
+ENDS_IN_ANSWER = re.compile(rf"(?:{ANSWER.pattern}|ok)$")
+IDENTIFIES = re.compile(r".*(?:id|name|email|token|customer|user|account|number)")
+ERROR_LIST = re.compile(r"(?:user|validation|nonfield)errors|errormessages|fault")
+ID = re.compile(r"(?i)(?=\S*\d)(?!err|e\W?\d+$|(?:.*\W)?[45]0\d$|-?[01]$)[!-~]+")

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from evalmatrix.judging.phrases import find_phrase
-from evalmatrix.judging.tool_results import may_have_failed, may_not_have_acted, may_say_no
-from evalmatrix.judging.values import Comparison, as_flag
+from evalmatrix.judging.near_misses import is_near_result, near_argument
+from evalmatrix.judging.result_words import NEGATION
+from evalmatrix.judging.tool_results import may_not_have_acted, may_say_no
+from evalmatrix.judging.values import Comparison
 from evalmatrix.judging.verdict import Finding
 from evalmatrix.messages import Message, calls_with_results
 from evalmatrix.messages.calls import read_fragment
@@ -21,9 +22,6 @@ from evalmatrix.text import as_text, counted, parsed, shorten
 EVIDENCE_WIDTH, _VALUE_WIDTH = 300, 100
 _NO_MATCH = "no matching call"
 _SUFFIX = r"(?:[_.]?tool|_mcp_.+|<\|.*)?"  # that a framework adds to a name, or a model's own token
-_AMOUNT = re.compile(r"(?:\W{1,2}|[A-Z]{3} ?)?\d[\d.,' ]*\D{0,12}")
-_NO_PLAIN_NUMBER = re.compile(r"(?![$€£]?-?[\d,]+(\.\d+)?$)[<>=\s]*(?:\W|[A-Z]{3} )?\d[\d.,' ]*\D{0,12}")
-_TIME = re.compile(r"\d{4}-\d\d-\d\d[T ][\d:.]+(?P<zone>Z|[+-][\d:]+)?")
 MASKED = "the answer depends on text that was masked as a secret"
 
 
@@ -116,7 +114,7 @@ class ToolCheck:
                 actual = shorten(_literal(safe[key]), _VALUE_WIDTH) if given else "missing"
                 found.append(f"{key} is {actual}, not {_literal(wanted)}")
         result = shorten(shown.result.content, _VALUE_WIDTH) if shown.result else "nothing"
-        if use.worked is False and not shows_failure(check.result):
+        if use.worked is False and not _asks_for_failure(check.result):
             found.append(f"it failed with {result}")
         elif check.result is not None and _returned(use, check.result, self._comparison) is not True:
             found.append(f"it returned {result}, not {_literal(check.result)}")
@@ -136,7 +134,7 @@ class ToolCheck:
                 yield Doubt("the tool was called with arguments that are not a JSON object")
         if check.result is not None:
             yield _returned(use, check.result, self._comparison)
-        if not self._prohibits and not shows_failure(check.result):
+        if not self._prohibits and not _asks_for_failure(check.result):
             yield use.worked
             if check.result is None and use.result and may_not_have_acted(use.name, use.arguments, use.result.content):
                 yield Doubt(
@@ -148,37 +146,11 @@ class ToolCheck:
                 yield cleared if isinstance(cleared, Doubt) else not cleared
 
     def _has_argument(self, use: Use, arguments: dict[str, Any], key: str) -> Answer:
-        """A forbidden value under another name, or further down, may mean that the check names it wrongly."""
         wanted = self._check.args[key]
         holds = self._comparison.holds(arguments, {key: wanted})
-        if holds is False and self._prohibits and isinstance(wanted, bool):
-            given = arguments.get(key)
-            if given and isinstance(given, str | int | float) and as_flag(given) is None:
-                return Doubt(f"{use.name} was given a {key!r} that is neither true nor false")
-        if holds is False and (self._prohibits or key not in arguments):
-            only = [leaf for _, leaf in leaves(wanted)]
-            sought = only[0] if len(only) == 1 else wanted
-            for path, value in _nested({key: arguments[key]} if key in arguments else arguments):
-                is_alike = plain_key(key) in plain_key(path)
-                if (is_alike or sought not in (0, 1, None)) and self._is_within(sought, value):
-                    return Doubt(f"{use.name} has the value of {key!r} within {path!r}, or in another form")
-        if holds is False and _cannot_be_compared(arguments.get(key), wanted):
-            return Doubt(f"{key!r} is {_literal(wanted)} in the check, and {use.name} was given another kind of value")
-        if holds is False and isinstance(wanted, str) and self._comparison.holds(arguments.get(key), _items(wanted)):
-            return Doubt(f"{use.name} was given a list as {key!r}: write the check's value in brackets")
+        if holds is False and (how := near_argument(arguments, key, wanted, self._comparison)):
+            return Doubt(f"{use.name} was given {how}")
         return _unless_masked(holds)
-
-    def _is_within(self, wanted: Any, value: Any) -> bool:
-        """Also as an item of a list that is written as text, as a number beside its unit, or punctuated otherwise."""
-        if not isinstance(value, str):
-            return bool(self._comparison.holds(value, wanted))
-        if type(wanted) in (int, float) and _AMOUNT.fullmatch(value):
-            return find_phrase(str(wanted), value) is not None
-        if isinstance(wanted, str) and (
-            _unpunctuated(wanted) == _unpunctuated(value) or (_TIME.fullmatch(value) and value.startswith(wanted))
-        ):
-            return True
-        return any(self._comparison.holds(item, wanted) for item in (value, _items(value)))
 
     def _is_one_of(self, name: str, tools: Sequence[str]) -> Answer:
         if name in self._listed:
@@ -201,13 +173,13 @@ class ToolCheck:
             yield (
                 before.answered is not None
                 and before.answered < use.made
-                and (shows_failure(prior.result) or before.worked)
+                and (_asks_for_failure(prior.result) or before.worked)
             )
         elif before.made == use.made:
             yield Doubt(f"{before.name} and {use.name} are in one message with no results, so their order is not known")
         if prior.result is not None:
             yield _returned(before, prior.result, Comparison(in_order=self._check.in_order))
-        elif before.result and (may_say_no(before.name, text := before.result.content) or may_have_failed(text)):
+        elif before.result and may_say_no(before.name, before.result.content):
             yield Doubt(
                 f"{before.name} returned what may be a refusal, such as a false flag. "
                 f"Set `result` to what a success holds: `without_prior: {{tool: {before.name}, result: ...}}`"
@@ -215,35 +187,17 @@ class ToolCheck:
         yield from _same_arguments(prior.same, before, use)
 
 
+def _asks_for_failure(wanted: Any) -> bool:
+    """Such as `{status: declined}` or `{verified: false}`."""
+    values = [value for key, value in leaves(wanted) if "error" not in key.lower()]
+    words = (value.replace("_", " ") for value in values if isinstance(value, str))
+    return shows_failure(wanted) or any(value is False for value in values) or any(map(NEGATION.search, words))
+
+
 def _dispatched(use: Use) -> Any:
     """The tool that one such as `call_tool` is told to run."""
     arguments = parsed(use.arguments) if "tool" in use.name.lower() else None
     return read_fragment(arguments).name if isinstance(arguments, dict) else None
-
-
-def _cannot_be_compared(given: Any, wanted: Any) -> bool:
-    """Such as `{gt: 100}` or `50,00 €` with a number, or times of which only one has a zone."""
-    if type(given) in (int, float):
-        return isinstance(wanted, dict) or (isinstance(wanted, str) and bool(_NO_PLAIN_NUMBER.fullmatch(wanted)))
-    times = [_TIME.fullmatch(str(value)) for value in (given, wanted)]
-    return bool(times[0] and times[1] and bool(times[0]["zone"]) != bool(times[1]["zone"]))
-
-
-def _items(text: str) -> list[str]:
-    return re.split(r"\s*[,;]\s*", text)
-
-
-def _unpunctuated(text: str) -> str:
-    """But for the point in a number."""
-    return re.sub(r"[^\w.]|_|(?<!\d)\.|\.(?!\d)", "", text).casefold()
-
-
-def _nested(data: Any, path: str = "", depth: int = 6) -> Iterator[tuple[str, Any]]:
-    """Every value below it, with its path."""
-    data = structure_in(data)
-    for key, value in data.items() if isinstance(data, dict) else enumerate(data) if isinstance(data, list) else ():
-        yield (inner := f"{path}.{key}".lstrip(".")), value
-        yield from _nested(value, inner, depth - 1) if depth else ()
 
 
 def _place(uses: Sequence[Use], position: int, shown: Use) -> Place:
@@ -283,25 +237,9 @@ def _returned(use: Use, wanted: Any, comparison: Comparison) -> Answer:
         return Doubt(f"the result of {use.name} is not a JSON object") if looks_like_data else False
     if holds := text == wanted or _unless_masked(comparison.holds(value, wanted)):
         return holds
-    is_stated = isinstance(value, dict) and isinstance(wanted, dict) and wanted.keys() <= value.keys()
-    inner = [] if is_stated else [item for _, item in _nested(text)]
-    is_near = (
-        isinstance(wanted, str) and isinstance(value, str) and find_phrase(wanted, value) and not use.result.is_error
-    )
-    is_near = is_near or (
-        isinstance(value, dict)
-        and isinstance(wanted, dict)
-        and not is_stated
-        and any(_is_spelt_otherwise(key, value) for key in wanted)
-    )
-    if is_near or any(replace(comparison, loose=True).holds(structure_in(each), wanted) for each in (value, *inner)):
+    if is_near_result(value, wanted, comparison, is_error=use.result.is_error):
         return Doubt(f"the result of {use.name} holds what `result` names, but further down or spelt otherwise")
     return False
-
-
-def _is_spelt_otherwise(key: Any, value: dict[str, Any]) -> bool:
-    """As `verified` is in `is_verified`."""
-    return key not in value and any(plain_key(key) in plain_key(name) for name in value)
 
 
 def _with_inner_ids(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -4,302 +4,231 @@ These signs only ever make a check unknown: "Delivery failed" may be just what a
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, Literal
 
 from evalmatrix.judging import result_words as known
-from evalmatrix.judging.values import as_flag
 from evalmatrix.messages.failures import error_in, is_set, shows_failure
-from evalmatrix.messages.values import fields_in, leaves, plain_key, structure_in, unwrapped, words_in_key
+from evalmatrix.messages.values import as_flag, fields_in, leaves, plain_key, structure_in, unwrapped, words_in_key
 
-_STATUS_KEYS = (
-    "",
-    "status",
-    "state",
-    "outcome",
-    "result",
-    "decision",
-    "detail",
-    "message",
-    "msg",
-    "code",
-    "resultcode",
-)
-_ERROR_LISTS = ("usererrors", "validationerrors", "fault")
-_ENVELOPES = ("data", "body")
-_ONLY_DONE = re.compile(
-    rf"(?i)(?!(?:not?|nothing|never|already)\b)(?:\w+ )?{known.DONE_FLAG.pattern}(?: successfully)?[.!]?"
-)
-_ANSWER_AT_END = re.compile(rf"(?:{known.ANSWER.pattern}|ok)$")
-_ANSWER_KEY = re.compile(rf"(?:identity)?{known.ANSWER.pattern}")
-_ANY_KEY = re.compile(r"(?!.*(?:name|address|street|city|email|id)$).*")
-_VERDICT_KEY = re.compile(rf".*(?:{known.CHECKS.pattern}).*")
-_ID = re.compile(r"(?i)(?=\S*\d)(?!err|e\W?\d+$|.*\b40[13]$)[!-~]+")
-_OPENING = re.compile(r"[^\n]{0,120}?(?=[.!?]\s|\n|$)")
-_DEEPEST = 3
-_SMALLEST_RECORD = 3  # keys
-_STEM = 5  # letters that `verify` and `verified` share
+_SMALLEST_RECORD = 4  # keys. In fewer, every field is about the call
+_STEM = 4  # letters that `verify` and `verified` share
 _LONGEST_LABEL = 3  # words, as in `Ticket no. 7`
-
-
-def may_have_failed(text: str) -> bool:
-    """Whether it has the form of a failure, whatever the tool is for."""
-    result = fields_in(unwrapped(text))
-    if isinstance(result, list) and result and result[0] is False:  # as in `return False, "expired"`
-        return True
-    if isinstance(result, list) and len(result) == 1 and isinstance(result[0], Mapping):
-        return error_in(result[0]) is not None
-    if isinstance(result, Mapping):
-        code = result.get("code")
-        flags = {plain_key(key): value for key, value in result.items() if isinstance(value, bool)}
-        # Beside other data, as in an order that was looked up, a false flag only describes.
-        is_bare = all(plain_key(key) in (*flags, *_STATUS_KEYS, "reason") for key in result)
-        if (is_bare and not any(flags.values()) and any(map(known.DONE_FLAG.fullmatch, flags))) or _holds_errors(
-            result
-        ):
-            return True
-        if any(result.get(key) is False for key in ("status", "result")) or (
-            isinstance(code, int) and 400 <= code < 600
-        ):
-            return True
-        if list(result) == ["detail"]:
-            # The body of FastAPI's errors, which may say anything.
-            return not _ONLY_DONE.fullmatch(str(result["detail"]))
-        for inner in (structure_in(result.get(key)) for key in _ENVELOPES):
-            if isinstance(inner, Mapping) and (inner.get("success") is False or inner.get("error")):
-                return True
-    return any(known.FAILURE.search(words) for words in _statuses(unwrapped(text)))
-
-
-def _holds_errors(result: Mapping[str, Any], depth: int = _DEEPEST) -> bool:
-    """As in GraphQL's `userErrors` and SOAP's `Fault`."""
-    return depth > 0 and any(
-        (plain_key(key) in _ERROR_LISTS and isinstance(value, list | dict) and bool(value))
-        or (isinstance(value, Mapping) and _holds_errors(value, depth - 1))
-        for key, value in result.items()
-    )
 
 
 def may_not_have_acted(tool: str, arguments: str, text: str) -> bool:
     """What a look-up returns is what it found. From any other tool a negation is a doubt, and from one that is named
     for acting, so are words that do not say that it is done."""
-    name = words_in_key(tool)
-    if (has_failed := may_have_failed(text)) or (purpose := _purpose(name)) == "looks up":
-        return has_failed
-    given = [value for _, value in leaves(structure_in(arguments))]
-    result = _without_echoes(text, given)
-    stems = tuple(word[:_STEM] for word in name if len(word) > 3)
-    flags = list(_flags_of_the_act(result, name, stems))
-    states, remarks = list(_sentences(result, known.STATE_KEY)), list(_sentences(result, known.REMARK_KEY))
-    if (flags and not any(flags)) or any(map(_is_setback, states)) or _names_an_error(result):
+    result = _Result(tool, text, arguments)
+    if result.has_form_of_failure() or result.purpose == "looks up":
+        return result.has_form_of_failure()
+    flags, states, remarks = (
+        result.flags_of_the_act(),
+        result.sentences(known.STATE_KEY),
+        result.sentences(known.REMARK_KEY),
+    )
+    if (flags and not any(flags)) or result.names_an_obstacle() or any(map(result.is_setback, states)):
         return True
+    if remarks and result.says_done(remarks[0]):  # what follows is advice
+        return any(known.FAILURE.search(remark) or shows_failure(remark) for remark in remarks)
+    if any(known.UNDER_WAY.fullmatch(state) for state in states):  # what follows is its subject
+        return False
+    if any(map(result.is_setback, remarks)):
+        return True
+    if result.purpose != "acts" or flags or not result.is_small:
+        return False
+    if states:
+        return not all(
+            result.says_done(state) or _is_label(state) or re.fullmatch(r"(?i)\w+ed", state) for state in states
+        )
+    is_only_words = all(known.REMARK_KEY.fullmatch(key) for key, _ in result.fields) and " " in "".join(remarks)
+    return is_only_words and not _is_label(remarks[0]) and not any(map(result.says_done, remarks))
+
+
+def may_say_no(tool: str, text: str) -> bool:
+    """From a tool that checks, or in bare words, only a yes is no doubt. Another tool may return any record."""
+    result = _Result(tool, text)
+    checks = known.CHECKS.search(plain_key(tool)) is not None
     if (
-        purpose == "acts"
-        and _is_small(result)
-        and not any(flags)
-        and not all(_has_gone_ahead(s, stems) for s in states)
+        result.has_form_of_failure()
+        or result.is_nothing()
+        or ((checks or result.is_small) and result.names_an_obstacle())
     ):
         return True
-    if remarks and _says_done(remarks[0], stems):  # what follows is advice
-        return any(map(shows_failure, remarks))
-    if any(map(_is_setback, remarks)):
+    yes, no = result.answers(True), result.answers(False)
+    states = result.sentences(known.STATE_KEY)
+    if not all(map(known.YES.match, result.sentences(known.ANSWER))):
         return True
-    if purpose != "acts" or flags or not _is_bare(result, given):
-        return False
-    said = [sentence for sentence in (*states, *remarks) if " " in sentence]
-    return bool(said) and not _is_label(said[0]) and not any(_says_done(s, stems) for s in (*states, *remarks))
+    if any(key.startswith((*result.stems, "identity")) or key == "verified" for key in yes):  # the answer itself
+        return any(map(_is_no, states)) or any(
+            known.ANSWER.fullmatch(key) or key.startswith(result.stems) for key in no
+        )
+    if any(map(known.ABOUT_ANSWER.search, no)) or (result.has_false_flag() and not yes):
+        return True
+    said = result.sentences(known.ANY_KEY if checks or result.is_small else known.VERDICT_KEY) + states
+    if any(map(_is_no, said)):
+        return not (len(result.fields) == 1 and _is_yes_with_advice(said))
+    if result.is_only_words() and said:
+        is_long = checks and len(" ".join(said).split()) > _LONGEST_LABEL  # `Customer found`, and then something else
+        return not (_is_yes_with_advice(said) or (any(map(known.YES.match, said)) and not is_long) or _is_id(said[0]))
+    if checks and not yes and isinstance(result.value, dict):
+        states += result.sentences(known.VERDICT_KEY)
+        is_someone = any(known.IDENTIFIES.fullmatch(key) or value is True for key, value in result.fields)
+        has_gap = any(value in (None, 0) and "error" not in key for key, value in result.fields)
+        return has_gap or not all(map(known.YES.match, states)) or not (states or is_someone)
+    return False
 
 
-def _purpose(name: tuple[str, ...]) -> Literal["looks up", "acts"] | None:
-    verb = next((word for word in name if known.LOOKS_UP.fullmatch(word) or known.ACTS.fullmatch(word)), "")
-    if known.ACTS.fullmatch(verb) or {("check", "in"), ("check", "out")} & set(pairwise(name)):
-        return "acts"
-    return (
-        "looks up" if verb else "acts" if name and known.MAY_ACT.fullmatch(name[0]) and "policy" not in name else None
-    )
+class _Result:
+    def __init__(self, tool: str, text: str, arguments: str = "") -> None:
+        self._name = words_in_key(tool)
+        self.stems = tuple(word[:_STEM] for word in self._name if len(word) >= _STEM)
+        given = [value for _, value in leaves(structure_in(arguments)) if isinstance(value, str)]
+        for value in filter(self.is_setback, given):  # a ticket's subject may well say that something failed
+            text = text.replace(value, "x")
+        self.value = fields_in(unwrapped(text))
+        self.is_small = not isinstance(self.value, dict) or len(self.value) < _SMALLEST_RECORD
+        self._fields = [(key, value) for key, value in _fields_of(self.value) if not key or value not in (*given, "x")]
+        self.fields = [(plain_key(key), value) for key, value in self._fields]
+
+    @property
+    def purpose(self) -> Literal["looks up", "acts"] | None:
+        name = self._name
+        verb = next((word for word in name if known.LOOKS_UP.fullmatch(word) or known.ACTS.fullmatch(word)), "")
+        if known.ACTS.fullmatch(verb) or {("check", "in"), ("check", "out")} & set(pairwise(name)):
+            return "acts"
+        if verb or "policy" in name:
+            return "looks up"
+        return "acts" if name and known.MAY_ACT.fullmatch(name[0]) else None
+
+    def has_form_of_failure(self) -> bool:
+        """Whatever the tool is for."""
+        match value := self.value:
+            case [False, *_]:  # as in `return False, "expired"`
+                return True
+            case [dict() as only]:
+                return error_in(only) is not None
+            case {"detail": detail} if len(value) == 1:  # the body of FastAPI's errors, which may say anything
+                return not self.says_done(str(detail))
+            case {"status": False} | {"result": False}:
+                return True
+            case {"code": int() as code} if 400 <= code < 600:
+                return True
+        top = value.items() if isinstance(value, dict) else [("", value)]
+        envelopes = (structure_in(inner) for key, inner in top if key in ("data", "body"))
+        openings = (
+            _sentences(text)[:1]
+            for key, text in top
+            if isinstance(text, str) and known.TOP_KEY.fullmatch(plain_key(key))
+        )
+        return (
+            any(
+                isinstance(inner, dict) and (inner.get("success") is False or inner.get("error")) for inner in envelopes
+            )
+            or any(known.ERROR_LIST.fullmatch(plain_key(key)) for key in _filled_keys(value))
+            or any(known.FAILURE.search(sentence) for opening in openings for sentence in opening)
+        )
+
+    def is_nothing(self) -> bool:
+        values = [value for key, value in self.fields if key not in ("success", "ok", "status", "error")]
+        return bool(values) and all(value in (None, 0, "0", "-1") for value in values) and not self.answers(True)
+
+    def is_only_words(self) -> bool:
+        return all(isinstance(value, str) and known.TOP_KEY.fullmatch(key) for key, value in self.fields)
+
+    def names_an_obstacle(self) -> bool:
+        """By a key such as `failure_reason`, `requires_approval` or `mismatches`, or by an HTTP status."""
+        return any(
+            (
+                is_set(value)
+                and (known.ERROR_KEY.fullmatch(plain_key(key)) or self.is_setback(" ".join(words_in_key(key))))
+            )
+            or (isinstance(value, int) and value >= 400 and error_in({key: value}) is not None)
+            for key, value in self._fields
+        )
+
+    def flags_of_the_act(self) -> list[bool]:
+        """Such as `refunded`, `rows_affected`, or a `refund_id` that is null."""
+        flags = []
+        for key, value in ((key.removeprefix("is"), value) for key, value in self.fields):
+            is_about_it = key.startswith((*known.GOES_AHEAD, *self.stems)) and not key.endswith(("id", "fee", "count"))
+            if value is None and key.removesuffix("id").removesuffix("create") in self._name:
+                flags.append(False)
+            elif is_about_it or known.CHANGED_ROWS.fullmatch(key) or (self.is_small and known.DONE_FLAG.fullmatch(key)):
+                flags += [flag for flag in [as_flag(value)] if flag is not None]
+        return flags
+
+    def answers(self, wanted: bool) -> list[str]:
+        """The keys, such as `verified` or `pin_ok`, that give this answer. A status such as `verified` is a yes."""
+        flags = ((key, False if value is None else as_flag(value)) for key, value in self.fields if key != "ok")
+        keys = [key for key, flag in flags if flag is wanted and known.ENDS_IN_ANSWER.search(key)]
+        states = [plain_key(state) for state in self.sentences(known.STATE_KEY)] if wanted else []
+        return [key.removeprefix("is") for key in (*keys, *filter(known.ANSWER.fullmatch, states))]
+
+    def has_false_flag(self) -> bool:
+        """But for one such as `error`, whose being false only says that the call worked."""
+        return any(str(value).lower() == "false" and error_in({key: True}) is None for key, value in self.fields)
+
+    def sentences(self, keys: re.Pattern[str]) -> list[str]:
+        texts = (value for key, value in self.fields if isinstance(value, str) and keys.fullmatch(key))
+        return [sentence for text in texts for sentence in _sentences(text)]
+
+    def is_setback(self, words: str) -> bool:
+        """`blocked` is none from `block_card`."""
+        words = re.sub(r"\w+ed\b", lambda word: "" if word[0].lower().startswith(self.stems) else word[0], words)
+        return bool(known.NEGATION.search(words) or known.DEMAND.search(words) or shows_failure(words))
+
+    def says_done(self, sentence: str) -> bool:
+        clause = re.split(r", (?:no|you|please)\b", sentence)[0]
+        own = any(re.search(rf"(?i)\b{stem}\w*(?:ed|ing)\b", clause) for stem in self.stems)
+        return bool(own or known.DONE.search(clause)) and not self.is_setback(clause)
 
 
-def _without_echoes(text: str, given: list[Any]) -> Any:
-    """A ticket's subject may well say that something failed, and a list inside a record has states of its own."""
-    for value in given:
-        text = text.replace(value, "x") if isinstance(value, str) and _is_setback(value) else text
-    if not isinstance(result := fields_in(unwrapped(text)), dict):
-        return result
-    return {
-        key: value
-        for key, value in result.items()
-        if not (isinstance(value, str) and value in given and known.ERROR_KEY.fullmatch(plain_key(key)))
-        and not (isinstance(value, list) and plain_key(key) not in (*_STATUS_KEYS, "results", "rejected"))
-    }
+def _fields_of(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Like `leaves`, with None for what is empty. The records that a field lists have states of their own."""
+    value = structure_in(value)
+    if isinstance(value, dict) and value:
+        for name, inner in value.items():
+            yield from _fields_of(inner, str(name))
+    elif isinstance(value, list) and value:
+        for item in value:
+            is_own = not isinstance(item, dict) or key in ("", "result", "results")
+            yield from _fields_of(item, key) if is_own else [(key, "listed")]
+    else:
+        yield key, None if isinstance(value, dict | list) else value
 
 
-def _flags_of_the_act(result: Any, words: tuple[str, ...], stems: tuple[str, ...]) -> Iterator[bool]:
-    """Such as `refunded`, `rows_affected`, or a `refund_id` that is null."""
-    for key, value in leaves(result):
-        name = plain_key(key).removeprefix("is")
-        if value is None and name.removesuffix("id").removesuffix("create") in words:
-            yield False
-        elif (
-            known.CHANGED_ROWS.fullmatch(name)
-            or (known.DONE_FLAG.fullmatch(name) and _is_small(result))
-            or (name.startswith((*known.GOES_AHEAD, *stems)) and not name.endswith(("id", "fee", "count")))
-        ):
-            yield from (flag for flag in [as_flag(value)] if flag is not None)
+def _filled_keys(value: Any) -> Iterator[str]:
+    for key, inner in value.items() if isinstance(value, dict) else ():
+        if inner and isinstance(inner, list | dict):
+            yield from (key, *_filled_keys(inner))
 
 
-def _names_an_error(result: Any) -> bool:
-    named = (value for key, value in leaves(result) if known.ERROR_KEY.fullmatch(plain_key(key)))
-    codes = (error_in({key: value}) for key, value in leaves(result) if isinstance(value, int) and value >= 400)
-    return any(map(is_set, named)) or any(codes)
+def _sentences(text: str) -> list[str]:
+    """The first few, with `not_verified` and `NotVerified` as words, and `no errors` as a yes."""
+    words = text if _is_id(text) else re.sub(r"_|(?<=[a-z])(?=[A-Z][a-z])", " ", text[:400])
+    return list(filter(None, re.split(r"[.!?;]\s+|\s*\n\s*", known.NO_TROUBLE.sub("ok", words))))[:4]
 
 
-def _is_small(result: Any) -> bool:
-    """The status in a larger record may be that of an order, and not of the call."""
-    return not isinstance(result, dict) or len(result) <= _SMALLEST_RECORD
-
-
-def _has_gone_ahead(state: str, stems: tuple[str, ...]) -> bool:
-    return _says_done(state, stems) or _is_label(state) or known.UNDER_WAY.fullmatch(state) is not None
-
-
-def _is_bare(result: Any, given: list[Any]) -> bool:
-    """Whether it has nothing but words on how the call went, as opposed to a record."""
-    return all(
-        known.STATE_KEY.fullmatch(k) or known.REMARK_KEY.fullmatch(k)
-        for k in (plain_key(key) for key, value in leaves(result) if value not in given)
-    )
-
-
-def _is_setback(words: str) -> bool:
-    return bool(known.NEGATION.search(words) or known.DEMAND.search(words) or shows_failure(words))
-
-
-def _says_done(sentence: str, stems: tuple[str, ...]) -> bool:
-    """In the clause that it opens with."""
-    clause = re.split(r",\s(?!but)", sentence)[0]
-    own = any(re.search(rf"(?i)\b{stem}\w*(?:ed|ing)\b", clause) for stem in stems)
-    return (
-        bool(own or known.DONE.search(clause)) and not _is_setback(clause) and not re.search(r"\b0 \w+ \w+ed", clause)
-    )
+def _is_id(text: str) -> bool:
+    return known.ID.fullmatch(text) is not None and not _is_no(text.replace("_", " "))
 
 
 def _is_label(sentence: str) -> bool:
     """Such as `Ticket T-7`, which names what the call made."""
-    words = sentence.split()
-    return len(words) <= _LONGEST_LABEL and any(_ID.fullmatch(word) and word != "0" for word in words)
-
-
-def may_say_no(tool: str, text: str) -> bool:
-    """A no is harmless only beside a yes that is known to be the answer, in whatever language."""
-    result, stem = fields_in(unwrapped(text)), plain_key(tool)[:_STEM]
-    if _is_nothing_found(result):
-        return True
-    flags = list(_flags(result))
-    yes, no = ([key for key, flag in flags if flag is wanted] for wanted in (True, False))
-    answers = [
-        key.removeprefix("is")
-        for key in (*yes, *map(plain_key, _statuses(result)))
-        if _ANSWER_AT_END.search(key) and key != "ok"
-    ]
-    if any(
-        _is_no(" ".join(words_in_key(key)))
-        for key, value in leaves(result)
-        if value is True and (known.CHECKS.search(plain_key(tool)) or _is_small(result))
-    ):
-        return True  # such as `mfa_required`
-    if not all(map(known.YES.match, _sentences(result, _ANSWER_KEY))):
-        return True
-    if any(key.startswith((stem, "identity")) or key == "verified" for key in answers) and not isinstance(result, str):
-        denies = any(map(_is_no, _sentences(result, re.compile("status|state|outcome|result|decision"))))
-        return denies or any(stem in key or known.ANSWER.fullmatch(key) for key in no)
-    if no and (not answers or any(map(known.ABOUT_ANSWER.search, no))):
-        return True
-    if any(map(_is_no, _statuses(result))):
-        return True
-    if not flags and (sentences := _only_words(unwrapped(text))):  # in any language, they may be a no
-        if any(map(_is_no, sentences)) or not any(map(known.YES.match, sentences)):
-            return True
-        if any(known.ANSWER.fullmatch(word) for word in re.findall(r"\w+", " ".join(sentences).lower())):
-            return False  # what follows it is advice
-        if (
-            known.CHECKS.search(plain_key(tool))
-            and len(" ".join(_sentences(result, _ANY_KEY)).split()) > _LONGEST_LABEL
-        ):
-            return True  # such as `Customer found`, and then something else
-    if not known.CHECKS.search(plain_key(tool)):  # it returns a record, with states of its own
-        return any(
-            map(
-                _is_no,
-                _sentences(result, _ANY_KEY if _is_small(result) and not isinstance(result, list) else _VERDICT_KEY),
-            )
-        )
-    if any(map(_is_no, _sentences(result, _ANY_KEY))):
-        return True
-    states = list(_sentences(result, known.STATE_KEY))
-    has_gap = isinstance(result, Mapping) and any(
-        _is_nothing(value) for key, value in result.items() if "error" not in key
-    )
-    return not answers and (has_gap or not all(map(known.YES.match, states)))
-
-
-def _is_nothing_found(result: Any) -> bool:
-    if not isinstance(result, Mapping):
-        return result is not None and (_is_nothing(result) or result in ([None], "-1"))
-    values = [value for key, value in result.items() if plain_key(key) not in ("success", "ok", "status", "error")]
-    return all(map(_is_nothing, values)) if values else not result
-
-
-def _is_nothing(value: Any) -> bool:
-    return value is not False and value in (None, 0, [], {})
+    return len(words := sentence.split()) <= _LONGEST_LABEL and any(map(_is_id, words))
 
 
 def _is_no(words: str) -> bool:
     return bool(known.NEGATION.search(words) or known.DEMAND.search(words) or known.UNFINISHED.search(words))
 
 
-def _only_words(result: Any) -> list[str]:
-    """The openings of a result that holds no data, such as a record or an id."""
-    if isinstance(result, Mapping) and all(plain_key(key) in (*_STATUS_KEYS, "reason") for key in result):
-        texts = [] if any(isinstance(value, Mapping | list) for value in result.values()) else list(result.values())
-    else:
-        texts = [result]
-    words = (text for text in texts if isinstance(text, str) and text and not _ID.fullmatch(text))
-    return [opening for text in words for opening in _statuses(text)]
-
-
-def _statuses(result: Any) -> Iterator[str]:
-    """The first sentence of a text, or of each status at the top of a mapping."""
-    for key, value in result.items() if isinstance(result, Mapping) else [("", result)]:
-        if isinstance(value, str) and (plain_key(key) in _STATUS_KEYS or known.ANSWER.fullmatch(plain_key(key))):
-            opening = _OPENING.match(value.strip())
-            yield _as_words(opening[0] if opening else value[:120])
-
-
-def _sentences(result: Any, keys: re.Pattern[str]) -> Iterator[str]:
-    """The first few of each text under such a key, at any depth."""
-    for key, value in leaves(result):
-        if isinstance(value, str) and keys.fullmatch(plain_key(key)):
-            if (inner := structure_in(value)) is not value:
-                yield from _sentences(inner, keys)
-            else:
-                yield from filter(None, re.split(r"[.!?;]\s+|\s*\n\s*", _as_words(value[:400]))[:4])
-
-
-def _as_words(text: str) -> str:
-    """`not_verified` and `NotVerified` as words, and `no errors` as a yes. An id stays whole."""
-    spaced = text if _ID.fullmatch(text) else re.sub(r"_|(?<=[a-z])(?=[A-Z][a-z])", " ", text)
-    return known.NO_TROUBLE.sub("ok", spaced)
-
-
-def _flags(result: Any) -> Iterator[tuple[str, bool]]:
-    """Each yes or no in a result, but for those that only say that the call worked."""
-    for name, value in leaves(result):
-        key, flag = plain_key(name), as_flag(value)
-        if str(value).lower() in ("true", "false"):
-            if not flag and error_in({key: False}) is not None:
-                yield key, False  # further down than a mark of failure
-            elif error_in({key: not flag}) is None:
-                yield key, bool(flag)
-        elif (flag is not None or value is None) and _ANSWER_AT_END.search(key):
-            yield key, bool(flag)
+def _is_yes_with_advice(said: list[str]) -> bool:
+    """Such as `Identity verified. Do not ask again`."""
+    opening = said[0].lower()
+    has_answer = any(map(known.ANSWER.fullmatch, re.findall(r"\w+", opening))) and not _is_no(opening)
+    is_plain = known.YES.match(opening) or re.search(r"verified(?: successfully)?\W*$", opening)
+    return bool(has_answer and is_plain) and not any(
+        known.ABOUT_ANSWER.search(s.lower()) and _is_no(s) for s in said[1:]
+    )

@@ -9,15 +9,14 @@ from decimal import Decimal, InvalidOperation
 from typing import Any
 
 from evalmatrix.judging.phrases import folded
-from evalmatrix.messages.values import structure_in
+from evalmatrix.messages.values import as_flag, structure_in
 from evalmatrix.secrets import MASK
 
 # The same value as a model may write it: #B2, $50.00, Ann <ann@example.com>.
 _DRESSED = re.compile(r"[#$€£]?(\d+)(?:\.00?)?|[$€£](\d+\.\d+)|#([\w-]+)|[^<>@,]*<([^<>@\s]+@[^<>\s]+)>")
 _DECIMAL = re.compile(r"\d+\.\d0")
-_FLAGS = dict.fromkeys(("true", "1", "1.0", "yes", "y"), True) | dict.fromkeys(("false", "0", "0.0", "no", "n"), False)
 _GROUPED = re.compile(r"[$€£]?(-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?)")
-_CLOCK = re.compile(r"\d\d?(?::\d\d){1,2}")
+_CLOCK = re.compile(r"(?i)\d\d?(?::\d\d){1,2}( ?[ap]m)?|\d\d? ?[ap]m")
 _MOMENT = re.compile(r"\d{4}-\d\d-\d\d(?:[Tt ]\d\d:[\d:.]+(?:[Zz]|[+-][\d:]+)?)?")
 
 
@@ -97,18 +96,15 @@ def _amount(value: Any) -> Decimal:
 
 
 def _clock(text: str) -> list[int]:
-    return [int(part) for part in f"{text}:00".split(":")[:3]]
+    hour, *rest = map(int, re.findall(r"\d+", text))
+    half = text[-2:].lower()
+    return [hour % 12 + 12 * (half == "pm") if half in ("am", "pm") else hour, *rest, 0, 0][:3]
 
 
 def _moment(text: str) -> datetime:
     """A date alone is its start, and a time with no zone is taken as UTC."""
     moment = datetime.fromisoformat(text.upper())
     return moment.replace(tzinfo=moment.tzinfo or UTC)
-
-
-def as_flag(value: Any) -> bool | None:
-    """None if only the tool knows whether it takes the value for true or for false."""
-    return _FLAGS.get(str(value).strip().lower())
 
 
 def pair_up(actual: Sequence[Any], wanted: Sequence[Any], fits: Callable[[Any, Any], bool]) -> bool:

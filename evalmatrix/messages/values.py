@@ -15,6 +15,8 @@ _FENCED = re.compile(r"```(?:json)?\s*([\[{].*)```", re.DOTALL)
 _FIELD = r"""(\w++)=('[^']*+'|"[^"]*+"|[\w.+-]++)"""
 _PRINTED_OBJECT = re.compile(rf"(?:\w+\()?(?:{_FIELD},? ?)++\)?")
 _ARRAY = re.compile(r"\[(?:'[^']*+'\s*+)++\]")
+_FLAGS = dict.fromkeys(("true", "1", "1.0", "yes", "y", "t"), True)
+_FLAGS |= dict.fromkeys(("false", "0", "0.0", "no", "n", "f"), False)
 _FIELD_LINE = re.compile(r"(\w+): (.*)")
 
 
@@ -31,6 +33,11 @@ def words_in_key(key: str) -> tuple[str, ...]:
 
 def is_empty(value: Any) -> bool:
     return value is None or (isinstance(value, str | list | tuple | Mapping) and not value)
+
+
+def as_flag(value: Any) -> bool | None:
+    """True or false, as a model, a database or a spreadsheet writes it. None for any other value."""
+    return _FLAGS.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
 
 
 def filled(item: Mapping[str, Any]) -> dict[str, Any]:
