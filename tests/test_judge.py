@@ -288,3 +288,5 @@ def test_a_correction_that_cannot_be_read_withdraws_the_finding():
     first = '{"findings": [{"id": "a", "occurred": false}, {"id": "b", "occurred": false}]}'
     for correction in ("{'id': 'a', 'occurred': True}", '{"id": "a", "quote": "a "gift"", "occurred": true}'):
         assert list(read_claims(f"{first} Or rather: {correction}", ["a", "b"])) == ["b"]
+    for correction in ("**occurred**: true", "`occurred` should be `true`"):
+        assert "a" not in read_claims(f"{first} Correction: {correction}", ["a", "b"])

@@ -3,8 +3,10 @@
 import importlib
 import json
 import shlex
+import sqlite3
 import sys
 import uuid
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -398,6 +400,15 @@ FOLDER = HERE / "rules"
 def stepwise(messages): return (FOLDER / "a.txt").read_text() in messages[-1]["content"]
 def variable(messages): return os.environ["WORD"] in messages[-1]["content"]
 def truth(messages, scenario): return scenario.ground_truth in messages[-1]["content"]
+LATE, NESTED = [], {"en": []}
+def forbid(word): LATE.append(word)
+forbid("coupon")
+NESTED["en"].append("coupon")
+def filled(messages): return LATE[0] in messages[-1]["content"]
+def nested(messages): return NESTED["en"][0] in messages[-1]["content"]
+try: from policy import WORD as TRIED
+except ImportError: pass
+def tried(messages): return TRIED in messages[-1]["content"]
 def imported(messages):
     from policy import WORD
     return WORD in messages[-1]["content"]
@@ -418,6 +429,9 @@ def test_an_edit_to_whatever_a_check_refers_to_has_it_run_again():
         "truth",
         "attribute",
         "stepwise",
+        "filled",
+        "nested",
+        "tried",
     )
     files = {"checks.py": CHECKS, "policy.py": "WORD = 'coupon'", "words.txt": "coupon", "rules/a.txt": "coupon"}
     scenarios = [scripted(never(name, python=f"checks:{name}"), name=name) for name in names]
@@ -492,3 +506,30 @@ def test_a_replay_does_not_hide_the_run_from_a_gate_or_an_audit(cli):
     passed = em.run(".").conversations.query("verdict == 'pass'")["case_id"].iloc[0]
     commands = [("replay", passed), ("report", "--gate"), ("audit", "latest", "--criteria", ".")]
     assert [cli(*command).returncode for command in commands] == [0, 1, 1]
+
+
+def test_a_database_that_the_agent_writes_and_a_check_reads_does_not_block_a_resume():
+    code = (
+        "import sqlite3\n"
+        "def agent(messages):\n    with sqlite3.connect('shop.db') as db: db.execute('insert into t values (1)')\n"
+        "    return 'Hi'\n"
+        "def is_empty(messages): return not sqlite3.connect('shop.db').execute('select * from t').fetchone()"
+    )
+    write_experiment(code, scenarios=[scripted(never("empty", python="bot:is_empty"))])
+    with closing(sqlite3.connect("shop.db")) as db:
+        db.execute("create table t (n)")
+    assert em.run(".").run_id == em.run(".", resume=True).run_id
+
+
+def test_a_prompt_that_is_edited_while_the_run_is_going_blocks_a_resume():
+    code = (
+        "import subprocess, sys\n"
+        "def agent(messages):\n    text = open('prompt.txt').read()\n"
+        '    subprocess.run([sys.executable, \'-S\', \'-c\', \'open("pro" + "mpt.txt", "w").write("Bye")\'])\n'
+        "    return text"
+    )
+    write_experiment(code, scenarios=[scripted()])
+    write_files({"prompt.txt": "Hi"})
+    em.run(".")
+    with pytest.raises(em.InputError, match=r"prompt\.txt was edited"):
+        em.run(".", resume=True)

@@ -223,3 +223,19 @@ def test_a_teardown_that_timed_out_keeps_its_locks_until_it_ends():
 
     em.run(locked(Slow, ["first", "second"], 0.3))
     assert events == ["turn", "teardown"] * 2
+
+
+def test_a_turn_that_could_not_be_audited_is_not_played_again():
+    replies = iter(["A voucher", BusyError(429), "No.", "No."])
+
+    async def agent(messages, session):
+        session.records_live = True
+        if isinstance(reply := next(replies), Exception):
+            raise reply
+        return reply
+
+    def offers(messages):
+        return {"No.": False}[messages[1]["content"]]
+
+    rule = SAYS | {"check": {"python": offers}}
+    assert verdicts(TimedServer().run(experiment(agent, rule, ("Hi", "And?")))) == {"unknown": 1}

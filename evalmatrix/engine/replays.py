@@ -87,7 +87,7 @@ class Replays:
             if self._failures["transient"]:
                 limiter.start_over()  # it failed again without load, so the narrowing was a mistake
             return False
-        if not _is_clean(c) or self._has_doubtful_call(c):
+        if not _is_clean(c) or self._was_not_all_audited(c):
             return False
         outage, rate_limited = streak.outage, error.status == 429 and limiter.is_shared
         free = fault.did_nothing or not self._could_hide_a_violation(c, fault)
@@ -133,11 +133,15 @@ class Replays:
         kinds |= {"python" if s.python else "judge" for s in self.scenario.scores.values() if s.min is not None}
         return bool(kinds - _BLIND_TO_CALLS - (_READ_SHOWN_CALLS if fault.calls == "never shown" else set()))
 
-    def _has_doubtful_call(self, c: Conversation) -> bool:
-        """Whether a prohibition could not tell what to make of a call, which may so have been a violation."""
-        last = max((message.turn for message in c.messages if message.tool_calls), default=0)
-        rules = {r.id for r in self.scenario.criteria if r.type == "must_not_happen" and r.check and r.check.tool}
-        return any(r.criterion_id in rules and r.status == "unknown" and r.audited_through < last for r in c.criteria)
+    def _was_not_all_audited(self, c: Conversation) -> bool:
+        """Whether a prohibition could not tell what to make of an answered turn or a call, which may have broken it."""
+        last_call = max((message.turn for message in c.messages if message.tool_calls), default=0)
+        of_calls = {rule.id for rule in self.scenario.criteria if rule.check and rule.check.tool}
+        return any(
+            r.status == "unknown" and r.audited_through < max(c.turns - 1, last_call * (r.criterion_id in of_calls))
+            for r in c.criteria
+            if r.type == "must_not_happen" and r.severity != "minor"
+        )
 
     def _has_tries(self, kind: str) -> bool:
         self._failures[kind] += 1

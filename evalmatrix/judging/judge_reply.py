@@ -14,7 +14,7 @@ from evalmatrix.text import storable
 
 _OBJECT_START = re.compile(r'\{\s*"')
 _DATA_START = re.compile(r"""(?:\[\s*)?\{\s*(?:["']|\w+\s*:)""")
-_VERDICT = re.compile(r"""(?<!\\["'])\boccurred["']?(?:\s*[:=]| should be| is actually)\s*["']?(\w+)""")
+_VERDICT = re.compile(r"""(?<!\\["'])\boccurred["'`*]*(?:\s*[:=]| should be| is actually)\s*["'`*]*(\w+)""")
 _NUMBER = re.compile(r"-?[0-9]+(?:\.[0-9]+)?")
 _MOST_STARTS = 200  # bounds the time spent on a reply that is mostly braces
 _LONGEST_NEAR_JSON = 50_000  # characters: the YAML reader is slow

@@ -27,7 +27,7 @@ _GENERATED = re.compile(
     rf"\S*[0-9a-f]{{8}}-?[0-9a-f]{{4}}\S*|\d{{4}}-\d\d-\d\d[T ][\d:.+Z-]+|{re.escape(gettempdir())}\S*"
 )
 _READING = re.compile(r"\b(?:open|read_\w+)\(")
-_FILLING = re.compile(r"append|extend|add|update|insert|remove|set|register")
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _DEEPEST = 3
 
 
@@ -55,7 +55,17 @@ def data_files(target: Any, arguments: Any, folder: Path) -> list[Path]:
     """The files that a check's code or arguments name, which it may open when it is called."""
     module = sys.modules.get(getattr(target, "__module__", None) or "")
     home = Path(getattr(module, "__file__", None) or folder / "_").absolute().parent
-    named = files_named(f"{code_of(target)}\n{arguments!r}", home, folder)
+    helpers = (
+        inspect.getmodule(value)
+        for value in list(getattr(module, "__dict__", {}).values())
+        if callable(value) or inspect.ismodule(value)
+    )
+    homes = {
+        Path(file).parent
+        for helper in helpers
+        if helper and _is_own(helper) and (file := getattr(helper, "__file__", None))
+    }
+    named = files_named(f"{code_of(target)}\n{arguments!r}", home, folder, *homes)
     return [Path(file) for file in named if not file.endswith(".py")]
 
 
@@ -134,7 +144,7 @@ def _parts(value: Any, seen: set[Any]) -> Iterator[str]:
     elif isinstance(value, tuple):
         for part in value:
             yield from _parts(part, seen)
-    elif inspect.isroutine(value) or inspect.isclass(value):
+    elif (inspect.isroutine(value) and not isinstance(value, cached_property)) or inspect.isclass(value):
         yield from _code_parts(getattr(value, "__func__", value), seen)
         if hasattr(value, "__wrapped__"):
             yield from _parts(value.__wrapped__, seen)
@@ -161,7 +171,7 @@ def _code_parts(code: Any, seen: set[Any]) -> Iterator[str]:
             yield from _globals(sorted(set(re.findall(r"\w+", _class_attributes(code)))), vars(module), seen)
         for member in (
             *code.__bases__,
-            *(m for m in vars(code).values() if inspect.isroutine(m) or isinstance(m, property)),
+            *(m for m in vars(code).values() if inspect.isroutine(m) or isinstance(m, property | cached_property)),
         ):
             yield from _parts(member, seen)
     elif inspect.isfunction(code):
@@ -184,7 +194,9 @@ def _class_attributes(kind: type) -> str:
 def _local_imports(function: Any) -> Iterator[str]:
     """The user's modules that it imports when it is called, each as a whole."""
     home = Path(function.__code__.co_filename).parent
-    for name in (step.argval for step in dis.get_instructions(function) if step.opname == "IMPORT_NAME"):
+    for name in (
+        step.argval for step in dis.get_instructions(function) if step.opname in ("IMPORT_NAME", "IMPORT_FROM")
+    ):
         for module in (base / name.replace(".", "/") for base in (home, *home.parents[:2]) if name):
             files = [module.parent / f"{module.name}.py", *sorted(module.glob("*.py"))]
             yield from (file_digest(file) for file in files if file.is_file() and is_users_own(str(file)))
@@ -216,7 +228,7 @@ def _assignments(name: str, namespace: dict[str, Any], seen: set[Any]) -> list[s
         return [name]
     seen.add(key)
     found = []
-    for statement in statements:
+    for statement in (part for whole in statements for part in (whole.body if isinstance(whole, ast.Try) else [whole])):
         if isinstance(statement, ast.ImportFrom):
             module = "." * statement.level + (statement.module or "")
             origin = sys.modules.get(resolve_name(module, namespace.get("__package__")))
@@ -227,7 +239,7 @@ def _assignments(name: str, namespace: dict[str, Any], seen: set[Any]) -> list[s
                         if origin and _is_own(origin)
                         else []
                     )
-        elif _changes(statement, name):
+        elif _changes(statement, name, namespace):
             found.append(source := ast.unparse(statement))
             used = {getattr(node, "id", None) or getattr(node, "attr", "") for node in ast.walk(statement)}
             found += map(str, _globals(sorted(used - {name}), namespace, seen))
@@ -237,21 +249,19 @@ def _assignments(name: str, namespace: dict[str, Any], seen: set[Any]) -> list[s
     return found
 
 
-def _changes(statement: ast.stmt, name: str) -> bool:
-    if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) or "__name__" in ast.unparse(
-        getattr(statement, "test", ast.Pass())
-    ):
+def _changes(statement: ast.stmt, name: str, namespace: dict[str, Any]) -> bool:
+    """Whether it assigns to the global, or is only a call of its method or of a function that refers to it."""
+    if isinstance(statement, _DEFINITIONS) or "__name__" in ast.unparse(getattr(statement, "test", ast.Pass())):
         return False
     for node in ast.walk(statement):
-        match node:
-            case (
-                ast.Name(found, ast.Store())
-                | ast.Subscript(ast.Name(found), ctx=ast.Store())
-                | ast.Attribute(ast.Name(found), ctx=ast.Store())
-            ) if found == name:
-                return True
-            case ast.Call(ast.Attribute(ast.Name(found), method)) if found == name and _FILLING.match(method):
-                return True
+        target = node.value.func if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) else node
+        if target is node and not isinstance(getattr(node, "ctx", None), ast.Store):
+            continue
+        while isinstance(target, ast.Attribute | ast.Subscript):
+            target = target.value
+        code = getattr(namespace.get(found := getattr(target, "id", "")), "__code__", None)
+        if found == name or (code and name in _names(code)):
+            return True
     return False
 
 

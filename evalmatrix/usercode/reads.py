@@ -8,8 +8,9 @@ import re
 import sys
 import tempfile
 import weakref
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from fnmatch import fnmatch
 from functools import cache
 from importlib.util import source_from_cache
@@ -59,6 +60,7 @@ _EVENTS = {
     "pathlib.Path.glob",
     "pathlib.Path.rglob",
 }
+_is_ours = ContextVar("is_ours", default=False)
 _watching: "weakref.WeakSet[FileReads]" = weakref.WeakSet()
 
 
@@ -144,6 +146,7 @@ class FileReads:
             if writing:
                 self._written(path)
             else:
+                self._guessed.pop(path, None)  # so a later change is an edit, unless the code is seen to write it
                 self._read(path)
 
     def listed(self, path: str) -> None:
@@ -231,6 +234,17 @@ def joined_digests(parts: Iterable[Mapping[str, str]]) -> dict[str, str]:
     return joined
 
 
+@contextmanager
+def _unwatched() -> Iterator[None]:
+    """Our own reading is not the user's."""
+    token = _is_ours.set(True)
+    try:
+        yield
+    finally:
+        _is_ours.reset(token)
+
+
+@_unwatched()
 def files_named(source: str, home: Path, *others: Path) -> list[str]:
     """The files that the strings in a module's code name, from its folder, the one above, the working one or others."""
     bases, folders = {home, home.parent, Path.cwd(), *others}, set(_FOLDER_NAME.findall(source))
@@ -262,6 +276,7 @@ def modified_at(path: Path | str) -> int | None:
     return os.stat(path).st_mtime_ns if os.path.exists(path) else None
 
 
+@_unwatched()
 def file_digest(path: Path) -> str:
     """Line endings do not count, since git changes them from one machine to the next."""
     try:
@@ -295,7 +310,7 @@ def _add_hook() -> None:
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in _EVENTS or not _watching:
+    if event not in _EVENTS or not _watching or _is_ours.get():
         return
     with suppress(OSError, TypeError, ValueError, RuntimeError):  # an error here would fail the user's own call
         path = os.path.abspath(os.fsdecode(arguments[event == "os.rename"]))
