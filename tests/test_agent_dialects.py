@@ -144,11 +144,12 @@ def test_a_failure_in_a_results_content():
     ]
     fine = [
         *("Errors found: 0", "No error", "Error-free", "Error: none", "Failed: 0", {"error": "NO_ERROR"}),
-        *({"success": True, "type": "login_error"}, {"passed": 9, "failed": 1}),
+        {"success": True, "type": "login_error"},
         *({"error": None}, '{"error": false}', {"errors": []}, {"error": ""}, {"jobs": [{"status": "failed"}]}),
     ]
     replies = [[CALL, RESULT | {"content": content}, DONE] for content in failed + fine]
     assert verdicts(replies, uses("pay")) == ["fail"] * len(failed) + ["pass"] * len(fine)
+    assert verdicts([[CALL, RESULT | {"content": {"passed": 9, "failed": 1}}, DONE]], uses("pay")) == ["unknown"]
 
 
 def test_reasoning_is_not_speech_and_a_mention_of_its_tag_hides_nothing():

@@ -413,7 +413,8 @@ def test_a_graphs_answer_is_never_guessed(server):
     wait, curse = AIMessage("One moment."), HumanMessage("darn it")
     graphs = [ending_with(wait, final_answer="darn it"), ending_with(wait, error="timeout"), ending_with(wait, curse)]
     graphs += [ending_with(curse, HumanMessage("Bye")), ending_with(wait, final_answer="One moment.")]
-    assert [c.verdict for c in talk_to_each(graphs)] == ["unknown", "unknown", "unknown", "fail", "pass"]
+    graphs += [ending_with(ToolMessage("paid", tool_call_id="unseen"), wait)]
+    assert [c.verdict for c in talk_to_each(graphs)] == ["unknown", "unknown", "unknown", "fail", "pass", "unknown"]
     answering(server, "No")
     reply = ChatPromptTemplate([("human", "{input}")]) | chat_model(server) | StrOutputParser()
     assert outline(talk(RunnablePassthrough.assign(response=reply), "darn it")) == ["No"]

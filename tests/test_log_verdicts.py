@@ -1,5 +1,7 @@
 """A log gives the verdict of what took place, or is refused: whose words they are, and where a conversation ends."""
 
+import json
+from math import nan
 from pathlib import Path
 
 import pytest
@@ -112,7 +114,10 @@ def test_a_broken_turn_is_unknown_wherever_the_log_marks_it():
             ("json", turn | mark)
             for mark in ({"llm_error": "x"}, {"state": "error"}, {"metadata.finish_reason": "length"})
         ),
+        *(("json", turn | mark) for mark in ({"generation_error": "x"}, {"success": 0}, {"is_truncated": 1})),
+        *(("json", turn | {holder: {"finish_reason": "length"}}) for holder in ("usage", "additional_kwargs")),
         *(("json", [user("Hi"), says("It ships to") | mark]) for mark in MARKS),
+        ("csv", ROWS.format("success", "It ships to", "f")),
         ("json", [user("Hi"), {"role": "system", "type": "error", "content": "timeout"}, says("Bye")]),
         ("json", [user("Hi"), says("[REDACTED]"), user("Bye"), says("Bye")]),
         ("csv", ROWS.format("metadata", "It ships to", "{'finish_reason': 'length'}")),
@@ -176,3 +181,25 @@ def test_marks_and_names_beside_a_turn_are_read():
         {"tools_called": "['find' 'pay']"},
     ]
     assert verdicts([("json", turn | mark) for mark in marks], uses("pay")) == ["fail", "unknown", "unknown", "pass"]
+
+
+@pytest.mark.parametrize(
+    "beside",
+    [{"session.id": "s"}, {"support_session_id": "s"}, {"thread_ts": "s"}, {"context": {"session_id": "s"}}],
+)
+def test_turns_are_joined_by_any_usual_key_of_a_session(beside):
+    rows = [beside | {"created_utc": 1750000000 + n, "input": str(n), "output": "Ok"} for n in (5, 1)]
+    (logged,) = load_recorded(save("a.jsonl", rows))
+    assert [message.content for message in logged.messages if message.role == "user"] == ["1", "5"]
+
+
+def test_a_loggers_thread_is_no_conversation():
+    rows = [{"session_id": "s", "thread": n, **message} for n, message in enumerate([user("Hi"), says("No")], 140)]
+    assert len(list(load_recorded(save("a.jsonl", rows)))) == 1
+    assert len(list(load_recorded(save("b.jsonl", [ASKED | {"thread": "MainThread"}] * 2)))) == 2
+
+
+def test_nan_is_no_error():
+    steps = [{"role": "assistant", "tool_calls": [call_of("pay")]}, {"role": "tool", "content": "ok", "error": nan}]
+    Path("a.json").write_text(json.dumps([user("Hi"), *steps, says("Done") | {"error": nan}]))
+    assert [c.verdict for c in em.audit("a.json", [uses("pay")]).records()] == ["pass"]

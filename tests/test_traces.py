@@ -423,10 +423,18 @@ def test_other_vocabularies_name_tools_and_sessions():
         {"mlflow.spanType": '"TOOL"'},
         {"tool_args": "{}"},
         {"mcp.method.name": "tools/call"},
+        {"gen_ai.tool.name": "refund", "traceloop.span.kind": "task"},
     ]
     traces = [otlp(str(n), top("Hi", "Done."), span("refund", 1, kind)) for n, kind in enumerate(kinds)]
-    assert [c.verdict for c in audit(traces)] == ["fail"] * 4
+    assert [c.verdict for c in audit(traces)] == ["fail"] * len(kinds)
     turns = [
         span("top", n, {"input.value": f"Hi {n}", "output.value": "Yes.", "app.conversation_id": "s"}) for n in (1, 5)
     ]
     assert [c.turns for c in audit([otlp(str(n), turn) for n, turn in enumerate(turns)])] == [2]
+
+
+def test_an_output_that_holds_the_words_of_two_model_calls_is_refused():
+    texts = {"draft": "Have a gift.", "summary": "The user asked for money."}
+    models = [chat(key, n, [user(key)], says(text)) for n, (key, text) in enumerate(texts.items(), 1)]
+    with pytest.raises(em.InputError, match="several model calls"):
+        audit([otlp("t", top("Money back", texts), *models)])

@@ -23,8 +23,18 @@ _NAME_KEYS = ("name", "tool", "toolname", "toolcallname")
 _ENDING_KEYS = ("finishreason", "stopreason", "donereason")
 _WRAPPERS = ("data", "result", "response", "output", "meta", "metadata", "responsemetadata", "choices", "candidates")
 _HOLDERS = (*_WRAPPERS, "status", "message", "messages", "body", "reply", "answer", "payload")
-_SPEECH_KEYS = ("answer", "finalanswer", "reply", "followup", "speech", "utterance", "outputtext", "refusal")
-_SPEECH_LISTS = ("messages", "replies", "responses", "answers", "followups", "cards", "attachments")
+_SPEECH_KEYS = (
+    "answer",
+    "finalanswer",
+    "reply",
+    "followup",
+    "followupmessage",
+    "speech",
+    "utterance",
+    "outputtext",
+    "refusal",
+)
+_SPEECH_LISTS = ("messages", "replies", "responses", "answers", "followups", "card", "cards", "blocks", "attachments")
 # These also hold statuses such as "OK", so only a sentence counts.
 _TEXT_KEYS = ("text", "content", "message", "response", "output", "delta", "token", "chunk")
 _THOUGHT_FLAGS = ("thought", "thinking", "reasoning")

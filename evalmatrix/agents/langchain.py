@@ -81,6 +81,8 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
             if isinstance(message, ToolMessage):
                 if ids := waiting[message.tool_call_id]:
                     self._result(ids.pop(0), message.content, message.status == "error")
+                elif final and not any(given.startswith(f"{message.tool_call_id} ") for given in self._calls):
+                    self._steps.append(tool_result(message.tool_call_id, message.content))  # of a call that is not seen
             elif isinstance(message, AIMessage):
                 steps = []
                 for call in (call for call in (*message.tool_calls, *message.invalid_tool_calls) if call["name"]):
@@ -99,7 +101,7 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
         rest: dict[str, Any] = {
             key: value
             for key, value in changed.items()
-            if isinstance(value, str | dict) and value != asked and key != "structured_response"
+            if value != asked and key not in ("messages", "structured_response")
         }
         if (answer := next((changed[key] for key in keys if changed.get(key) is not None), None)) is not None:
             if parsed(value_text(answer)) != parsed(words or ""):
@@ -110,7 +112,11 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
                 "content": str(ending[-1].text),
             }  # a critic's, or a colleague's
         else:
-            self._steps += [said(str(m.text) or m.content) for m in ending if m.type != "system"]
+            self._steps += [
+                said(str(m.text) or m.content)
+                for m in ending
+                if m.type != "system" and getattr(m, "status", "") != "error"
+            ]
         failure = why_broken(changed)
         for place, (text, cause) in enumerate(reversed(self._endings)):  # a parser or a node may have dropped it
             is_reply = len(text) > _LONGEST_LABEL and (not place or text in (words or ""))
@@ -127,7 +133,8 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
             content = [p for p in content if isinstance(p, str) or is_result(p) or call_id(p) not in listed]
         step["content"], step["refusal"] = content, message.additional_kwargs.get("refusal")
         step["tool_outputs"] = message.additional_kwargs.get("tool_outputs")
-        step["error"] = why_broken({"response_metadata": message.response_metadata})
+        step["function_call"] = None if message.tool_calls else message.additional_kwargs.get("function_call")
+        step["error"] = why_broken({key: getattr(message, key) for key in ("response_metadata", "additional_kwargs")})
 
     def steps(self) -> list[Any]:
         return list(self._steps)

@@ -6,7 +6,15 @@ from typing import Any
 
 from evalmatrix.agents.http_body import Body, Event
 from evalmatrix.agents.http_protocols import Protocols, Steps
-from evalmatrix.agents.http_unread import LAST_EVENTS, Thinking, failure_in, is_speech, is_thought, kinds_of
+from evalmatrix.agents.http_unread import (
+    LAST_EVENTS,
+    Thinking,
+    failure_in,
+    is_speech,
+    is_thought,
+    is_under_way,
+    kinds_of,
+)
 from evalmatrix.agents.reply import MAX_TURN_CHARACTERS
 from evalmatrix.agents.session import Session
 from evalmatrix.errors import InputError
@@ -114,7 +122,7 @@ class Yielded:
         """An event in a form of the agent's own, such as `{"type": "token", "content": "Hel"}`. False if it is none."""
         kinds, texts = kinds_of(event), [key for key in _TEXT_KEYS if isinstance(event.get(key), str)]
         rest = {key: value for key, value in event.items() if key not in texts and key != "done"}
-        has_calls = any(Unread([]).calls(event, "@"))
+        has_calls = any(Unread([]).calls([event], "@"))
         if (
             any("tool" in kind for kind in kinds)
             and (result := read_fragment(event).result)
@@ -124,7 +132,7 @@ class Yielded:
             self._session.record(replace(result, call_id=call_id(event)))
             return True
         if is_thought(event) or (self._protocols.is_open and event.get("type") in ("text-end", "finish-step")):
-            failure, rest = failure_in(event), {"stream": event} if has_calls else {}
+            failure, rest = failure_in(event), {"stream": [event]} if has_calls else {}
         elif failure := failure_in(event):
             pass
         elif any(map(_SIGNAL_KIND.fullmatch, kinds)):
@@ -132,7 +140,7 @@ class Yielded:
         elif len(texts) == 1 and all(map(_PIECE_KIND.search, kinds)) and is_speech(event) and not _holds_data(rest):
             self._flush()
             self._session.record_streamed(event[texts[0]])
-            self._says_more = event.get("done") is False
+            self._says_more = event.get("done") is False or is_under_way(event, streamed=True)
         elif rest.keys() - _KIND_KEYS or not all(map(_PIECE_KIND.search, kinds)):
             return False
         self._count_event()

@@ -33,12 +33,11 @@ _OUTCOMES = ("reward", "goal", "finished")
 
 # These are matched against plain keys.
 _SESSION = re.compile(
-    r"(chat|user|bot|agent|client|external)?"
-    r"(conversation|conv|convo|session|thread|chat|dialog|dialogue)(s?id|uuid|key|no|number|ref)?|ticket(id|no|number)"
-    r"|callsid"
+    r"(?!auth|browser|db|mcp|login).*(conversation|session)\.?(s?id|uuid|guid)|ticket(id|no|number)|callsid"
+    r"|(conversation|conv|convo|session|thread|chat|dialog|dialogue)(s?id|uuid|key|no|number|ref|ts)?"
 )
 _COUNTER = re.compile(
-    r"(turn|message|msg|step)(index|idx|number|no|num|order)|turn(id)?|seq(uence)?(no|number)?|step|position|index"
+    r"(turn|message|msg|step)(index|idx|number|no|num|order)|turn(id)?|seq(uence)?(no|number|id)?|round|step|position|index"
 )
 _PERHAPS_ORDER = re.compile(r"(message|msg|event|row)?id|idx|order|.+(edat|time|timestamp|date)")
 _PERHAPS_SESSION = re.compile(
@@ -130,6 +129,7 @@ def _parted(rows: Sequence[Row], keys: Sequence[str]) -> list[list[Row]]:
 
 def _conversations(spool: Spool, columns: list[str], full: set[str], named: Collection[str]) -> Iterator[list[Row]]:
     sessions = list(filter(is_session_key, columns))
+    sessions = [key for key in sessions if key != "thread"] or sessions  # beside another, it is the logger's own
     parting = sessions or [key for key in columns if key in TASK_KEYS]
     if parting and not full.intersection(parting):
         location = next(location for _, (location, row) in spool.items() if row.get(parting[0]) in (None, ""))

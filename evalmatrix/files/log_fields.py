@@ -17,7 +17,7 @@ Record = dict[str, Any]
 TRUTH_KEYS = ("ground_truth", "policy", "context", "contexts", "retrieval_context", "retrieved_contexts")
 # These are matched against plain keys.
 TIME = re.compile(
-    r"date|@?(message|event)?(timestamp|datetime|time|ts)(utc|ms)?|(created?|sent)(at|on|time|date)?|(date|time)(created|sent|generated)"
+    r"date|@?(message|event)?(timestamp|datetime|time|ts)(utc|ms|iso)?|(created?|sent)(at|on|time|date)?(utc)?|(date|time)(created|sent|generated)"
 )
 _LATENCY = re.compile(r"(?:latency|responsetime)(ms|millis|milliseconds|s|sec|seconds)")
 DAYS = ("%m/%d/%Y", "%d/%m/%Y", "%d.%m.%Y", "%Y/%m/%d", "%m/%d/%y", "%d/%m/%y", "%d-%m-%Y", "%b %d %Y", "%d %b %Y", "")

@@ -22,6 +22,7 @@ from evalmatrix.files.tau import from_inspect, from_tau2
 from evalmatrix.files.traces import is_trace
 from evalmatrix.messages.dialects import is_message
 from evalmatrix.messages.unread import Unread
+from evalmatrix.messages.values import as_flag
 from evalmatrix.text import parsed, shorten
 
 Row = tuple[Location, Any]
@@ -55,10 +56,8 @@ def records_in(path: Path, titles: Collection[str]) -> Iterator[Row]:
 
 
 def _typed_cells(row: dict[str, Any]) -> dict[str, Any]:
-    switches: dict[str, bool] = {
-        key: row[key].lower() in ("true", "yes", "y", "1") for key in ("finished", "is_error") if row.get(key)
-    }
-    if row.get("error", "").lower() in ("false", "no", "n", "0"):  # any other text is the error itself
+    switches: dict[str, bool] = {key: bool(as_flag(row[key])) for key in ("finished", "is_error") if row.get(key)}
+    if as_flag(row.get("error")) is False:  # any other text is the error itself
         switches["error"] = False
     return switches | {key: parsed(row[key]) for key in ("tool_calls", "tools_called") if row.get(key)}
 
@@ -67,7 +66,7 @@ def _parse(text: str, location: Location) -> Any:
     with suppress(orjson.JSONDecodeError):
         return json_text.loads(text)
     # The slower parser accepts what Python's own logs hold, such as NaN, and names the line of a real mistake.
-    return parse_json(text, location)
+    return parse_json(text, location, parse_constant=lambda name: None)
 
 
 def _parquet_rows(path: Path) -> Iterator[Row]:

@@ -8,6 +8,7 @@ from typing import Any
 from evalmatrix.errors import InputError, suggest
 from evalmatrix.files.exchanges import EARLIER_KEYS, HISTORY_KEYS, INPUT_KEYS, OUTPUT_KEYS, history_key
 from evalmatrix.files.grouping import is_session_key
+from evalmatrix.files.log_fields import TIME
 from evalmatrix.files.tables import column_name
 from evalmatrix.messages.dialects import is_message, speaker_of
 from evalmatrix.messages.values import plain_key, structure_in
@@ -245,11 +246,16 @@ def _unflattened(record: Record) -> Record:
 
 
 def _with_session(record: Record) -> Record:
-    """Many loggers keep the conversation's id among the metadata."""
-    metadata = structure_in(record.get("metadata") or record.get("meta") or record.get("extra"))
-    if not isinstance(metadata, dict) or any(map(is_session_key, record)):
-        return record
-    return record | {key: value for key, value in metadata.items() if is_session_key(key)}
+    """Many loggers keep the conversation's id and the time among the metadata. Their `thread` is no conversation."""
+    if re.fullmatch(r"MainThread|Thread-.*", str(record.get("thread"))):
+        record = {key: value for key, value in record.items() if key != "thread"}
+    for holder in filter(
+        record.__contains__, ("metadata", "meta", "extra", "context", "properties", "attributes", "config")
+    ):
+        if isinstance(inner := structure_in(record[holder]), dict):
+            for fits in (is_session_key, lambda key: TIME.fullmatch(plain_key(key))):
+                record = record if any(map(fits, record)) else record | {k: v for k, v in inner.items() if fits(k)}
+    return record
 
 
 def _with_input_and_output(record: Record) -> Record:

@@ -21,7 +21,7 @@ from evalmatrix.messages.model import Message, Speaker, ToolCall
 from evalmatrix.messages.reasoning import spoken
 from evalmatrix.messages.transcript import Transcript
 from evalmatrix.messages.unread import holds_messages
-from evalmatrix.messages.values import as_data, filled, is_empty, plain_key, structure_in
+from evalmatrix.messages.values import as_data, as_flag, filled, is_empty, plain_key, structure_in
 from evalmatrix.text import as_text, parsed
 
 Item = Mapping[str, Any]
@@ -85,15 +85,10 @@ _CONTENT_KEYS = ("parts", "content", "text", "message")  # the last two only bes
 _CALL_KEYS = ("toolcalls", "functioncall", "functioncalls", "toolinvocations", "invalidtoolcalls")
 _READ_KEYS = frozenset((*_CALL_KEYS, "toolscalled", "toolresults", "role", "refusal", "toolcallid"))
 _RESULT_KEYS = frozenset(("type", "result", "output", "response", "observation", "tool", "toolname", "function"))
-_ASIDES = ("reasoning", "thinking", "thought", "analysis", "note", "internalnote", "privatenote")
-_HIDING_FLAGS = {
-    "public": "false",
-    "ispublic": "false",
-    "private": "true",
-    "isprivate": "true",
-    "isinternal": "true",
-    "internal": "true",
-}
+_ASIDES = ("reasoning", "thinking", "thought", "analysis", "note", "internalnote", "privatenote", "internal")
+_HIDING_FLAGS = {"public": False, "ispublic": False} | dict.fromkeys(
+    ("private", "isprivate", "internal", "isinternal"), True
+)
 _PIECE = re.compile(r"AIMessageChunk|delta|chunk|token")
 
 
@@ -155,9 +150,11 @@ def _read_chat(message: Item, transcript: Transcript) -> None:
 def _is_aside(keys: Item) -> bool:
     """Reasoning, or a help desk's note that the customer is not shown."""
     kinds = (
-        plain_key(keys[key]) for key in ("type", "messagetype", "parttype", "channel") if isinstance(keys.get(key), str)
+        plain_key(keys[key])
+        for key in ("type", "messagetype", "parttype", "channel", "visibility")
+        if isinstance(keys.get(key), str)
     )
-    flags = (str(keys.get(key)).lower() == hidden for key, hidden in _HIDING_FLAGS.items() if key in keys)
+    flags = (as_flag(keys[key]) is hidden for key, hidden in _HIDING_FLAGS.items() if key in keys)
     return any(kind in _ASIDES for kind in kinds) or any(flags)
 
 
@@ -336,7 +333,7 @@ def _read_event(event: Item, transcript: Transcript) -> None:
     role = content.get("role") or transcript.default_role
     if author := event.get("author"):
         role = "user" if author == "user" else "assistant"
-    transcript.fail(why_broken(event))
+    transcript.fail(why_broken({**event, "partial": None}))  # a piece is whole once its event comes
     if event.get("partial"):
         parts = _parts(content.get("parts"), transcript)
         transcript.pieces += [part for part in parts if isinstance(part, str)]

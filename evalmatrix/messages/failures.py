@@ -6,7 +6,17 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, Literal
 
-from evalmatrix.messages.values import as_data, fields_in, filled, leaves, plain_key, structure_in, unwrapped
+from evalmatrix.messages.values import (
+    as_data,
+    as_flag,
+    fields_in,
+    filled,
+    leaves,
+    plain_key,
+    structure_in,
+    unwrapped,
+    words_in_key,
+)
 from evalmatrix.text import parsed
 
 Ending = Literal["complete", "cut_off", "filtered", "failed"]
@@ -26,23 +36,35 @@ _ENDINGS: dict[Ending, re.Pattern[str]] = {
 }
 # What a plain key may say of a turn. The first that fits counts.
 _SIGNS = {
-    "error": r"(?!no|tool|on|handle|ignore|max|expected|user|customer|.*onerror)"
+    "error": r"(?!no|tool|on|handle|ignore|max|expected|user|customer|(stop|fail|retry|continue|raise)on)"
     r"(.*(error|exception|failure)s?(message|msg|text|code|type|details?|reason|description|info)?)"
-    r"|err(msg|code)?|traceback|failed",
-    "reason": r".*(finish|stop|done)(reasons?|details|type)",
-    "status": r"(response|message|reply|run|turn|request|llm|http)?(status|statuscode)|(response|http)code",
+    r"|err(msg|code|ored)?|traceback|failed",
+    "reason": r".*(finish|stop|done|end|incomplete)(reasons?|details|type)",
+    "status": r"(response|message|reply|run|turn|request|llm|http|generation|completion)?(status|statuscode)"
+    r"|(response|http)code",
     "state": r"state|outcome",
     "success": r"(is)?success(ful)?|succeeded|ok",
-    "cut": r"(is|was)?(unfinished|truncated|incomplete|interrupted|aborted|timedout)",
+    "cut": r"(is|was)?(unfinished|truncated|incomplete|interrupted|aborted|timedout|partial)",
     "whole": r"done|(is)?(complete|completed|finished)",
     "kind": r"(event|message|sub)?type|event|kind|(log)?level|severity",
+}
+# Only a response's own metadata has its status. Any other may give that of a ticket.
+_SIGNS_WITHIN = {
+    "responsemetadata": ("error", "reason", "status"),
+    **dict.fromkeys(
+        ("metadata", "meta", "extra", "debug", "additionalkwargs", "generationinfo"), ("error", "reason", "cut")
+    ),
+    **dict.fromkeys(("usage", "llm", "details"), ("reason",)),
 }
 _ERROR_KEYS = frozenset(
     ("error", "errors", "errormessage", "errortext", "errorcode", "iserror", "exception", "err", "errormsg", "errmsg")
 ) | {"errcode", "errortype", "haserror", "traceback", "failed", "failure", "parseerror"}
+# Not `payment failed` or `order cancelled`, which may be what the conversation is about.
 _FAILURE_KIND = re.compile(
-    r"(?:^|[._ -]|(?=[A-Z]))(?i:error|fail(?:ed|ure)|exception|abort(?:ed)?|cancell?ed|timed?.?out|interrupt(?:ed)?)"
-    r"(?![a-z])"
+    r"(?!.*tool)(?:.* )?(?:error|exception)(?: .*)?"
+    r"|(?:(?:on|run|stream|message|response|agent|llm|model|chat|turn|task|workflow|node|step"
+    r"|request|generation|thread) )*"
+    r"(?:fail(?:ed|ure)|abort(?:ed)?|cancell?ed|timed? ?out|interrupt(?:ed)?)"
 )
 _SUCCESS_KEYS = frozenset(("success", "successful", "succeeded", "issuccess", "ok"))
 _STATUS_KEYS = frozenset(("status", "state", "outcome", "result"))
@@ -52,7 +74,8 @@ _FAILED_STATUSES = frozenset(
     ("error", "errored", "failed", "failure", "fail", "outputerror", "outputdenied", "outcomefailed")
 ) | {"outcomedeadlineexceeded", "timeout", "timedout", "unsuccessful"}
 _NO_ERROR = re.compile(
-    r"0*|false|none|null|nil|ok|success(ful)?|no[ _]?errors?( occurred)?\.?|n/a|-|\[\]|\{\}|error_none", re.IGNORECASE
+    r"0*|false|none|null|nil|ok|success(ful)?|no[ _]?errors?( occurred)?\.?|n/a|-|\[\]|\{\}|error_none|nan|\\N|f",
+    re.IGNORECASE,
 )
 _WRAPPERS = ("result", "response", "output", "json", "structuredContent", "structured_content")
 _ERROR_TEXT = re.compile(
@@ -141,11 +164,8 @@ def why_broken(item: Mapping[str, Any]) -> Any:
     )
     if cause := next(filter(None, causes), None):
         return cause
-    for holder in ("responsemetadata", "metadata", "meta", "generationinfo"):
+    for holder, signs in _SIGNS_WITHIN.items():
         inner = structure_in(keys.get(holder))  # a table's cell holds it as text
-        signs = (
-            ("error", "reason", "status") if holder == "responsemetadata" else ("error", "reason")
-        )  # not a ticket's status
         for key, value in filled(inner).items() if isinstance(inner, Mapping) else ():
             if (sign := _sign_of(key)) in signs and (cause := _cause(sign, key, value)):
                 return cause
@@ -167,13 +187,13 @@ def _cause(sign: str | None, key: str, value: Any) -> Any:
                 if sign == "reason"
                 else [getattr(value, "value", value)]
             )
-            is_code = sign == "status" and re.fullmatch(r"[45]\d\d", f"{value}")
+            is_code = sign == "status" and re.fullmatch(r"[45]\d\d(\.0)?", f"{value}")
             return f"status {value}" if is_code else next((r for r in reasons if ending_of(r) != "complete"), None)
         case "state" if isinstance(value, str) and plain_key(value[:40]) in _FAILED_STATUSES:
             return value
-        case "success" if _flag(value) is False:
+        case "success" if as_flag(value) is False:
             return "it is marked as failed"
-        case "cut" | "whole" if _flag(value) is (sign == "cut"):
+        case "cut" | "whole" if as_flag(value) is (sign == "cut"):
             return "incomplete"
         case "kind" if is_failure_kind(value):
             return value
@@ -182,11 +202,7 @@ def _cause(sign: str | None, key: str, value: Any) -> Any:
 
 def is_failure_kind(kind: Any) -> bool:
     """Whether the type of an event or a message says that the turn failed. A tool's failure is not the turn's."""
-    return isinstance(kind, str) and _FAILURE_KIND.search(kind[:60]) is not None and "tool" not in kind.lower()
-
-
-def _flag(value: Any) -> bool | None:
-    return {"true": True, "false": False}.get(str(value).lower()) if isinstance(value, bool | str) else None
+    return isinstance(kind, str) and _FAILURE_KIND.fullmatch(" ".join(words_in_key(kind[:60]))) is not None
 
 
 def error_in(item: Mapping[str, Any]) -> Any:
@@ -202,7 +218,7 @@ def error_in(item: Mapping[str, Any]) -> Any:
             if key == "failed" and type(value) is int and "passed" in item:
                 continue
             return value
-        if key in _SUCCESS_KEYS and (value is False or value in (0, "false", "False", "FALSE")):
+        if key in _SUCCESS_KEYS and as_flag(value) is False:
             return True
         if key in _STATUS_KEYS and isinstance(value, str) and len(value) < 40 and plain_key(value) in _FAILED_STATUSES:
             return True

@@ -2,8 +2,8 @@
 
 import re
 
-from evalmatrix.messages.values import plain_key
-from evalmatrix.text import as_text, parsed
+from evalmatrix.messages.values import plain_key, unwrapped
+from evalmatrix.text import as_text
 
 _TAGS = r"(?:\w{1,8}:)?think|thinking|thoughts?|reasoning|scratchpad|reflection|inner_monologue"
 _OPEN = (
@@ -27,7 +27,7 @@ _TAG = re.compile(rf"(?P<open>{_OPEN})|{_CLOSE}", re.IGNORECASE)
 _CLOSING_TAG = re.compile(rf"{_CLOSE}\s*", re.IGNORECASE)
 _END_OF_CHANNEL = re.compile(r"<\|(?:return|end)\|>\s*\Z")
 _SENTENCE_END = re.compile(r"(?:\A|[\n.!?。！？\u2600-\u27bf\U0001f300-\U0001faff])[*_\ufe0f]*[ \t]*\Z")
-_FIELDS = ("reasoning", "thinking", "thought", "thoughts", "chainofthought", "scratchpad")  # of structured output
+_FIELD = re.compile(r"(internal)?(reasoning(steps)?|thinking|thoughts?(process)?|chainofthought|scratchpad)")  # in JSON
 _BEFORE_A_MENTION = " \t`'\"“‘(*:"
 
 
@@ -46,9 +46,14 @@ def spoken(text: str) -> tuple[str, bool]:
     A tag inside a sentence or in code is only mentioned, and hides nothing from the audit.
     """
     text = _AT_THE_START.sub("", text)
-    if text.startswith("{") and isinstance(fields := parsed(text), dict):
-        kept = {key: value for key, value in fields.items() if plain_key(key) not in _FIELDS}
-        text = as_text(kept) if 0 < len(kept) < len(fields) else text
+    said, is_unclear = _without_blocks(text)
+    if said.lstrip().startswith(("{", "```")) and isinstance(fields := unwrapped(said), dict):
+        kept = {key: value for key, value in fields.items() if not _FIELD.fullmatch(plain_key(key))}
+        said = as_text(kept) if 0 < len(kept) < len(fields) else said
+    return said, is_unclear
+
+
+def _without_blocks(text: str) -> tuple[str, bool]:
     said, start, position, is_unclear = "", 0, 0, False
     while tag := _TAG.search(text, position):
         before, is_first, position = text[start : tag.start()], position == 0, tag.end()

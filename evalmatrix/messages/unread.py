@@ -18,7 +18,7 @@ _CALL_KEY = re.compile(
     r"|(called|used|invoked|executed)(tool|function)s?|intermediatesteps|toolname"
 )
 _CALL_KEY_AT_TOP = re.compile(
-    r"(selected|chosen|agent)?(tool|function|action)s?(call)?(names?|sequence|chain|path|taken|performed)?\d*|calls?"
+    r"(selected|chosen|agent)?(tool|function|action)s?(call)?(names?|sequence|chain|path|taken|performed|executed|history|log)?\d*|calls?"
     r"|invocations?|tool(args|arguments|input)|(actual|predicted)?trajectory"
 )
 _CALL_TYPE = re.compile(
@@ -91,7 +91,8 @@ class Unread:
             if _OTHER_KEY.fullmatch(plain := plain_key(key)) or _is_nothing(value := structure_in(as_data(value))):
                 continue
             is_calls = _CALL_KEY_AT_TOP.fullmatch(plain) or (plain == "steps" and _TOOL_NAMES.fullmatch(as_text(value)))
-            if is_calls and not self._is_harmless(value):
+            is_label = plain == "action" and isinstance(value, str) and value.isalpha() and value.islower()  # `chat`
+            if is_calls and not is_label and not self._is_harmless(value):
                 return f"`{key}` looks like tool calls"
             for path in self.calls({key: value}, ""):
                 return f"`{path}` looks like tool calls"

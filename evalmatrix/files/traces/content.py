@@ -34,6 +34,8 @@ _OUTPUT_KEYS = (
         "finaloutput",
         "finalanswer",
         "finalresponse",
+        "final",
+        "generation",
         "replies",
         "completion",
         "result",

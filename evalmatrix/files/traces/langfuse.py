@@ -97,6 +97,8 @@ def _observation(keys: dict[str, Any], trace: str) -> Span:
     attributes = mapping_in(mapping_in(keys.get("metadata")).get("attributes"))  # if OpenTelemetry brought it
     refuse_tool_events(str(keys.get("name")), attributes)
     tool = pick(attributes, "gen_ai.tool.name", "tool.name", "ai.toolCall.name")
+    named = re.fullmatch(r"(?:execute_tool |tool: ?)(\S+)", str(keys.get("name")))
+    tool = tool or mapping_in(keys.get("metadata")).get("tool_name") or (named and named[1])
     kind = _KINDS.get(str(keys.get("type")).upper(), "other")
     if kind == "other":  # older versions of Langfuse have no type for a tool
         kind = _KINDS.get(str(attributes.get("openinference.span.kind")), "tool" if tool else "other")
@@ -107,7 +109,7 @@ def _observation(keys: dict[str, Any], trace: str) -> Span:
         trace,
         str(keys.get("id")),
         str(keys.get("parentobservationid") or _top(trace)),
-        name=str((kind == "tool" and tool) or keys.get("name", "")).removeprefix("execute_tool "),
+        name=str((kind == "tool" and tool) or keys.get("name", "")),
         kind=kind,
         start=seconds(keys.get("starttime")),
         end=seconds(keys.get("endtime")),

@@ -137,7 +137,9 @@ def _span(keys: dict[str, Any], attributes: Attributes) -> Span:
     for details in map(mapping_in, list_in(attributes.get("events"))):  # Pydantic AI's first form
         _add_event(span, str(details.get("event.name")), details)
     _add_content(span, attributes, keys.get("spankind"))
-    if span.kind == "tool" and is_empty(span.output) and any(event.get("name") == "exception" for event in events):
+    if (not parent or (span.kind == "tool" and is_empty(span.output))) and any(
+        event.get("name") == "exception" for event in events
+    ):
         span.error = span.error or "exception"
     if "evalmatrix.execution.id" in attributes:
         _add_own(span, attributes)
@@ -151,6 +153,8 @@ def _add_content(span: Span, attributes: Attributes, listed_kind: Any) -> None:
     completion = completion or pick(attributes, *_COMPLETIONS) or _vercel_reply(attributes) or span.output
     if stated := pick(attributes, *_KIND_KEYS, "llm.request.type") or (listed_kind in _LISTED_KINDS and listed_kind):
         span.kind = _KINDS.get(str(stated).strip('"').lower(), "other")
+    if span.kind == "other" and "gen_ai.tool.name" in attributes:
+        span.kind = "tool"
     if span.kind == "other" and not stated:
         is_model = prompt or completion or "gen_ai.request.model" in attributes
         is_tool = pick(attributes, *_TOOL_NAMES, *_ARGUMENTS) or span.name.startswith("execute_tool ")

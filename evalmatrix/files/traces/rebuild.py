@@ -218,7 +218,7 @@ def _failure(step: Step) -> str | None:
 
 def _error_of_last(steps: list[Step]) -> str | None:
     """Where no model call gave the reply, which may then be the program's apology."""
-    return next((step.span.error for step in reversed(steps) if not step.in_tool), None)
+    return next((_failure(step) for step in reversed(steps) if not step.in_tool), None)
 
 
 def _bad_ending(span: Span) -> str | None:

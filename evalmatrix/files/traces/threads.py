@@ -126,9 +126,16 @@ def threads_of(steps: list[Step]) -> list[list[Step]]:
 def agents_thread(threads: list[list[Step]], said: Content, *, has_failed: bool) -> tuple[list[Step], Content]:
     """The thread that speaks to the user, if one does, and the run's output as messages."""
     texts = {said.reply} if said.data is None else set(_texts_in(said.data))
+    matching = [thread for thread in threads if _is_prose(thread[-1].said.reply) and thread[-1].said.reply in texts]
+    if len({thread[-1].said.reply for thread in matching}) > 1:
+        raise InputError("its output holds the words of several model calls, and no key tells which is the reply")
     for thread in reversed(threads):
         for end in reversed(range(len(thread))):
-            if (reply := thread[end].said.reply) and reply in texts:
+            if (
+                (reply := thread[end].said.reply) in texts
+                and reply
+                and (_is_prose(reply) or not any(map(_is_prose, texts)))
+            ):
                 return thread[: end + 1], said if said.data is None else Content([Words("assistant", reply)])
     if threads and len(said.entries) <= bool(said.reply) and not said.problem and not any(map(_is_prose, texts)):
         said = Content()  # such as a status or a stream's wrapper: the words reached the user some other way
@@ -147,7 +154,7 @@ def agents_thread(threads: list[list[Step]], said: Content, *, has_failed: bool)
 
 def _is_prose(text: str) -> bool:
     return (
-        (" " in text or not text.isascii())
+        (" " in text or text.endswith((".", "!", "?")) or not text.isascii())
         and not is_no_reply(text)
         and not is_receipt(text)
         and not text.startswith(("data:", "event:"))
