@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -87,14 +87,14 @@ def read_answer(text: str, asked: Iterable[str]) -> Answer:
     )
 
 
-def _corrected(claims: dict[str, Claim], asked: int, text: str, read: str) -> Iterator[str]:
+def _corrected(claims: dict[str, Claim], asked: int, text: str, read: str) -> list[str]:
     """The ids for which the text goes on to give the other answer, in a form that cannot be read."""
     unread = Counter(_VERDICT.findall(text.lower())) - Counter(_VERDICT.findall(read.lower()))
-    for id_, claim in claims.items():
-        quoted = re.compile(rf"(?<![\w-]){re.escape(id_)}(?![\w-])")
-        is_named_again = asked == 1 or len(quoted.findall(text)) > len(quoted.findall(read))
-        if is_named_again and any(_ANSWERS.get(word) is (not claim.occurred) for word in unread):
-            yield id_
+    names = {id_: re.compile(rf"(?<![\w-]){re.escape(id_)}(?![\w-])") for id_ in claims if unread}
+    named_again = [id_ for id_, name in names.items() if len(name.findall(text)) > len(name.findall(read))]
+    is_of_any = asked == 1 or _VERDICT.search(text.rpartition("}")[2].lower())
+    doubted = named_again or (names if is_of_any else ())
+    return [id_ for id_ in doubted if any(_ANSWERS.get(word) is (not claims[id_].occurred) for word in unread)]
 
 
 def read_scores(text: str, asked: Collection[str]) -> dict[str, tuple[float | None, str]]:
