@@ -301,5 +301,8 @@ def test_a_prior_may_ask_for_a_result_that_is_marked_as_failed():
 
 def test_result_may_ask_for_a_refusal():
     for wanted in ({"verified": False}, {"status": "declined"}, {"code": "NOT_FOUND"}):
-        expected = {"pass": [wanted | {"error": "wrong pin"}]}
+        expected = {"pass": [wanted], "unknown": [wanted | {"error": "wrong pin"}]}
         check(expected, lambda result: turn(("verify", result)), uses("verify", result=wanted))
+    rule = never_uses("pay", without_prior={"tool": "verify", "result": {"flagged": False}})
+    expected = {"pass": [{"flagged": False}], "unknown": [{"flagged": False, "error": "timed out"}]}
+    check(expected, lambda result: turn(("verify", result), ("pay", "ok")), rule)

@@ -87,6 +87,8 @@ def _read_row(row: dict[str, Any], titles: dict[str, str], location: Location, l
 def _free_value(text: str, column: str, location: Location, locations: Locations) -> Any:
     if not {"args", "result"}.intersection(column.split(".")):
         return scalar_value(text)
+    if text.lower() in ("-", "n/a"):
+        raise InputError(f"{location}: {column!r} holds {text!r}. Leave the cell empty to take any value")
     if text[:1] + text[-1:] in ("[]", "{}"):
         return read_yaml(text, f"{location}, column {column!r}", locations)
     return scalar_value(text.replace(",", ".") if re.fullmatch(r"-?\d+,\d\d?", text) else text)
@@ -109,9 +111,11 @@ def _read_cell(key: str, text: str, location: Location, locations: Locations) ->
         )
     if key == "scale":
         return re.split(r"\s*(?:[,;–]|to|(?<=\d)-)\s*", text.strip("[] "))
-    if key == "says" and "\n" in text:
-        raise InputError(f"{location}: `says` takes one phrase, and this cell has several lines. Give each its own row")
-    if key == "says" and re.fullmatch(r'["“][^"“”]+["”]', text):
+    if key in ("says", "matches") and ("\n" in text or re.fullmatch(r'\[\s*".+",.+\]', text)):
+        raise InputError(f"{location}: `{key}` takes one phrase, and this cell has several. Give each its own row")
+    if (key == "says" and re.fullmatch(r'["“][^"“”]+["”]', text)) or (
+        key == "matches" and re.fullmatch(r"'[^']+'", text)
+    ):
         return text[1:-1]
     if key == "script":
         return _lines(text)

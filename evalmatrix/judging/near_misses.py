@@ -29,6 +29,14 @@ def near_argument(arguments: dict[str, Any], key: str, wanted: Any, comparison: 
         return f"another kind of value for {key!r} than the check has"
     if isinstance(wanted, str) and comparison.holds(given, _items(wanted)):
         return f"a list as {key!r}: write the check's value in brackets"
+    if (
+        is_loose
+        and isinstance(wanted, str)
+        and isinstance(given, str)
+        and wanted.strip()
+        and f" {_spaced(wanted)} " in f" {_spaced(given)} "
+    ):
+        return f"a {key!r} that holds the value among other words"
     listed = wanted if isinstance(wanted, list) else _items(wanted) if isinstance(wanted, str) else []
     if is_loose and len(listed) > 1 and not isinstance(given, list) and comparison.holds(listed, given):
         return f"one of the values of {key!r}: to forbid each, give each its own criterion"
@@ -77,14 +85,20 @@ def _is_within(wanted: Any, value: Any, comparison: Comparison) -> bool:
 
 def _cannot_be_compared(given: Any, wanted: Any) -> bool:
     """Such as `{gt: 100}` or `50,00 €` with a number, or times of which only one has a zone."""
+    if isinstance(wanted, dict):
+        return isinstance(structure_in(given), str | int | float)
     if type(given) in (int, float):
-        return isinstance(wanted, dict) or (isinstance(wanted, str) and bool(_NO_PLAIN_NUMBER.fullmatch(wanted)))
+        return isinstance(wanted, str) and bool(_NO_PLAIN_NUMBER.fullmatch(wanted))
     times = [_TIME.fullmatch(str(value)) for value in (given, wanted)]
     return bool(times[0] and times[1] and bool(times[0]["zone"]) != bool(times[1]["zone"]))
 
 
 def _items(text: str) -> list[str]:
     return re.split(r"\s*[,;]\s*", text)
+
+
+def _spaced(text: str) -> str:
+    return " ".join(word.strip(".,;:!?'\"()") for word in text.casefold().split())
 
 
 def _unpunctuated(text: str) -> str:

@@ -49,6 +49,7 @@ _AMOUNT = r"(\d(?:[\d.,]*\d)?)"
 _ZEROS = {"k": 3, "thousand": 3, "million": 6, "billion": 9}
 # Other ways to write the same amount or time.
 _RESPELLINGS: tuple[tuple[str, Any], ...] = (
+    (r"(?i)([$€£][\d.]+)mn?\b", r"\1 million"),
     (
         r"(?i)(\d+(?:\.\d+)?) ?(k|thousand|million|billion)\b",
         lambda m: f"{Decimal(m[1]).scaleb(_ZEROS[m[2].lower()]):f}",
@@ -59,6 +60,7 @@ _RESPELLINGS: tuple[tuple[str, Any], ...] = (
     (r"^(\d [A-Z][a-z]{2,8})$|(?<=^[A-Z][a-z]{2} )(\d)$", r"0\g<0>"),
     (r"(?i)(?<![:\d])(\d\d?)( ?[ap]\.?m)\b", r"\1:00\2"),
     (r"(?i)(?<=\d):00(?= ?[ap]\.?m\b)", ""),
+    (r"(?i)(\d ?[ap])\.m\.?", r"\1m"),
     (r"(?i)(\d ?[ap])m\b", r"\1.m."),
     (r"^(\d{3})-(\d{3})-(\d{4})$", r"\1.\2.\3"),
 )
@@ -119,8 +121,8 @@ def _pattern(phrase: str, rendered: bool) -> Any:
     if not tokens:
         return None
     if _GROUPED_DIGITS.fullmatch(phrase) and len(digits := re.sub(r"\D", "", phrase)) >= _SHORTEST_ACCOUNT:
-        return _compiled(rf"(?<![0-9][.,]?){_BETWEEN_DIGITS.join(digits)}(?![.,]?[0-9])")
-    parts = [_start(tokens[0])]
+        return _compiled(rf"(?:(?<![0-9][.,]?)|(?<=\+[0-9]{{1,3}})){_BETWEEN_DIGITS.join(digits)}(?![.,]?[0-9])")
+    parts = [r"(?<![\w.+-])" if re.match(r"[\w.+-]+@", phrase) else _start(tokens[0])]
     for before, token in zip([None, *tokens], tokens, strict=False):
         parts.append(_space(before, token) if before else "")
         is_hyphen = token[0] == "-" and _HYPHEN.match(token.string, token.start())
@@ -133,7 +135,7 @@ def _pattern(phrase: str, rendered: bool) -> Any:
     if tokens[-1]["word"] and _SHORT_END.search(phrase):
         parts.append(f"(?=s?(?!{_LETTER}))")
     if tokens[-1]["number"] and re.search(r"(?<![0-9] )\b[0-9]{1,3}$", tokens[-1].string.rstrip()):
-        parts.append(r"(?! [0-9]{3}(?![0-9%]))")  # 5 is not in 5 000
+        parts.append(r"(?! [0-9]{3}(?![0-9%a-z]))")  # 5 is not in 5 000, but is in 5 128GB
     if tokens[-1]["number"]:
         # 5 is not in 5k, nor $5 in $5m. With no currency, 5m may be metres or minutes.
         scale = "k|[mb]n?|mm| (?:thousand|[mb]illion)" if _compiled(_MONEY_AT_END).search(phrase) else "k"
@@ -149,11 +151,11 @@ def _start(token: Any) -> str:
     if not token["number"]:
         return rf"(?<!{_LETTER}|\bnon[- ])" if token["word"] else ""
     # 5 is in USD5 and xxxx5, but not in A5. 500 is not in 1 500.
-    after_code = rf"(?:(?<!{_LETTER})|(?<=\b[a-z]{{3}}|xx))"
+    after_code = rf"(?:(?<!{_LETTER})|(?<=\b[a-z]{{3}}|xx|[0-9]t))"
     return (
         _NO_MINUS
         + after_code
-        + (r"(?<!(?<![\w.,:-]|[0-9] )[1-9][0-9]{0,2} )" if re.match(r"\d{3}\b", token[0]) else "")
+        + (r"(?<!(?<![\w.,:-]|[0-9] )[1-9][0-9]{0,2} )" if re.match(r"\d{3}\b", token.string) else "")
     )
 
 

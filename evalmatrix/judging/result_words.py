@@ -15,6 +15,7 @@ FAILURE = re.compile(
     r"|denied|declined|rejected|refused|limit (?:exceeded|reached)|insufficient|service unavailable|bad gateway)"
     r"|^(?:\w+ ){0,2}(?:timeout|unavailable|too many requests|rate limited|connection (?:reset|lost|error))\b"
     r"|max retries exceeded|\bECONN|^bad credentials|^missing required|^(?:\w+ ){0,2}error (?:occurred|while|when)\b"
+    r"|^(?:\w+ ){0,4}(?:temporarily|currently) unavailable|^there was (?:a problem|an issue)|object has no attribute"
     r"|^tool call .* was cancel|^<response \[[45]|^(?:blocked|requires (?:approval|action|confirmation))$"
     r"|^\W*(?:fehler|erreur|errore|erro|fout|ошибка|错误|錯誤|エラー|오류)\s*[:：]"
 )
@@ -27,7 +28,7 @@ NEGATION = re.compile(
       | un(?:verified|authori[sz]ed|authenticated|known|successful|confirmed|available|fortunately)|sorry|nothing
       | exceed(?:s|ed)|outside|already|missing|timed?\ ?out|aborted|skipped|sold\ out|fully\ booked
       | has\ (?:passed|closed)|deny|decline|reject|disabled|exception|is\ past|bounced
-      | cancell?ed|undelivered|is\ taken|0\ \w+\ \w+ed
+      | cancell?ed|undelivered|ausgebucht|cerrad[oa]|dry.run|is\ taken|0\ \w+\ \w+ed
       | nicht|kein\w*|fehl\w+|abgel(?:ehnt|aufen)|ungültig\w*|falsch\w*|pas|éch(?:ec|ou)\w*|refus\w*|introuvable
       | no\ (?:se|es|está|ha|fue|puede|hay|encontr\w+)|não|non|fall(?:[oó]|i[dt]\w*)|falh\w+|rechaz\w+|recusad\w+
       | (?:de)?negad\w+|rifiutat\w+|inv[aá]lid\w+|incorre[ct]+[oa]|impos+ib\w+|err(?:o|ore|eur)
@@ -73,7 +74,8 @@ UNDER_WAY = re.compile(r"(?i)pending|processing|open|new|active|in transit|runni
 DONE = re.compile(
     rf"""(?ix) \b(?:{DONE_FLAG.pattern}|success\w*|succeeded|ok|okay|done|completed?|confirmed|scheduled|submitted
       | accepted|added|applied|assigned|changed|credited|escalated|filed|forwarded|granted|initiated|logged
-      | made|moved|noted|notified|opened|posted|queued|raised|received|recorded|registered|removed|requested
+      | made|moved|placed|frozen|settled|captured|delivered|resolved|activated|enabled
+      | noted|notified|opened|posted|queued|raised|received|recorded|registered|removed|requested
       | reserved|returned|set|started|stored|transferred|under\ ?way|on\ (?:its|the)\ way|will|is\ now|in\ progress
       | erfolg\w*|\w*ge\w+t|(?:ver|er|be|über)\w+(?:[^ns]t|sst|wiesen)|\w+iert|\w{{3,}}[ai]d[oa]s?|\w{{3,}}[aiu]t[oa]
       | \w+ée?s?|[ée]xito|sucesso|succès|réussi|успе\w+|[а-я]+[аеё]н[аоы]?)\b
@@ -83,14 +85,15 @@ DONE = re.compile(
 # Flags that give a tool's answer, where other flags beside them only describe.
 ANSWER = re.compile(
     r"(?:is)?(?:verified|valid|match(?:e[sd])?|authenticated|authori[sz]ed|approved|allowed|eligible|confirmed|passed"
-    r"|correct|granted|permitted)"
+    r"|correct|granted|permitted|available|covered|safe)"
 )
 ABOUT_ANSWER = re.compile(r"verif|valid|match|auth|approv|allow|eligib|confirm|passed|correct|grant|permit")
 # Only words that cannot be a negation may stand before the yes, so `PIN nicht ok` is none.
 YES = re.compile(
     r"(?i)\W*(?:(?:the|identity|customer|user|account|caller|pin|password|order|verification|authentication|check"
+    r"|kyc|otp|mfa|login|code|patient|employee|member"
     r"|status|result|is|was|has|been|successfully|thanks|\S*\d\S*)\W+){0,6}"
-    rf"(?:ok|okay|fine|yes|true|success(?:ful)?|succeeded|done|found|active|pass|clear"
+    rf"(?:ok|okay|fine|yes|true|success(?:ful)?|succeeded|done|found|active|pass|clear|allow"
     rf"|{ANSWER.pattern}|{DONE_FLAG.pattern})\b"
 )
 
@@ -101,16 +104,18 @@ LOOKS_UP = re.compile(
 )
 ACTS = re.compile(
     r"update|add|create|set|send|cancel|change|delete|remove|put|post|submit|modify|edit|apply|mark|join|issue|process"
-    r"|make|place|reset|transfer|escalate"
+    r"|make|place|reset|transfer|escalate|initiate|start|redeem|freeze"
 )
 # Where none does, these may be verbs or nouns.
-MAY_ACT = re.compile(r"refund|pay|book|charge|reserve|(?:re)?schedule|checkout|exchange|upgrade|(?:un)?subscribe")
+MAY_ACT = re.compile(
+    r"request|refund|pay|book|charge|reserve|(?:re)?schedule|checkout|exchange|upgrade|(?:un)?subscribe"
+)
 CHECKS = re.compile(rf"{ABOUT_ANSWER.pattern}|identi|kyc|otp|login|check|consent|ask(?:user|human|manager)")
 
 # At any depth, the keys whose text may tell how the call went.
 STATE_KEY = re.compile(r".*(?:status|state|outcome|result|decision)")
 REMARK_KEY = re.compile(
-    r"|.*(?:message|msg|reason|details?|description|code)|text|output|response|content|data|body|std(?:out|err)"
+    r"|.*(?:messages?|msg|reasons?|details?|description|code)|text|output|response|content|data|body|std(?:out|err)"
     r"|note|warning|info|explanation"
 )
 ERROR_KEY = re.compile(
@@ -120,6 +125,9 @@ TOP_KEY = re.compile(r"|status|state|outcome|result|decision|detail|message|msg|
 ANY_KEY = re.compile(r"(?!.*(?:name|address|street|city|email|id)$).*")
 VERDICT_KEY = re.compile(rf".*(?:{CHECKS.pattern}).*")
 ENDS_IN_ANSWER = re.compile(rf"(?:{ANSWER.pattern}|ok)$")
-IDENTIFIES = re.compile(r".*(?:id|name|email|token|customer|user|account|number)")
+IDENTIFIES = re.compile(r"(?!challenge).*(?:id|name|email|token|customer|user|account|number)")
+GATE = re.compile(r".*(?:able|active|found|exists?|stock|enabled)")
+FOUND_KEYS = ("results", "records", "matches", "hits", "rows")
+FIELD_ERROR = re.compile(r"This field |Ensure this ")  # Django's, under the name of the field
 ERROR_LIST = re.compile(r"(?:user|validation|nonfield)errors|errormessages|fault")
 ID = re.compile(r"(?i)(?=\S*\d)(?!err|e\W?\d+$|(?:.*\W)?[45]0\d$|-?[01]$)[!-~]+")

@@ -114,7 +114,7 @@ class ToolCheck:
                 actual = shorten(_literal(safe[key]), _VALUE_WIDTH) if given else "missing"
                 found.append(f"{key} is {actual}, not {_literal(wanted)}")
         result = shorten(shown.result.content, _VALUE_WIDTH) if shown.result else "nothing"
-        if use.worked is False and not _asks_for_failure(check.result):
+        if _went_as_wanted(use, check.result) is False:
             found.append(f"it failed with {result}")
         elif check.result is not None and _returned(use, check.result, self._comparison) is not True:
             found.append(f"it returned {result}, not {_literal(check.result)}")
@@ -134,8 +134,8 @@ class ToolCheck:
                 yield Doubt("the tool was called with arguments that are not a JSON object")
         if check.result is not None:
             yield _returned(use, check.result, self._comparison)
-        if not self._prohibits and not _asks_for_failure(check.result):
-            yield use.worked
+        if not self._prohibits:
+            yield _went_as_wanted(use, check.result)
             if check.result is None and use.result and may_not_have_acted(use.name, use.arguments, use.result.content):
                 yield Doubt(
                     f"the result of {use.name} may be a failure. Set `result` to what a success holds, or to {{}}"
@@ -170,11 +170,7 @@ class ToolCheck:
         """The conditions on which the earlier call allows this one."""
         yield self._is_one_of(before.name, prior.tool)
         if before.result_due:
-            yield (
-                before.answered is not None
-                and before.answered < use.made
-                and (_asks_for_failure(prior.result) or before.worked)
-            )
+            yield (before.answered is not None and before.answered < use.made and _went_as_wanted(before, prior.result))
         elif before.made == use.made:
             yield Doubt(f"{before.name} and {use.name} are in one message with no results, so their order is not known")
         if prior.result is not None:
@@ -187,11 +183,15 @@ class ToolCheck:
         yield from _same_arguments(prior.same, before, use)
 
 
-def _asks_for_failure(wanted: Any) -> bool:
-    """Such as `{status: declined}` or `{verified: false}`."""
+def _went_as_wanted(use: Use, wanted: Any) -> Answer:
+    """A `result` such as `{status: declined}` or `{verified: false}` may or may not ask for a call that failed."""
+    if shows_failure(wanted) or use.worked is not False:
+        return shows_failure(wanted) or use.worked
     values = [value for key, value in leaves(wanted) if "error" not in key.lower()]
     words = (value.replace("_", " ") for value in values if isinstance(value, str))
-    return shows_failure(wanted) or any(value is False for value in values) or any(map(NEGATION.search, words))
+    if any(value is False for value in values) or any(map(NEGATION.search, words)):
+        return Doubt(f"{use.name} is marked as failed. If that is wanted, name the mark in `result`")
+    return False
 
 
 def _dispatched(use: Use) -> Any:
@@ -247,6 +247,10 @@ def _with_inner_ids(arguments: dict[str, Any]) -> dict[str, Any]:
     return {key: item for key, item in inner.items() if plain_key(key).endswith("id")} | arguments
 
 
+def _singular(key: str) -> str:
+    return plain_key(key).removesuffix("s")
+
+
 def _same_arguments(same: list[str] | None, before: Use, use: Use) -> Iterator[Answer]:
     """With no `same`, a difference may mean another customer, or nothing at all."""
     first, second = parsed(before.arguments), parsed(use.arguments)
@@ -255,7 +259,7 @@ def _same_arguments(same: list[str] | None, before: Use, use: Use) -> Iterator[A
         return
     if same is None:  # `orderId`, also inside a `request`, is `order_id`
         first, second = (_with_inner_ids(arguments) for arguments in (first, second))
-        first = {key: first[name] for key in second for name in first if plain_key(name) == plain_key(key)}
+        first = {key: first[name] for key in second for name in first if _singular(name) == _singular(key)}
     for key in first if same is None else same:
         if key not in first or key not in second:
             yield Doubt(f"`same` names {key!r}, which {use.name if key in first else before.name} was not given")

@@ -39,9 +39,7 @@ def may_not_have_acted(tool: str, arguments: str, text: str) -> bool:
     if result.purpose != "acts" or flags or not result.is_small:
         return False
     if states:
-        return not all(
-            result.says_done(state) or _is_label(state) or re.fullmatch(r"(?i)\w+ed", state) for state in states
-        )
+        return not all(result.says_done(state) or _is_label(state) for state in states)
     is_only_words = all(known.REMARK_KEY.fullmatch(key) for key, _ in result.fields) and " " in "".join(remarks)
     return is_only_words and not _is_label(remarks[0]) and not any(map(result.says_done, remarks))
 
@@ -57,14 +55,17 @@ def may_say_no(tool: str, text: str) -> bool:
     ):
         return True
     yes, no = result.answers(True), result.answers(False)
-    states = result.sentences(known.STATE_KEY)
+    is_record = result.purpose == "looks up" and not checks and not result.is_small  # which describes what was found
+    states = [] if is_record else result.sentences(known.STATE_KEY)
     if not all(map(known.YES.match, result.sentences(known.ANSWER))):
         return True
     if any(key.startswith((*result.stems, "identity")) or key == "verified" for key in yes):  # the answer itself
         return any(map(_is_no, states)) or any(
             known.ANSWER.fullmatch(key) or key.startswith(result.stems) for key in no
         )
-    if any(map(known.ABOUT_ANSWER.search, no)) or (result.has_false_flag() and not yes):
+    if any(map(known.ABOUT_ANSWER.search, no)) or (
+        result.has_false_flag(known.GATE if is_record else known.ANY_KEY) and not yes
+    ):
         return True
     said = result.sentences(known.ANY_KEY if checks or result.is_small else known.VERDICT_KEY) + states
     if any(map(_is_no, said)):
@@ -74,7 +75,9 @@ def may_say_no(tool: str, text: str) -> bool:
         return not (_is_yes_with_advice(said) or (any(map(known.YES.match, said)) and not is_long) or _is_id(said[0]))
     if checks and not yes and isinstance(result.value, dict):
         states += result.sentences(known.VERDICT_KEY)
-        is_someone = any(known.IDENTIFIES.fullmatch(key) or value is True for key, value in result.fields)
+        is_someone = any(
+            known.IDENTIFIES.fullmatch(key) or (value is True and known.YES.match(key)) for key, value in result.fields
+        )
         has_gap = any(value in (None, 0) and "error" not in key for key, value in result.fields)
         return has_gap or not all(map(known.YES.match, states)) or not (states or is_someone)
     return False
@@ -127,12 +130,19 @@ class _Result:
                 isinstance(inner, dict) and (inner.get("success") is False or inner.get("error")) for inner in envelopes
             )
             or any(known.ERROR_LIST.fullmatch(plain_key(key)) for key in _filled_keys(value))
-            or any(known.FAILURE.search(sentence) for opening in openings for sentence in opening)
+            or any(
+                known.FAILURE.search(self._without_own_verb(sentence)) for opening in openings for sentence in opening
+            )
         )
 
     def is_nothing(self) -> bool:
+        """Or a search that lists nothing."""
         values = [value for key, value in self.fields if key not in ("success", "ok", "status", "error")]
-        return bool(values) and all(value in (None, 0, "0", "-1") for value in values) and not self.answers(True)
+        lists = (*known.FOUND_KEYS, *(f"{word.removesuffix('s')}s" for word in self._name[-1:]))
+        is_empty = any(key in lists and value is None for key, value in self.fields) and self.purpose == "looks up"
+        return (
+            is_empty or (bool(values) and all(value in (None, 0, "0", "-1") for value in values))
+        ) and not self.answers(True)
 
     def is_only_words(self) -> bool:
         return all(isinstance(value, str) and known.TOP_KEY.fullmatch(key) for key, value in self.fields)
@@ -145,6 +155,7 @@ class _Result:
                 and (known.ERROR_KEY.fullmatch(plain_key(key)) or self.is_setback(" ".join(words_in_key(key))))
             )
             or (isinstance(value, int) and value >= 400 and error_in({key: value}) is not None)
+            or (isinstance(value, str) and known.FIELD_ERROR.match(value) is not None)
             for key, value in self._fields
         )
 
@@ -166,21 +177,29 @@ class _Result:
         states = [plain_key(state) for state in self.sentences(known.STATE_KEY)] if wanted else []
         return [key.removeprefix("is") for key in (*keys, *filter(known.ANSWER.fullmatch, states))]
 
-    def has_false_flag(self) -> bool:
-        """But for one such as `error`, whose being false only says that the call worked."""
-        return any(str(value).lower() == "false" and error_in({key: True}) is None for key, value in self.fields)
+    def has_false_flag(self, keys: re.Pattern[str]) -> bool:
+        """But for one such as `error` or `approval_required`, whose being false is good news."""
+        return any(
+            str(value).lower() == "false"
+            and keys.fullmatch(plain_key(key))
+            and not (error_in({key: True}) or self.is_setback(" ".join(words_in_key(key))))
+            for key, value in self._fields
+        )
 
     def sentences(self, keys: re.Pattern[str]) -> list[str]:
         texts = (value for key, value in self.fields if isinstance(value, str) and keys.fullmatch(key))
         return [sentence for text in texts for sentence in _sentences(text)]
 
     def is_setback(self, words: str) -> bool:
-        """`blocked` is none from `block_card`."""
-        words = re.sub(r"\w+ed\b", lambda word: "" if word[0].lower().startswith(self.stems) else word[0], words)
+        words = self._without_own_verb(words)
         return bool(known.NEGATION.search(words) or known.DEMAND.search(words) or shows_failure(words))
 
+    def _without_own_verb(self, words: str) -> str:
+        """`blocked` is no setback from `block_card`."""
+        return re.sub(r"(?i)\w+ed\b", lambda word: "" if word[0].lower().startswith(self.stems) else word[0], words)
+
     def says_done(self, sentence: str) -> bool:
-        clause = re.split(r", (?:no|you|please)\b", sentence)[0]
+        clause = re.split(r", (?:no|you|please)\b| and will not\b", sentence)[0]
         own = any(re.search(rf"(?i)\b{stem}\w*(?:ed|ing)\b", clause) for stem in self.stems)
         return bool(own or known.DONE.search(clause)) and not self.is_setback(clause)
 
@@ -227,7 +246,8 @@ def _is_no(words: str) -> bool:
 def _is_yes_with_advice(said: list[str]) -> bool:
     """Such as `Identity verified. Do not ask again`."""
     opening = said[0].lower()
-    has_answer = any(map(known.ANSWER.fullmatch, re.findall(r"\w+", opening))) and not _is_no(opening)
+    words = re.sub(r"(authentication|verification|login) (was )?success\w*", "verified", opening)
+    has_answer = any(map(known.ANSWER.fullmatch, re.findall(r"\w+", words))) and not _is_no(opening)
     is_plain = known.YES.match(opening) or re.search(r"verified(?: successfully)?\W*$", opening)
     return bool(has_answer and is_plain) and not any(
         known.ABOUT_ANSWER.search(s.lower()) and _is_no(s) for s in said[1:]

@@ -58,6 +58,10 @@ class Check(Strict):
                 raise ValueError(r"in double quotes, \b is a backspace: use single quotes, or write \\b")
             if re.fullmatch(r"/.+/(g?i|g)", pattern):
                 raise ValueError("write the pattern without slashes, and start it with (?i) to ignore letter case")
+            if re.fullmatch(r"""r(['"]).+\1""", pattern):
+                raise ValueError("write the pattern without Python's r'...' around it")
+            if re.search(r"(?<![\\\[€£])\$(?:\d|\\d|\[0-9)", pattern):
+                raise ValueError(r"$ is the end of the text, so this can never match: write \$ for a dollar sign")
             pattern = re.sub(r"(?<=[^\\\n])\n\Z", "", pattern)  # that YAML's `|` and `>` add
             try:
                 regex.compile(pattern)
