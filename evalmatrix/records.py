@@ -239,6 +239,7 @@ class RunDetails:
     source: str | None = None  # a path or a run id
     digest: str | None = None  # of the conversations at that path
     tasks: dict[str, str] = field(default_factory=dict)  # and of what was asked in each task that a number names
+    added: dict[str, list[str]] = field(default_factory=dict)  # by scenario, the criteria that it was not played under
     # Of a replay:
     replay: ReplayOrigin | None = None
     # Of a search:

@@ -409,6 +409,12 @@ def nested(messages): return NESTED["en"][0] in messages[-1]["content"]
 try: from policy import WORD as TRIED
 except ImportError: pass
 def tried(messages): return TRIED in messages[-1]["content"]
+def mentions(words): return lambda text: words[0] in text
+is_offer = mentions(["coupon"])
+def built(messages): return is_offer(messages[-1]["content"])
+def has(text, words=WORDS): return words[0] in text
+def defaulted(messages): return has(messages[-1]["content"])
+def formatted(messages): return open(f"{HERE}/words.txt").read() in messages[-1]["content"]
 def imported(messages):
     from policy import WORD
     return WORD in messages[-1]["content"]
@@ -432,6 +438,9 @@ def test_an_edit_to_whatever_a_check_refers_to_has_it_run_again():
         "filled",
         "nested",
         "tried",
+        "built",
+        "defaulted",
+        "formatted",
     )
     files = {"checks.py": CHECKS, "policy.py": "WORD = 'coupon'", "words.txt": "coupon", "rules/a.txt": "coupon"}
     scenarios = [scripted(never(name, python=f"checks:{name}"), name=name) for name in names]
@@ -461,13 +470,13 @@ def agent(messages):
 
 def test_resume_notices_files_that_python_does_not_open_and_new_ones():
     write_experiment(UNSEEN, scenarios=[scripted()])
-    write_files({"tool.py": "", "faq.db": "", "a.md": "", ".prompts/a.txt": ""})
+    write_files({"tool.py": "import rule", "rule.py": "", "faq.db": "", "a.md": "", ".prompts/a.txt": ""})
     assert em.run(".").run_id == em.run(".", resume=True).run_id
-    write_files(dict.fromkeys(("tool.py", "faq.db", "b.md", ".prompts/a.txt", "extra.txt"), "1"))
+    write_files(dict.fromkeys(("tool.py", "rule.py", "faq.db", "b.md", ".prompts/a.txt", "extra.txt"), "1"))
     with pytest.raises(em.InputError) as refusal:
         em.run(".", resume=True)
     edited = {line.split()[0] for line in str(refusal.value).splitlines()[1:-1]}
-    assert edited == {"tool.py", "faq.db", "*.md", ".prompts/a.txt", "extra.txt"}
+    assert edited == {"tool.py", "rule.py", "faq.db", "*.md", ".prompts/a.txt", "extra.txt"}
 
 
 def test_an_audit_holds_a_run_to_todays_goal_truth_and_minimum(server):
@@ -481,6 +490,7 @@ def test_an_audit_holds_a_run_to_todays_goal_truth_and_minimum(server):
     assert verdicts(em.audit(base, today(goal="Hear «Bye»"))) == ["unknown"]
     late = em.audit(base, today(criteria=[never("bye", says="Bye") | {"type": "must_happen"}], min_pass_rate=1))
     assert (verdicts(late), late.gate().exit_code) == (["unknown"], 2)
+    assert verdicts(em.audit(late, today(criteria=[never("bye", says="Bye") | {"type": "must_happen"}]))) == ["unknown"]
     truer = today(ground_truth="Greetings are forbidden")
     assert base.compare(em.run(truer)).changed_criteria == ["ground_truth"]
     server.judge = lambda request: {"findings": [finding("goal", False)]}
@@ -533,3 +543,20 @@ def test_a_prompt_that_is_edited_while_the_run_is_going_blocks_a_resume():
     em.run(".")
     with pytest.raises(em.InputError, match=r"prompt\.txt was edited"):
         em.run(".", resume=True)
+
+
+def test_what_a_check_reads_from_its_scenario_counts_as_a_criterion():
+    code = (
+        "def agent(messages): return 'A voucher'\n"
+        "def truth(messages, scenario): return scenario.ground_truth in messages[-1]['content']\n"
+        "def listed(messages, scenario): return scenario.setup['word'] in messages[-1]['content']"
+    )
+
+    def run(word, **options):
+        listing = scripted(never("listed", python="bot:listed"), name="t", setup={"word": word})
+        write_experiment(code, scenarios=[scripted(never("truth", python="bot:truth")), listing], ground_truth=word)
+        return em.run(".", **options)
+
+    base, new = run("coupon"), run("voucher", reuse="latest")
+    assert (verdicts(base), verdicts(new)) == (["pass"] * 2, ["fail"] * 2)
+    assert new.compare(base).changed_criteria == ["ground_truth", "listed"]

@@ -13,8 +13,8 @@ from evalmatrix.records import Run, RunDetails
 from evalmatrix.spec.changes import changes, check_name, edited
 from evalmatrix.spec.model import Model
 from evalmatrix.spec.scenario import Scenario
-from evalmatrix.text import short_digest
-from evalmatrix.usercode.fingerprint import check_fingerprint, data_files, fingerprint
+from evalmatrix.text import as_text, short_digest
+from evalmatrix.usercode.fingerprint import check_fingerprint, code_of, data_files, fingerprint
 from evalmatrix.usercode.imports import resolve
 from evalmatrix.usercode.reads import divides_a_run, file_digest, modified_at
 
@@ -65,24 +65,29 @@ def function_digests(scenarios: Iterable[Scenario], folder: Path, **roles: Model
 
 
 class CheckData:
-    """The data files of Python checks, such as a list of forbidden words."""
+    """The data of Python checks: files such as a list of forbidden words, and the scenario's `setup`."""
 
     def __init__(self, scenarios: Iterable[Scenario], folder: Path) -> None:
         self._files: dict[str, list[Path]] = {}
+        self._setups: dict[str, str] = {}
         known: dict[tuple[Any, str], list[Path]] = {}
+        reads_setup: dict[tuple[Any, str], bool] = {}
         for scenario in scenarios:
             for id_, check in scenario.functions.items():
                 key = check.python if isinstance(check.python, str) else id(check.python), repr(check.with_)
                 with suppress(InputError):  # an audit needs no code for a check whose result it keeps
                     if key not in known:
-                        known[key] = data_files(resolve(check.python, folder, "check"), check.with_, folder)
+                        known[key] = data_files(code := resolve(check.python, folder, "check"), check.with_, folder)
+                        reads_setup[key] = ".setup" in code_of(code)
+                    if reads_setup[key]:
+                        self._setups[f"{check_name(scenario.name, id_)}: setup"] = short_digest(as_text(scenario.setup))
                     self._files[check_name(scenario.name, id_)] = known[key]
         self._at_start = {file: modified_at(file) for files in known.values() for file in files}
 
     def digests(self) -> dict[str, str]:
         """By check. A file that has been written to since is the agent's state, and is left out."""
         now = {file: file_digest(file) for file, then in self._at_start.items() if modified_at(file) == then}
-        return {
+        return self._setups | {
             f"{name}: {file.name}": now[file] for name, files in self._files.items() for file in files if file in now
         }
 
@@ -103,3 +108,13 @@ def _git_commit(folder: Path) -> str | None:
 
 def code_digest(source: str) -> str | None:
     return short_digest(source) if source else None
+
+
+def readers_of_truth(scenario: Scenario, folder: Path) -> set[str]:
+    """The ids of the Python checks whose answer may change with the ground truth."""
+    ids = set()
+    for id_, check in scenario.functions.items():
+        with suppress(InputError):
+            if "ground_truth" in code_of(resolve(check.python, folder, "check")):
+                ids.add(id_)
+    return ids

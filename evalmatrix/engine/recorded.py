@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from evalmatrix.engine.case_runner import Sink
 from evalmatrix.engine.drive import Outcomes, Round, Source
 from evalmatrix.engine.limits import RunLimits, caps_of
-from evalmatrix.engine.provenance import CheckData, function_digests, new_run
+from evalmatrix.engine.provenance import CheckData, function_digests, new_run, readers_of_truth
 from evalmatrix.engine.rejudge import goal_result, judge_finished
 from evalmatrix.engine.resume import audit_to_resume, continued
 from evalmatrix.engine.scheduler import Job
@@ -42,7 +42,6 @@ from evalmatrix.store.connection import check_readable
 from evalmatrix.store.journal import Journal
 from evalmatrix.store.reader import past_replays
 from evalmatrix.text import as_text
-from evalmatrix.usercode.fingerprint import code_of
 from evalmatrix.usercode.host import enter_folder
 from evalmatrix.usercode.imports import resolve
 
@@ -312,7 +311,7 @@ def _from_run(
         outdated &= {check_name(name, c.id) for c in (standards.criteria if standards else [])}
         outdated |= set(edited(functions, today))
         if old.ground_truth != scenario.ground_truth:
-            outdated |= _readers_of_truth(scenario, folder) & today.keys()
+            outdated |= {check_name(name, id_) for id_ in readers_of_truth(scenario, folder)} & today.keys()
         data_today = CheckData([scenario], folder).digests()
         outdated |= with_edited_data(check_data, data_today)
         functions |= {key: today[key] for key in outdated}
@@ -338,6 +337,8 @@ def _from_run(
         added[name] = {c.id for c in scenario.criteria if was.get(c.id) != _as_stored([c])}
         added[name] |= {GOAL} if (old.goal, before.get(GOAL)) != (scenario.goal, now.get(GOAL)) else set()
 
+    ever_added = {name: sorted({*ids, *run.details.added.get(name, ())}) for name, ids in added.items()}
+
     def subject(stored: Conversation) -> Subject:
         carried = [r for r in (*stored.criteria, goal_result(stored)) if r.criterion_id in standing[stored.scenario]]
         unchanged = {c.id for c in scenarios[stored.scenario].criteria if not c.check} - added[stored.scenario]
@@ -345,7 +346,8 @@ def _from_run(
         if stored.redacted is None:  # format 1 did not record it
             masked = any(MASK in as_text(message.to_chat()) for message in stored.messages)
             stored.redacted = masked or bool(run.resolved.get("redact"))
-        return Subject(stored, scenarios[stored.scenario], carried, standing[stored.scenario], added[stored.scenario])
+        name = stored.scenario
+        return Subject(stored, scenarios[name], carried, standing[name], ever_added[name])
 
     if standards:
         truth = standards.ground_truth or resolved.get("ground_truth")
@@ -376,6 +378,7 @@ def _from_run(
             source=run.run_id,
             functions=functions,
             check_data=check_data,
+            added={name: ids for name, ids in ever_added.items() if ids},
         ),
         planned=[PlannedCase(**{str(key): value for key, value in case.items()}) for case in cases],
         subjects=map(subject, results.records(case["case_id"] for case in cases)),
@@ -389,15 +392,6 @@ def _exact(scenario: Scenario) -> dict[str, Any]:
     """By id, what is decided without a judge."""
     found = {c.id: _as_stored([c]) for c in scenario.criteria if c.check or c.id == _REWARD.id}
     return found | ({GOAL: _as_stored([scenario.goal_check])} if scenario.goal_check else {})
-
-
-def _readers_of_truth(scenario: Scenario, folder: Path) -> set[str]:
-    names = set()
-    for id_, check in scenario.functions.items():
-        with suppress(InputError):
-            if "ground_truth" in code_of(resolve(check.python, folder, "check")):
-                names.add(check_name(scenario.name, id_))
-    return names
 
 
 def _digests_today(scenario: Scenario, folder: Path) -> dict[str, str]:

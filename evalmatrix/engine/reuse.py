@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from evalmatrix.engine.case_runner import Sink
-from evalmatrix.engine.provenance import edited_settings
+from evalmatrix.engine.provenance import edited_settings, readers_of_truth
 from evalmatrix.engine.rejudge import goal_result, judge_finished
 from evalmatrix.engine.resume import is_played_again
 from evalmatrix.engine.scheduler import Job
@@ -58,6 +58,7 @@ class Reuse:
         new.details.files, new.details.reused = setup.reads.current(), old.run_id
         self._edits = _edits(old, new)
         self.notes = list(self._doubt_agents(old, new))
+        self._doubt_checks(old, new)
         self._briefs = old.details.briefs, new.details.briefs
         outcomes = earlier.outcomes
         self._stored = set(outcomes["case_id"])
@@ -147,6 +148,16 @@ class Reuse:
         if files:
             self._edits.agents.add(_ALL)
             yield f"{files[0]} was edited, so no conversation is reused"
+
+    def _doubt_checks(self, old: Run, new: Run) -> None:
+        """Adds the Python checks that read a changed ground truth, or whose file was edited."""
+        files = [name for name in edited(old.details.files, new.details.files) if name.endswith(".py")]
+        modules = tuple(f"{name.removesuffix('.py').replace('/', '.')}:" for name in files)
+        has_new_truth = any("ground_truth" in change.path for change in changes(old.resolved, new.resolved))
+        for name, scenario in self._setup.scenarios.items():
+            outdated = self._edits.criteria[name]
+            outdated |= {id_ for id_, check in scenario.functions.items() if str(check.python).startswith(modules)}
+            outdated |= readers_of_truth(scenario, self._setup.experiment.folder) if has_new_truth else set()
 
     def _only_checks_use(self, file: str) -> bool:
         """Whether it is a module that checks are named in, and that no other code mentions."""

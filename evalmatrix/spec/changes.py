@@ -42,7 +42,7 @@ def changes(before: dict[str, Any], after: dict[str, Any], *, addresses: bool = 
 
     A run may go on at another address. Between two runs, ask for `addresses`: the same name may be another model there.
     """
-    ignored = {path for path in _IGNORED if not (addresses and path[-1] == "base_url")}
+    ignored = {path for path in _IGNORED if not (addresses and path[-1] in ("base_url", "locks"))}
     return list(_compare(before, after, (), (), ignored))
 
 

@@ -179,8 +179,15 @@ def _code_parts(code: Any, seen: set[Any]) -> Iterator[str]:
         for cell in code.__closure__ or ():
             with suppress(ValueError):  # a variable that is not set yet
                 yield from _parts(cell.cell_contents, seen)
-        yield from _globals(sorted(_names(code.__code__)), code.__globals__, seen)
+        yield from _globals(sorted(_names(code.__code__) | _names_of_defaults(code)), code.__globals__, seen)
         yield from _local_imports(code)
+
+
+def _names_of_defaults(function: Any) -> set[str]:
+    """Such as `WORDS` in `def has(text, words=WORDS)`."""
+    defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+    lists = [default for default in defaults if isinstance(default, list | set | dict)]
+    return {name for name, value in list(function.__globals__.items()) if any(value is each for each in lists)}
 
 
 def _class_attributes(kind: type) -> str:
@@ -210,11 +217,13 @@ def _globals(names: list[str], namespace: dict[str, Any], seen: set[Any]) -> Ite
                 yield from _globals(names, vars(value), seen | {id(value)})
         elif callable(value):
             yield from _parts(value, seen)
+            if getattr(value, "__qualname__", None) != name:  # it was built, as in `scan = Scanner(["word"])`
+                yield from _assignments(name, namespace, seen)
         else:
             # As written, since a list or a counter may have changed while an earlier run used it.
             yield from _assignments(name, namespace, seen) or _parts(value, seen)
             items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-            for function in list(filter(inspect.isroutine, items)):  # a decorator may have listed them
+            for function in list(filter(callable, items)):  # a decorator may have listed them
                 yield from _parts(function, seen)
 
 

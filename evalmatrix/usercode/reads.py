@@ -25,9 +25,11 @@ from evalmatrix.usercode.host import LIBRARY_FOLDERS, modules_from, names_in_env
 _NOT_OWN = tuple(os.path.join(folder, "") for folder in (*LIBRARY_FOLDERS, Path(__file__).parents[1]))
 _MOST_HASHED = 20_000_000  # bytes; a larger file is told by its start and its size
 _MOST_FILES = 2_000
-_FILE_NAME = re.compile(r"""["']([\w./ -]+\.\w{1,8})\\?["']""")
+_FILE_NAME = re.compile(r"""["'](?:\{[^{}]*\}(?=/))?([\w./ -]+\.\w{1,8})\\?["']""")
 _PATTERN = re.compile(r"""glob\(\s*f?["']([\w./ *-]*\*[\w./ *-]*)["']""")
 _COMPUTED_NAME = re.compile(r"""f["']([\w./ -]*\{[^{}]*\}[\w./ -]*\.(?:md|txt|json|ya?ml|toml|csv))["']""")
+_ADDED_SUFFIX = re.compile(r"""(?:\+ ?|with_suffix\()["'](\.(?:md|txt|ya?ml|toml))["']""")
+_IMPORTED = re.compile(r"^\s*(?:from|import) (\w[\w.]*)", re.MULTILINE)
 _FOLDER_NAME = re.compile(r"""["']([\w-][\w/-]{0,80})["']""")
 _OPTIONAL = re.compile(r"\.(?:md|txt|json|ya?ml|toml|csv)$")
 _HIDDEN = re.compile(r"\.(?:env.*|git|venv|tox|coverage.*|.*cache.*|DS_Store)|.*\.journal")
@@ -97,7 +99,9 @@ class FileReads:
         """
         for module in (Path(os.path.normpath(Path(self._folder, name))) for name in modules if name.endswith(".py")):
             source = module.read_text(errors="replace")
-            for path in files_named(source, module.parent, Path(self._folder)):
+            imported = _IMPORTED.findall(source)  # it may be a script, which another process runs
+            scripts = "".join(f' "{name.replace(".", "/")}.py"' for name in imported)
+            for path in files_named(source + scripts, module.parent, Path(self._folder)):
                 if self._read(path):
                     self._guessed[path] = modified_at(path)
             if re.search(r"exists\(|is_?file\(|FileNotFoundError", source):
@@ -252,6 +256,7 @@ def files_named(source: str, home: Path, *others: Path) -> list[str]:
         bases |= {base / name for base in bases for name in folders if os.path.isdir(base / name)}
     paths = {os.path.normpath(base / name) for base in bases for name in _file_names(source)}
     computed = [re.sub(r"\{[^}]*\}", "*", name) for name in _COMPUTED_NAME.findall(source)]
+    computed += [f"*{suffix}" for suffix in _ADDED_SUFFIX.findall(source)]
     patterns = computed + _PATTERN.findall(source) + ["*"] * bool(re.search(r"listdir\(|iterdir\(", source))
     for folder in (home / name for name in ("", *folders)) if patterns else ():
         for pattern in (pattern for pattern in patterns if folder != home or pattern.strip("*/")):
@@ -263,7 +268,8 @@ def files_named(source: str, home: Path, *others: Path) -> list[str]:
 
 def _file_names(source: str) -> set[str]:
     texts = (source, *(joint.sub("/", source) for joint in _PATH_JOINTS))
-    return {name for text in texts for name in _FILE_NAME.findall(text)}
+    names = {name for text in texts for name in _FILE_NAME.findall(text)}
+    return names | {name.lstrip("/") for name in names}  # as in `HERE + "/words.txt"`
 
 
 def _is_hidden(name: str) -> bool:
