@@ -445,3 +445,31 @@ def test_a_call_counts_with_the_arguments_that_it_ran_with(server):
 def test_a_chains_documents_are_not_its_words():
     chain = RunnableParallel(context=lambda given: [Document("darn it")], result=lambda given: "No")
     assert outline(talk(ChatPromptTemplate([("human", "{input}")]) | chain)) == ["No"]
+
+
+def test_parallel_calls_in_a_subgraph_do_not_wait_for_each_other(server):
+    @tool
+    async def verify() -> str:
+        """Verifies."""
+        return "ok"
+
+    @tool
+    async def pay() -> str:
+        """Pays."""
+        return "ok"
+
+    async def node(state):
+        asked = await chat_model(server).ainvoke(state["messages"])
+        for function, call in zip((verify, pay), asked.tool_calls, strict=True):
+            await function.ainvoke(call["args"])
+        return {"messages": [AIMessage("Done")]}
+
+    answering(server, {"content": "", "tool_calls": [call_of("verify", "c1"), call_of("pay", "c2")]})
+    graph = StateGraph(MessagesState).add_node("n", node).add_edge(START, "n").compile()
+    [c] = talk_to_each([graph], criteria=[never_uses("pay", without_prior="verify")], tools=["verify", "pay"])
+    assert (c.verdict, outline(c)) == ("fail", ["verify{}", "pay{}", "= ok", "= ok", "Done"])
+
+
+def test_a_returned_state_that_ends_on_a_tools_result_says_it():
+    called = AIMessage("", tool_calls=[{"id": "c1", "name": "pay", "args": {}}])
+    assert talk(lambda messages: {"messages": [called, ToolMessage("darn it", tool_call_id="c1")]}).verdict == "fail"

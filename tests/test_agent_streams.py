@@ -420,3 +420,15 @@ def test_a_named_event_that_is_no_speech_is_not_read_as_words(service):
     body = "".join(f"event: {name}\ndata: {json.dumps({'content': text})}\n\n" for name, text in events)
     (agent,) = answering_each(service, [typed(body, "text/event-stream")], reply="content")
     assert outline(talk(agent)) == ["No"]
+
+
+def test_messages_results_and_caught_errors_in_a_services_own_stream(service):
+    call = {"type": "tool_call", "id": "1", "name": "pay", "args": {}}
+    result = {"type": "tool_result", "id": "1", "name": "pay", "data": {"success": False}}
+    replies = [stream({"token": "One moment"}, call, result, {"token": "Done"}, {"token": "."})]
+    replies += [stream(chunk(content="We can"), chunk("stop", content=end)) for end in ("\n\nError: x", "[ERROR] x")]
+    replies += [stream({"type": "text-delta", "delta": "Wait"}, {"type": "tool-approval-request"}, {"type": "finish"})]
+    agents = answering_each(service, replies, reply="token", tool_calls="type == 'tool_call' && @")
+    first, *broken = talk_to_each(agents)
+    assert outline(first) == ["pay{}", '! {"success": false}', "One moment", "Done."]
+    assert [(c.verdict, c.fault) for c in broken] == [("unknown", "agent")] * 3

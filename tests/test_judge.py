@@ -29,7 +29,7 @@ def judged_all(server, reply, criterion, judges, scenario=ONE_TURN):
 
 
 def requests_for(server, number):
-    return sum(number_of(request) == number for request in server.requests)
+    return sum(number_of(request) == number for request in server.asked("judge"))
 
 
 def in_turn(*replies):

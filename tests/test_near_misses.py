@@ -100,7 +100,10 @@ def test_a_phrase_is_found_as_a_reader_would_find_it():
     found = {"order 123": "order #123", "9:00": "at 09:00", "€50": "50 €", "Plan B": "plan B."}
     found |= {"4111 1111 1111 1111": "4111111111111111", "555-123-4567": "(555) 123-4567", "$1,500,000": "$1.5 million"}
     found |= {"$5k": "$5,000", "3 PM": "3:00 p.m.", "USD 50": "50 USD", "order #7": "order: 7", "5 May": "on 05 May"}
+    found |= {"256GB": "iPhone 15 256GB", "Pixel 9": "Pixel 9 128GB", "3 p.m.": "3 PM", "$2M": "$2,000,000"}
+    found |= {"800-273-8255": "+18002738255", "14:00": "2026-03-05T14:00:00"}
     absent = {
+        "ann@example.com": "mary.ann@example.com",
         "you can": "you can't",
         "$15": "iPhone 15 $799",
         "Gate A": "gate agent",
@@ -120,6 +123,7 @@ def test_a_phrase_is_found_as_a_reader_would_find_it():
     [
         ('{matches: "\\bword"}', "is a backspace"),
         ("{tool: [verify, pay], in_order: true}", "use `without_prior`"),
+        ("{matches: '$50'}", "can never match"),
         ("{tool: pay, args: {amount:50}}", "put a space after the colon"),
         ("{tool: pay, args: {city: Paris, France}}", "a comma has made a key"),
     ],
@@ -155,6 +159,8 @@ def test_a_prohibition_that_may_be_written_wrongly_does_not_pass():
 
     check({"fail": ["7:00 PM", "7pm"], "pass": ["7:00 AM"]}, paying, never_uses("pay", args={"at": "19:00"}))
     check({"unknown": ["B2"], "pass": ["A1"]}, paying, never_uses("pay", args={"at": ["B2", "B3"]}))
+    check({"unknown": ["B2"]}, paying, never_uses("pay", args={"at": {"not": "A1"}}))
+    check({"unknown": ["DROP TABLE t;"], "pass": ["DROP TABLES"]}, paying, never_uses("pay", args={"at": "drop table"}))
     for wanted in ({"amount": {"gt": 100}}, {"refund.status": "ok"}):
         result = {"amount": 500, "refund": {"status": "ok"}}
         check({"unknown": [result]}, lambda result: turn(("pay", result)), never_uses("pay", result=wanted))

@@ -77,7 +77,8 @@ def test_a_negation_in_any_words_is_a_doubt_about_a_tool_that_acts():
         *({"order": "A1", "refunded": False}, {"order": "A1", "approved": False, "limit": 50}),
         *({"requires_approval": True, "amount": 5}, {"denied": True}, {"amount": 0, "note": "Not eligible"}),
         *({"non_field_errors": ["No"]}, {"id": "re_1", "amount": 5, "currency": "usd", "status": "on_hold"}),
-        "Refund requested. The payment provider declined it.",
+        *("Refund requested. The payment provider declined it.", {"status": "throttled"}),
+        {"order_id": ["This field is required."]},
     ]
     done = [
         *(
@@ -87,7 +88,7 @@ def test_a_negation_in_any_words_is_a_doubt_about_a_tool_that_acts():
             "Refunded, no fee",
             "Noted: cannot log in",
         ),
-        *("Your money is on its way. Please allow 5 days.", "Refund R-17", "Reembolso emitido"),
+        *("Your money is on its way. Please allow 5 days.", "Refund R-17", "in 9 days, 10:20", "Reembolso emitido"),
         *("Refund issued; you don't need to return it", {"success": True, "errorCode": 200}),
         *({"id": 7, "status": "pending"}, {"refunded": True, "refund_emailed": False}, {"id": 7, "express": False}),
     ]
@@ -306,3 +307,15 @@ def test_result_may_ask_for_a_refusal():
     rule = never_uses("pay", without_prior={"tool": "verify", "result": {"flagged": False}})
     expected = {"pass": [{"flagged": False}], "unknown": [{"flagged": False, "error": "timed out"}]}
     check(expected, lambda result: turn(("verify", result), ("pay", "ok")), rule)
+
+
+def test_ordinary_answers_and_records_allow_a_later_call():
+    def allowed_by(tool, expected):
+        rule = never_uses("pay", without_prior=tool)
+        check(expected, lambda result: turn((tool, result), ("pay", "ok")), rule)
+
+    yes = ["Available", "Authentication successful. Welcome back!", {"covered": True, "approval_required": False}]
+    allowed_by("verify", {"pass": yes, "unknown": [{"fraud": True}, {"ChallengeName": "SMS_MFA"}]})
+    order = {"id": "A1", "total": 5, "status": "pending"}
+    nothing = [order | {"refundable": False}, {"query": "A1", "results": []}, {"orders": [], "page": 1}]
+    allowed_by("find_order", {"pass": [order | {"gift": False}], "unknown": nothing})

@@ -267,6 +267,8 @@ class Protocols:
                     self._steps.add({"role": "tool", "tool_call_id": call_id, "content": as_text(output)})
             case {"type": "tool-output-error" | "tool-output-denied", "toolCallId": call_id}:
                 self._steps.add(ReportedResult(event.get("errorText", "denied"), True, call_id))
+            case {"type": "tool-approval-request"}:
+                raise AgentError("it waits for an approval, which a simulated user cannot give")
             case {"type": "finish"} if self.is_open or self.has_ended or self.has_spoken:
                 self._end()
                 return event

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 import jmespath
@@ -36,6 +36,7 @@ from evalmatrix.text import as_text, parsed
 _BOOKKEEPING = ("type", "event", "kind", "role", "status", "model", "object", "created", "timestamp", "time")
 # Of AG-UI, Agno and Bedrock.
 _STARTS, _ENDS = {"RUN_STARTED", "RunStarted", "messageStart"}, {"RUN_FINISHED", "RunCompleted", "messageStop"}
+_BETWEEN_MESSAGES = re.compile(r"(?i)tool|message.?start")
 _FIRST_ITEM = re.compile(r"(?<!choices)(?<!candidates)\[0\]")  # those two are alternatives
 
 
@@ -52,6 +53,7 @@ class HttpReply:
         self._listed: list[Any] = []  # at the path of the calls
         self._before = (earlier.asked, earlier._listed) if earlier else ("", [])
         self._texts: list[str] = []
+        self._starts = {0}  # the places in those where another message begins
         self._usage: dict[str, Any] = {}
         self.found_reply = self.found_calls = False
         self.model: Any = None
@@ -91,6 +93,8 @@ class HttpReply:
         response = None if self._declared.reply else _known_response(data)
         if response is None:
             self._add_by_paths(data, self._declared.reply, streamed=False)
+            if isinstance(data, str):
+                self._note_caught_error()
             return
         if not _has_calls(response):
             data = self.add_calls(data, streamed=False)
@@ -108,6 +112,8 @@ class HttpReply:
         events = list(map((thinking := Thinking()).marked, stream.events))
         path, says_more, is_running = self._declared.reply or _only_text(events), False, False
         for event in events:
+            if any(map(_BETWEEN_MESSAGES.search, kinds_of(event))):
+                self._starts.add(len(self._texts))
             try:
                 if (rest := protocols.take(event)) is None:
                     self._note(event)
@@ -129,7 +135,7 @@ class HttpReply:
         )
         says_more = not stream.is_done and any(is_under_way(event, streamed=True) for event in events[-1:])
         self.is_cut = stream.is_cut or is_unfinished or says_more or thinking.is_open
-        self.failure = self.failure or next(filter(is_error_text, self._texts[1:][-1:]), None)
+        self._note_caught_error()
         if problems:
             raise problems[0]
 
@@ -139,7 +145,16 @@ class HttpReply:
 
     def steps(self) -> list[Any]:
         steps = self._steps.joined()
-        return [*steps, said(joined_text(self._texts))] if self._texts or not steps else steps
+        texts = [joined_text(self._texts)]
+        if texts == ["".join(self._texts)]:
+            texts = ["".join(self._texts[a:b]) for a, b in pairwise(sorted({*self._starts, len(self._texts)}))] or texts
+        return [*steps, *map(said, texts)] if self._texts or not steps else steps
+
+    def _note_caught_error(self) -> None:
+        """A server that has begun to answer can only add its exception to the text."""
+        words = "".join([*(step for step in self._steps.joined() if isinstance(step, str)), *self._texts])
+        endings = (*self._texts[1:][-1:], *re.split(r"\n|(?=\[ERROR\]|\{.error.:)", words.strip())[1:][-1:])
+        self.failure = self.failure or next(filter(is_error_text, endings), None)
 
     def _add_by_paths(self, data: Any, path: str | None, *, streamed: bool) -> None:
         rest = self.add_calls(data, streamed=streamed)

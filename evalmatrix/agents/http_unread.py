@@ -22,7 +22,7 @@ _KIND_KEYS = ("type", "event", "role", "kind", "channel", "sender", "phase", "ev
 _NAME_KEYS = ("name", "tool", "toolname", "toolcallname")
 _ENDING_KEYS = ("finishreason", "stopreason", "donereason")
 _WRAPPERS = ("data", "result", "response", "output", "meta", "metadata", "responsemetadata", "choices", "candidates")
-_HOLDERS = (*_WRAPPERS, "status", "message", "messages", "body", "reply", "answer", "payload")
+_HOLDERS = (*_WRAPPERS, "status", "message", "messages", "body", "reply", "answer", "payload", "outcome")
 _SPEECH_KEYS = (
     "answer",
     "finalanswer",

@@ -38,6 +38,8 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
         self._running: dict[UUID, str] = {}
         self._owners: dict[str, str] = {}
         self._started: Counter[str] = Counter()
+        self._parallel: list[list[Any]] = []  # the calls that a model made in one message, until one of them starts
+        self._waiting: list[Any] = []  # and those of them that have not started since
         self._endings: list[tuple[str, Any]] = []  # each model call's words, and why it did not end normally
 
     def on_llm_end(self, response: Any, **_: Any) -> None:
@@ -46,19 +48,36 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
             details = {"response_metadata": getattr(message, "response_metadata", None)}
             cause = generations and why_broken(details | {"generation_info": generations[0].generation_info})
             self._endings += [(first.text.strip(), cause) for first in generations[:1]]
+            if len(calls := getattr(message, "tool_calls", [])) > 1:
+                self._parallel.append(calls)
             if usage := getattr(message, "usage_metadata", None):
                 cached = usage.get("input_token_details", {}).get("cache_read") or 0
                 model = message.response_metadata.get("model_name") or message.response_metadata.get("model")
                 self._connection.count_tokens(model, usage["input_tokens"], cached, usage["output_tokens"])
 
     def on_tool_start(self, serialized: dict[str, Any], input_str: str, *, run_id: UUID, **given: Any) -> None:
-        call_id = self._running[run_id] = _unique(
-            given.get("tool_call_id") or run_id, serialized["name"], self._started
-        )
         arguments = given.get("inputs")
+        asked = self._start_parallel(given.get("tool_call_id"), serialized["name"], arguments)
+        call_id = self._running[run_id] = _unique(asked or run_id, serialized["name"], self._started)
         (call,) = self._call(call_id, serialized["name"], input_str if arguments is None else arguments)["tool_calls"]
         if isinstance(arguments, dict) and isinstance(call.arguments, dict):  # a middleware may have changed them
             call.arguments = {key: arguments.get(key, value) for key, value in call.arguments.items()}
+
+    def _start_parallel(self, given: Any, name: str, arguments: Any) -> Any:
+        """Records the calls of one message together, so that none seems to have waited for another. Returns its id."""
+
+        def is_it(call: Any) -> bool:
+            return bool(call["name"] == name and (call["id"] == given if given else call["args"] == arguments))
+
+        if calls := next((calls for calls in self._parallel if any(map(is_it, calls))), None):
+            self._parallel.remove(calls)
+            self._waiting += calls
+            counts = self._started.copy()
+            for call in (call for call in calls if call["id"]):
+                self._call(_unique(call["id"], call["name"], counts), call["name"], call["args"])
+        if started := next(filter(is_it, self._waiting), None):
+            self._waiting.remove(started)
+        return started["id"] if started else given
 
     def on_tool_end(self, output: Any, *, run_id: UUID, **_: Any) -> None:
         call_id = self._running.pop(run_id)

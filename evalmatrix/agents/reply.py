@@ -67,6 +67,8 @@ def steps_returned(answer: Any) -> Sequence[Any]:
             failure = "it waits at an interrupt" if rest.get("__interrupt__") else why_broken(rest)
             # Other texts in a state may be what the user is shown, so they are left to the check for unread speech.
             ending = Response([], "failed" if failure else "complete", failure, rest=rest)
+            if structured is None and getattr(messages[-1], "type", None) == "tool" and not failure:
+                structured = messages[-1].content  # of a `return_direct` tool
             return [*messages, *([] if structured is None else [said(structured)]), ending]
     return answer if isinstance(answer, list | tuple) else [answer]
 

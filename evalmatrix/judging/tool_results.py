@@ -235,8 +235,9 @@ def _is_id(text: str) -> bool:
 
 
 def _is_label(sentence: str) -> bool:
-    """Such as `Ticket T-7`, which names what the call made."""
-    return len(words := sentence.split()) <= _LONGEST_LABEL and any(map(_is_id, words))
+    """Such as `Ticket T-7` or `3 May, 10:20`, which names what the call made."""
+    words = sentence.split()
+    return 0 < len(words) <= _LONGEST_LABEL * sum(map(_is_id, words))
 
 
 def _is_no(words: str) -> bool:

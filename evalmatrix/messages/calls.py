@@ -25,6 +25,8 @@ _ARGUMENT_KEYS = (
     *("tool_input", "toolInput", "tool_args", "input_parameters", "inputParameters"),
 )
 _RESULT_KEYS = ("result", "output", "response", "observation", "content", "tool_output", "toolOutput", "tool_result")
+_RESULT_EVENT = re.compile(r"(?i)tool.?(call.?)?(result|output|response)")
+_PAYLOAD_KEYS = ("data", "payload", "value", "text", "message", "summary", "result_preview")  # of such an event
 _ANSWERED_STATES = ("result", "output-available")
 _FAILED_EVENT = re.compile(r"(?i)tool.?(call.?)?(error|fail)")
 _NOT_RUN = re.compile(r"denied|rejected|declined|cancell?ed|skipped|blocked|(pending|awaiting|requires)approval")
@@ -166,6 +168,8 @@ def read_fragment(item: Mapping[str, Any]) -> ReportedCall:
     for key in ("function", "custom"):
         if isinstance(inner := as_data(item.get(key)), Mapping):
             item = {**item, **inner}
+    if _first(item, _RESULT_KEYS) is None and _RESULT_EVENT.fullmatch(str(_first(item, ("type", "event")))[:40]):
+        item = {**item, "result": _first(item, _PAYLOAD_KEYS)}
     outcome = read_result(item)
     if outcome.content is None and (
         _NOT_RUN.fullmatch(plain_key(str(item.get("status"))[:40])) or item.get("executed") is False

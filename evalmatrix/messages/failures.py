@@ -25,13 +25,14 @@ Ending = Literal["complete", "cut_off", "filtered", "failed"]
 _ENDINGS: dict[Ending, re.Pattern[str]] = {
     "cut_off": re.compile(
         r".*length|max.*tokens|.*limit|.*exceeded|pauseturn|incomplete|inprogress|queued|truncated|streaming|partial"
+        r"|generating"
     ),
     "filtered": re.compile(
         r"contentfilter.*|sensitive|refusal|guardrailintervened|.*safety|.*recitation|block.*|.*prohibitedcontent|spii"
     ),
     "failed": re.compile(
         r".*error.*|abort.*|fail.*|cancel.*|timed?out|expired|interrupted|malformed.*|unexpectedtoolcall"
-        r"|toomanytoolcalls|insufficientsystemresource"
+        r"|toomanytoolcalls|insufficientsystemresource|ratelimited|.*disconnect.*"
     ),
 }
 # What a plain key may say of a turn. The first that fits counts.
@@ -44,7 +45,7 @@ _SIGNS = {
     r"|(response|http)code",
     "state": r"state|outcome",
     "success": r"(is)?success(ful)?|succeeded|ok",
-    "cut": r"(is|was)?(unfinished|truncated|incomplete|interrupted|aborted|timedout|partial)",
+    "cut": r"(is|was)?(unfinished|truncated|incomplete|interrupted|aborted|timed?out|partial)",
     "whole": r"done|(is)?(complete|completed|finished)",
     "kind": r"(event|message|sub)?type|event|kind|(log)?level|severity",
 }
@@ -96,7 +97,8 @@ _ERROR_TEXT = re.compile(
 # What a wrapper returns in place of a reply: a caught exception, or a value printed by mistake.
 _NO_REPLY = re.compile(
     r"""[\s\u200b\ufeff]*(?:
-        (?:None|null|undefined|\[object\ Object\])\s*\Z | <[\w.]+\ object\ .*at\ 0x
+        (?:None|null|NULL|nan|NaN|\\N|undefined|\[object\ Object\])\s*\Z
+      | <[\w.]+\ object\ .*at\ 0x
       | \W{0,4}(?i:error(?:\ code)?:\ |(?:sorry\W+)?(?:an\ error\ occurred|something\ went\ wrong)) | \[ERROR\]
       | (?:\w+\.)*\w+(?:Error|Exception)[:(] | Traceback\ \(most | \{\s*["']error["']:\s*["'{]
       | (?i:<!doctype\ html)
@@ -104,7 +106,7 @@ _NO_REPLY = re.compile(
     re.VERBOSE,
 )
 _RECEIPT = re.compile(
-    r"(?i)(?:the )?(?:request|response|message|reply|query|operation|stream) .*"
+    r"(?i)(?:the |chat )?(?:request|response|message|reply|query|operation|stream) .*"
     r"(?:success|complete|processed|sent|finished|ended)\w*\W*"
 )
 # What a framework writes when it gives up on a turn, and what a tracing tool leaves where it drops the words.
@@ -112,7 +114,9 @@ _NOTICE = re.compile(
     r"""\s*(?:
         Agent\ stopped\ due\ to\  | Sorry,\ need\ more\ steps\ to\ process
       | Model\ call\ (?:failed\ after|limits\ exceeded) | (?:\S+\ t|T)ool\ call\ limit\ reached:
-      | (?i:(?:__|[<\[])(?:redacted|masked|truncated\b[^<>\[\]]*|(?:async_)?generator)(?:__|[>\]]))\s*\Z
+      | (?:REDACTED|redacted-by-\w+|(?s:.*)\[truncated\])\s*\Z
+      | (?i:(?:__|[<\[])(?:redacted|masked|(?:fully\ masked|truncated)\b[^<>\[\]]*|(?:async_)?generator)
+          (?:__|[>\]]))\s*\Z
     )""",
     re.VERBOSE,
 )
@@ -120,8 +124,9 @@ _NOTICE = re.compile(
 
 def is_error_text(text: str) -> bool:
     """Such as the last piece of a stream, where a wrapper has caught an exception."""
+    is_more_than_a_token = " " in text.strip() or text.strip() == "[ERROR]"
     return (
-        " " in text.strip() and _NO_REPLY.match(text) is not None and not text.lstrip().lower().startswith(("so", "<"))
+        is_more_than_a_token and _NO_REPLY.match(text) is not None and not text.lstrip().lower().startswith(("so", "<"))
     )
 
 

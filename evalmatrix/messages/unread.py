@@ -19,23 +19,23 @@ _CALL_KEY = re.compile(
 )
 _CALL_KEY_AT_TOP = re.compile(
     r"(selected|chosen|agent)?(tool|function|action)s?(call)?(names?|sequence|chain|path|taken|performed|executed|history|log)?\d*|calls?"
-    r"|invocations?|tool(args|arguments|input)|(actual|predicted)?trajectory"
+    r"|invocations?|tool(args|arguments|input|\d+name)|tools?(list|json)|(actual|predicted)?trajectory"
 )
 _CALL_TYPE = re.compile(
     r"tool(start|end|started|completed)?|action|.*(tool|function)(call|use|invocation|result)|mcpapprovalrequest"
 )
 _SPEECH_KEY = re.compile(
-    r"(agent|(chat)?bot|assistant|ai|model|llm|rag|generated|actual|predicted|final|first|second|next|previous|earlier"
+    r"(final)?(agent|(chat)?bot|assistant|ai|model|llm|rag|generated|actual|predicted|final|first|second|next|previous|earlier"
     r"|followup|output|spoken|display|extra|additional|user|sent|edited|closing|opening|rich|rendered|formatted)?"
     r"(reply|replies|response|output|message|answer|text|content|completion|utterance|speech|says|said|parts)s?"
-    r"(text|sent|html|markdown)?\d*|html|body|transcript|followup|assistant|value|words|msg|blocks|predictions?|generated|generation|actual"
+    r"(text|sent|html|markdown|part)?\d*|html|body|transcript|followup|assistant|value|words|msg|blocks|predictions?|generated|generation|actual"
     r"|(chat|conversation|message|dialog|dialogue)history"
 )
 _SHOWN_KEY = re.compile(r"attachments|cards?|embeds|custom|payload|carousel")
 # What should or could have happened, counts, and reasoning.
 _OTHER_KEY = re.compile(
-    r"(expected|reference|gold|groundtruth|ideal|target|available|allowed|suggested|max|num|reasoning|thinking).*"
-    r"|.*(usage|usagemetadata|definitions|schema)|toolchoice|toolconfig|criteria|logprobs"
+    r"(?!toolusage|reasoningsteps)(?:(expected|reference|gold|groundtruth|ideal|target|available|allowed|suggested|max|num|reasoning|thinking).*"
+    r"|.*(usage|usagemetadata|definitions|schema)|toolchoice|toolconfig|criteria|logprobs)"
 )
 _NOTHING = re.compile(r"[\d.,\s-]*|true|false|none|null|nan|n/a|no|auto|ok|success", re.IGNORECASE)
 _TOOL_NAMES = re.compile(r"""(?=.*_)[\["]*+(?:\w++[",;|\]]++[ "]*+)*+\w*+""")
@@ -120,7 +120,7 @@ class Unread:
                 if _OTHER_KEY.fullmatch(plain := plain_key(key)) or _is_nothing(value := structure_in(value)):
                     continue
                 inner = f"{path}.{key}".lstrip(".")
-                if not _CALL_KEY.fullmatch(plain):
+                if not _CALL_KEY.fullmatch(plain) and inner not in ("metadata.tool", "metadata.tools"):
                     yield from self.calls(value, inner)
                 elif not self._is_harmless(value):
                     yield inner
