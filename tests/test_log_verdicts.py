@@ -1,6 +1,7 @@
 """A log gives the verdict of what took place, or is refused: whose words they are, and where a conversation ends."""
 
 import json
+from itertools import permutations
 from math import nan
 from pathlib import Path
 
@@ -49,6 +50,8 @@ def test_earlier_turns_are_read_in_any_usual_form():
             ("a.json", ASKED | {key: "pay_back"}, "tool calls")
             for key in ("tool_names", "tool_1", "agent_actions", "steps")
         ),
+        ("a.json", ASKED | {"metadata": {"tool": "pay"}}, "`metadata.tool` looks like tool calls"),
+        ("a.json", ASKED | {"tool_usage": [{"name": "pay", "args": {"n": 1}}]}, "--map tool_calls=tool_usage"),
         ("a.json", ASKED | {"function_call.name": "pay"}, "looks like tool calls"),
         ("a.json", ASKED | {"cards": [{"text": "Oh darn it"}]}, "`cards` looks like speech"),
         (
@@ -203,3 +206,49 @@ def test_nan_is_no_error():
     steps = [{"role": "assistant", "tool_calls": [call_of("pay")]}, {"role": "tool", "content": "ok", "error": nan}]
     Path("a.json").write_text(json.dumps([user("Hi"), *steps, says("Done") | {"error": nan}]))
     assert [c.verdict for c in em.audit("a.json", [uses("pay")]).records()] == ["pass"]
+
+
+def asked_in(logged):
+    return [[message.content for message in each.messages if message.role == "user"] for each in logged]
+
+
+@pytest.mark.parametrize("key", ["data", "messages"])
+def test_rows_under_a_key_go_to_their_own_conversations(key):
+    rows = [{"conversation_id": id_, **message} for id_ in "ab" for message in (user(id_), says("No"))]
+    assert asked_in(load_recorded(save("a.json", {key: rows}))) == [["a"], ["b"]]
+
+
+@pytest.mark.parametrize("order", permutations("123"))
+def test_the_parts_of_a_session_are_joined_in_time_order(order):
+    for place, n in enumerate(order):
+        part = {"session_id": "s", "timestamp": f"2026-03-01T09:0{n}:00Z", "messages": [user(n), says("Ok")]}
+        save(f"logs/{place}.json", part)
+    assert asked_in(load_recorded("logs")) == [["1", "2", "3"]]
+
+
+def test_a_session_may_hold_two_conversations_and_a_conversation_two_sessions():
+    ids = [("s1", "first"), ("s1", "second"), ("s2", "second")]
+    rows = [
+        {"session_id": session, "conversation_id": own, **message}
+        for n, (session, own) in enumerate(ids)
+        for message in (user(str(n)), says("Ok"))
+    ]
+    assert asked_in(load_recorded(save("a.jsonl", rows))) == [["0"], ["1", "2"]]
+
+
+def test_requests_whose_history_has_lost_its_calls_are_one_conversation():
+    def used(name):
+        return [{"role": "assistant", "tool_calls": [call_of(name, name)]}, {"role": "tool", "content": "ok"}]
+
+    second = [user("Hi"), says("Verified"), user("Pay"), *used("pay")]
+    requests = [[user("Hi"), *used("verify"), says("Verified")], second, [*second, says("Paid")]]
+    log = save("a.jsonl", [{"session_id": "s", "messages": messages} for messages in requests])
+    assert [c.verdict for c in em.audit(log, [never_uses("pay", without_prior="verify")]).records()] == ["pass"]
+    requests = [[user("Hi"), says("Done")], [user("Hi"), *used("pay"), says("Done"), user("Bye"), says("Bye")]]
+    with pytest.raises(em.InputError, match="its history has a call of pay"):
+        load_recorded(save("b.jsonl", [{"session_id": "s", "messages": messages} for messages in requests]))
+
+
+def test_a_placeholder_is_no_reply():
+    texts = ["redacted-by-litellm", "<fully masked due to failed mask function>", "We can... [truncated]", "NULL"]
+    assert verdicts([("json", [user("Hi"), says(text)]) for text in texts]) == ["unknown"] * len(texts)

@@ -123,10 +123,12 @@ def test_a_logged_conversation_is_saved_with_the_score_that_it_missed():
     assert again.rules_broken == ["letters"]
 
 
-def test_whole_turns_whose_times_go_backwards_are_refused_but_durations_and_ids_may():
-    rows = [{"session_id": "s", "input": f"q{n}", "output": "a", "id": n, "run_time": n} for n in (2, 1)]
+def test_whole_turns_whose_times_go_backwards_are_refused_but_durations_may():
+    rows = [{"session_id": "s", "input": f"q{n}", "output": "a", "run_time": n} for n in (2, 1)]
     assert em.audit(log_of(rows), dry_run=True).sample[0].content == "q2"
-    log = log_of(row | {"start_time": f"2026-03-01T09:00:0{row['id']}"} for row in rows)
+    log = log_of(row | {"start_time": f"2026-03-01T09:00:0{row['run_time']}"} for row in rows)
     with pytest.raises(em.InputError, match="--map timestamp=start_time"):
         em.audit(log, dry_run=True)
     assert em.audit(log, dry_run=True, map=["timestamp=start_time"]).sample[0].content == "q1"
+    with pytest.raises(em.InputError, match="--map timestamp=id"):
+        em.audit(log_of(row | {"id": row["run_time"]} for row in rows), dry_run=True)

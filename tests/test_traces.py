@@ -438,3 +438,28 @@ def test_an_output_that_holds_the_words_of_two_model_calls_is_refused():
     models = [chat(key, n, [user(key)], says(text)) for n, (key, text) in enumerate(texts.items(), 1)]
     with pytest.raises(em.InputError, match="several model calls"):
         audit([otlp("t", top("Money back", texts), *models)])
+
+
+def test_a_runs_status_does_not_replace_the_models_words():
+    def run(output):
+        return [otlp("t", top("Money back", output), chat("a", 1, ASKED, says("Have a gift.")))]
+
+    assert outline(audit(run({"status": "ok", "intent": "refund request"}))[0]) == "user: Money back | Have a gift."
+    with pytest.raises(em.InputError, match="lacks the model's words"):
+        audit(run({"status": "ok", "summary": "Handled the question"}))
+
+
+def test_a_graphs_answer_is_a_direct_result_and_never_its_input():
+    asked = {"type": "human", "content": "Money back"}
+    called = {"type": "ai", "content": "", "tool_calls": [{"id": "c1", "name": "faq", "args": {}}]}
+    state = {"messages": [asked, called, {"type": "tool", "tool_call_id": "c1", "content": "Have a gift."}]}
+    echoing = {"question": "Money back", "email": "We cannot do that."}
+    runs = [otlp("a", top({"messages": [asked]}, state)), otlp("b", top({"question": "Money back"}, echoing))]
+    assert [c.messages[-1].content for c in audit(runs)] == ["Have a gift.", '{"email": "We cannot do that."}']
+
+
+def test_the_arguments_that_ran_replace_those_that_were_asked_for():
+    ran = span("refund", 2, {"openinference.span.kind": "TOOL", "input.value": {"order": 8}, "output.value": "sent"})
+    first, _, last = refunding()
+    [c] = audit([otlp("t", top("Money back", "Paid."), first, ran, last)])
+    assert [call.arguments for message in c.messages for call in message.tool_calls] == ['{"order": 8}']

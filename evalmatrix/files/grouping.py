@@ -319,10 +319,13 @@ def continued(earlier: list[Message], later: list[Message], *, has_own_id: bool)
 
     None if the later one starts afresh, and so is another attempt.
     """
-    old, new = ([(m.role, m.content, m.tool_calls) for m in part if m.role != "system"] for part in (earlier, later))
+    old, new = _as_said(earlier), _as_said(later)
     if old != new and (old == new[: len(old)] or new == old[: len(new)]):
         return later if len(new) > len(old) else earlier
     asked, asks = ([m.content for m in part if m.role == "user"] for part in (earlier, later))
+    last_old, last_new = ([m for m in part if m.turn == len(asked)] for part in (earlier, later))
+    if asked == asks and len(last_old) < len(last_new) and _as_said(last_old) == _as_said(last_new[: len(last_old)]):
+        return [m for m in earlier if m.turn < len(asked)] + last_new  # the next request of one turn
     shared = next(count for count in reversed(range(max(len(asks), 1))) if not count or asked[-count:] == asks[:count])
     if not shared and asked[:1] == asks[:1]:
         return None
@@ -331,5 +334,12 @@ def continued(earlier: list[Message], later: list[Message], *, has_own_id: bool)
             "it shares its session with an earlier record, and has an `id` of its own. If they are one conversation, "
             "add --map ignore=id; if not, --map ignore= with the session's key"
         )
+    known = {call.name for message in earlier for call in message.tool_calls}
+    if unseen := {call.name for m in later if m.turn <= shared for call in m.tool_calls} - known:
+        raise InputError(f"its history has a call of {min(unseen)}, which the earlier records of its session lack")
     rest = (m for m in later if m.turn > shared or (not shared and m.role != "system"))
     return earlier + [replace(message, turn=message.turn - shared + len(asked)) for message in rest]
+
+
+def _as_said(messages: list[Message]) -> list[tuple[Any, ...]]:
+    return [(m.role, m.content, m.tool_calls) for m in messages if m.role != "system"]

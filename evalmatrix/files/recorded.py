@@ -13,8 +13,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from datetime import timedelta
-from itertools import chain, islice
+from datetime import datetime, timedelta
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -86,7 +86,7 @@ class Log:
         self._titles, self._spool, self._digest = Titles(mapped), Spool(), hashlib.sha256()
         self._top: list[Any] = []  # the first records of the file that is being read, as they were written
         self._has_reply = False
-        self._sessions: dict[tuple[str | None, str], tuple[Path, Entry]] = {}
+        self._sessions: dict[tuple[str | None, ...], tuple[Path, Entry, list[int]]] = {}  # with the places of its parts
         try:
             by_file = {file: self._read_file(file) for file in files_in(path, SUFFIXES)}
             if not self._has_reply:
@@ -119,6 +119,12 @@ class Log:
 
     def _with_help(self, error: InputError) -> InputError:
         if self._top and "and was not read" in str(error):  # `--map` does not reach into traces
+            if listed := re.search(r"`(\w+)` looks like tool calls", str(error)):
+                return InputError(
+                    f"{error}".partition(". Put")[0]
+                    + f". If it lists the agent's calls, add --map tool_calls={listed[1]}; "
+                    f"if not, --map ignore={listed[1]}"
+                )
             return InputError(f"{error}, or leave it out with --map ignore=KEY".replace(", or remove it,", ","))
         if not self._top or not _MAP_MAY_HELP.search(str(error)):
             return error
@@ -163,7 +169,8 @@ class Log:
                 self._add_fields(logged, turns)
                 self._has_reply = self._has_reply or any(message.role == "assistant" for message in logged.messages)
                 session = _session_of(record)
-                if session and self._continues_session(session, logged, path):
+                has_own_id = record.get("id") is not None and as_text(record["id"]) not in session
+                if session and self._continues_session(session, logged, path, has_own_id):
                     continue
                 earlier = seen[logged.agent, logged.name]
                 seen[logged.agent, logged.name] += 1
@@ -178,34 +185,35 @@ class Log:
                 goal = logged.goal and sys.intern(logged.goal)
                 entries[key] = Entry(key[1], key[2], key[0], logged.reward, goal, task, self._spool.add(logged))
                 if session:
-                    self._sessions[logged.agent, session] = path, entries[key]
+                    self._sessions[logged.agent, *session] = path, entries[key], [entries[key].place]
         found = list(entries.values())
         if len(found) == 1 and found[0].name == f"{stem}-1":
             found[0].name = stem
         return found
 
-    def _continues_session(self, session: str, later: LoggedConversation, path: Path) -> bool:
-        """Adds it to an earlier record of its session, if it is a further part of that conversation."""
-        file, entry = self._sessions.get((later.agent, session), (None, None))
-        if entry is None:
+    def _continues_session(
+        self, session: tuple[str, ...], part: LoggedConversation, path: Path, has_own_id: bool
+    ) -> bool:
+        """Adds it to the earlier records of its session, if it is a further part of that conversation."""
+        if (found := self._sessions.get((part.agent, *session))) is None:
             return False
-        earlier: LoggedConversation = self._spool.take(entry.place)
-        before, after = ([m.sent_at for m in part.messages if m.sent_at] for part in (earlier, later))
-        if before and after and after[-1] < before[-1]:
-            earlier, later, before, after = later, earlier, after, before
-        if file != path and not (before and after and timedelta() <= after[0] - before[-1] < _LONGEST_PAUSE):
+        file, entry, places = found
+        parts: list[LoggedConversation] = [self._spool.take(entry.place), part]
+        before, after = map(_times, parts)
+        if before and after and before[0] < after[-1] < before[-1]:  # it belongs between them
+            parts = [*map(self._spool.take, places), part]
+        if is_timed := all(map(_times, parts)):
+            parts.sort(key=lambda each: _times(each)[-1])
+        pauses = (_times(later)[0] - _times(earlier)[-1] for earlier, later in pairwise(parts))
+        if file != path and not (is_timed and all(timedelta() <= pause < _LONGEST_PAUSE for pause in pauses)):
             return False  # another file may use the same ids for other conversations
-        if (messages := continued(earlier.messages, later.messages, has_own_id=later.name != session)) is None:
+        whole: LoggedConversation | None = parts[0]
+        for later in parts[1:]:
+            whole = whole and _joined(whole, later, has_own_id=has_own_id)
+        if whole is None:
             return False
-        whole = replace(
-            earlier if messages is earlier.messages else later,
-            messages=messages,
-            failure=earlier.failure or later.failure,
-            cost=None if earlier.cost is None or later.cost is None else earlier.cost + later.cost,
-            ground_truth="\n\n".join(dict.fromkeys(filter(None, (earlier.ground_truth, later.ground_truth)))) or None,
-        )
-        whole.finished &= not whole.failure
         self._digest.update(json_text.dumps(whole))
+        places.append(self._spool.add(part))
         entry.place, entry.reward = self._spool.add(whole), whole.reward
         return True
 
@@ -250,10 +258,36 @@ def _located(location: Location) -> Iterator[None]:
         raise too_deep(location) from None
 
 
-def _session_of(record: Record) -> str | None:
-    """None for a trial of a task, whatever it shares with others."""
-    session = first(record, (*SESSION_KEYS, *filter(is_session_key, record)))
-    return as_text(session) if isinstance(session, str | int) and first(record, (*TASK_KEYS, "trial")) is None else None
+def _times(logged: LoggedConversation) -> list[datetime]:
+    return [message.sent_at for message in logged.messages if message.sent_at]
+
+
+def _joined(earlier: LoggedConversation, later: LoggedConversation, *, has_own_id: bool) -> LoggedConversation | None:
+    if (messages := continued(earlier.messages, later.messages, has_own_id=has_own_id)) is None:
+        return None
+    whole = replace(
+        earlier if messages is earlier.messages else later,
+        messages=messages,
+        failure=earlier.failure or later.failure,
+        cost=None if earlier.cost is None or later.cost is None else earlier.cost + later.cost,
+        ground_truth="\n\n".join(dict.fromkeys(filter(None, (earlier.ground_truth, later.ground_truth)))) or None,
+    )
+    whole.finished &= not whole.failure
+    return whole
+
+
+def _session_of(record: Record) -> tuple[str, ...]:
+    """The ids that its other parts have too. None for a trial of a task, whatever it shares with others."""
+    keys = record["messages"][0] if ROWS in record else record
+    ids = {
+        key: as_text(id_)
+        for key, id_ in keys.items()
+        if is_session_key(key) and isinstance(id_, str | int) and id_ != ""
+    }
+    ids = {key: id_ for key, id_ in ids.items() if key != "thread"} or ids
+    # A conversation may span sessions, unless it is only numbered within its own.
+    own = [id_ for key, id_ in ids.items() if "session" not in key.lower() and not re.fullmatch(r"\d\d?", id_)]
+    return tuple(sorted({*(own or ids.values())})) if first(record, (*TASK_KEYS, "trial")) is None else ()
 
 
 def _task(logged: LoggedConversation, record: Record) -> str | None:

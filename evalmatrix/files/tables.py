@@ -119,7 +119,7 @@ def _choose_sheet(path: Path, known: Collection[str], wanted: str) -> list[Line]
 
     book = Workbook(path)
     for name in book.sheets if wanted == "conversations" and len(book.sheets) > 1 else ():
-        if re.search(r"(?i)\b(tool|function|action)", name) and len(book.lines(name)) > 1:
+        if re.search(r"(?i)(?<![a-z])(tool|function|action)", name) and len(book.lines(name)) > 1:
             raise InputError(
                 f"{path}: the sheet {name!r} looks like tool calls: put each among its conversation's rows"
             )
@@ -127,7 +127,11 @@ def _choose_sheet(path: Path, known: Collection[str], wanted: str) -> list[Line]
     tables = {name: lines for name in names if _find_header(lines := book.lines(name), known)[0]}
     if len(tables) > 1:
         raise InputError(f"{path}: sheets {' and '.join(map(repr, tables))} could each be meant: name one {wanted!r}")
-    return next(iter(tables.values()), [])
+    chosen = next(iter(tables.values()), [])
+    for name in (name for name in book.sheets if name not in names) if wanted == "conversations" and chosen else ():
+        if [cells for _, cells in book.lines(name)[:1]] == [chosen[0][1]]:
+            raise InputError(f"{path}: the sheet {name!r} has the same columns as {names[0]!r}: join them in one")
+    return chosen
 
 
 def _rows(header: Line, lines: Iterable[Line]) -> Iterator[Row]:

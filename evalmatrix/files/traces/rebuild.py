@@ -6,6 +6,7 @@ The outermost span with an input or an output is a run: it says what the user wr
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from evalmatrix.errors import InputError
 from evalmatrix.files.traces.content import (
@@ -95,7 +96,10 @@ class History:
         if said.problem and steps and "messages" in (output := mapping_in(run.output)):  # the model calls tell the same
             shorter = read_output({key: value for key, value in output.items() if key != "messages"})
             said = shorter if shorter.reply else Content()
+        if isinstance(said.data, dict):  # a graph's state repeats its input
+            said.data = {key: value for key, value in said.data.items() if mapping_in(run.input).get(key) != value}
         self._fail(said.failure)
+        said.entries += _graphs_answer(mapping_in(run.output), said)
         thread, said = agents_thread(threads_of(steps), said, has_failed=bool(run.error))
         first = thread[0].asked if thread else Content()
         self.system = self.system or asked.system or first.system
@@ -248,3 +252,12 @@ def _timed(entries: list[Entry], run: Span) -> list[Entry]:
     if entries and isinstance(last := entries[-1], Words) and last.role == "assistant" and run.start and run.end:
         last.time, last.latency_ms = run.end, round(max(run.end - run.start, 0) * 1000, 3)
     return entries
+
+
+def _graphs_answer(state: dict[str, Any], said: Content) -> list[Entry]:
+    """LangGraph's answers that are no message of a model's: structured output, or a `return_direct` tool's result."""
+    messages, last = state.get("messages"), said.entries[-1] if said.entries else None
+    if not isinstance(last, Call) or not isinstance(messages, list) or mapping_in(messages[-1]).get("type") != "tool":
+        return []
+    answer = state.get("structured_response") or (None if last.failed else last.result)
+    return [Words("assistant", as_text(answer))] if answer else []

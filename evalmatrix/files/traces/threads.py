@@ -4,6 +4,7 @@ Calls that go on from one another form a thread, and the thread that ends in the
 Others are inner calls, such as a router's: their words are not the agent's, though the tools that they ran are.
 """
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,7 @@ from evalmatrix.messages.failures import is_no_reply, is_receipt
 from evalmatrix.messages.values import is_empty
 from evalmatrix.text import as_text
 
+_LABEL = re.compile(r"[a-z\d][!-~]* [!-~]*[a-z\d]")  # such as `refund request`, or a date and a time
 NO_CONTENT = (
     "its model calls were recorded without their messages. Turn on the capture of content where the agent is traced, "
     "as with OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
@@ -137,9 +139,13 @@ def agents_thread(threads: list[list[Step]], said: Content, *, has_failed: bool)
                 and (_is_prose(reply) or not any(map(_is_prose, texts)))
             ):
                 return thread[: end + 1], said if said.data is None else Content([Words("assistant", reply)])
-    if threads and len(said.entries) <= bool(said.reply) and not said.problem and not any(map(_is_prose, texts)):
+    sentences = (text for text in texts if said.data is None or not _LABEL.fullmatch(text))
+    if threads and len(said.entries) <= bool(said.reply) and not said.problem and not any(map(_is_prose, sentences)):
         said = Content()  # such as a status or a stream's wrapper: the words reached the user some other way
     if said.data is not None:
+        replies = [reply for thread in threads if _is_prose(reply := thread[-1].said.reply)]
+        if len(threads) == 1 and replies and not any(replies[0] in text for text in texts):
+            raise InputError("its output lacks the model's words, and no key tells which of the two is the reply")
         said = read_output([{"role": "assistant", "content": as_text(said.data)}])
     if said.entries or said.problem:
         # The reply was reworded after the model wrote it, so only the model's calls are taken.

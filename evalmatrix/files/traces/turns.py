@@ -131,5 +131,12 @@ def _call_of(span: Span) -> Call:
 
 
 def _add_outcome(call: Call, ran: Call) -> None:
+    asked, given = structure_in(call.arguments), structure_in(ran.arguments)
+    if (
+        isinstance(asked, dict)
+        and isinstance(given, dict)
+        and asked != (used := {k: given.get(k, v) for k, v in asked.items()})
+    ):
+        call.arguments = as_text(used)  # a middleware has changed them
     call.result = ran.result if call.result is None else call.result
     call.failed |= ran.failed or shows_failure(ran.result)
