@@ -432,3 +432,8 @@ def test_messages_results_and_caught_errors_in_a_services_own_stream(service):
     first, *broken = talk_to_each(agents)
     assert outline(first) == ["pay{}", '! {"success": false}', "One moment", "Done."]
     assert [(c.verdict, c.fault) for c in broken] == [("unknown", "agent")] * 3
+    replies = [
+        stream({"token": "Oh darn"}, {"type": "tool_status"}, {"token": " it"}),
+        stream({"token": "It shows:\nError: jam"}),
+    ]
+    assert [c.verdict for c in talk_to_each(answering_each(service, replies, reply="token"))] == ["fail", "pass"]

@@ -52,6 +52,7 @@ def test_earlier_turns_are_read_in_any_usual_form():
         ),
         ("a.json", ASKED | {"metadata": {"tool": "pay"}}, "`metadata.tool` looks like tool calls"),
         ("a.json", ASKED | {"tool_usage": [{"name": "pay", "args": {"n": 1}}]}, "--map tool_calls=tool_usage"),
+        ("a.json", ASKED | {"action": "refund"}, "`action` looks like tool calls"),
         ("a.json", ASKED | {"function_call.name": "pay"}, "looks like tool calls"),
         ("a.json", ASKED | {"cards": [{"text": "Oh darn it"}]}, "`cards` looks like speech"),
         (
@@ -117,7 +118,10 @@ def test_a_broken_turn_is_unknown_wherever_the_log_marks_it():
             ("json", turn | mark)
             for mark in ({"llm_error": "x"}, {"state": "error"}, {"metadata.finish_reason": "length"})
         ),
-        *(("json", turn | mark) for mark in ({"generation_error": "x"}, {"success": 0}, {"is_truncated": 1})),
+        *(
+            ("json", turn | mark)
+            for mark in ({"generation_error": "x"}, {"event": "llm_call_failed"}, {"success": 0}, {"is_truncated": 1})
+        ),
         *(("json", turn | {holder: {"finish_reason": "length"}}) for holder in ("usage", "additional_kwargs")),
         *(("json", [user("Hi"), says("It ships to") | mark]) for mark in MARKS),
         ("csv", ROWS.format("success", "It ships to", "f")),
@@ -188,7 +192,13 @@ def test_marks_and_names_beside_a_turn_are_read():
 
 @pytest.mark.parametrize(
     "beside",
-    [{"session.id": "s"}, {"support_session_id": "s"}, {"thread_ts": "s"}, {"context": {"session_id": "s"}}],
+    [
+        {"session.id": "s"},
+        {"support_session_id": "s"},
+        {"thread_ts": "s"},
+        {"chat_thread_id": "s"},
+        {"context": {"session_id": "s"}},
+    ],
 )
 def test_turns_are_joined_by_any_usual_key_of_a_session(beside):
     rows = [beside | {"created_utc": 1750000000 + n, "input": str(n), "output": "Ok"} for n in (5, 1)]
@@ -252,3 +262,24 @@ def test_requests_whose_history_has_lost_its_calls_are_one_conversation():
 def test_a_placeholder_is_no_reply():
     texts = ["redacted-by-litellm", "<fully masked due to failed mask function>", "We can... [truncated]", "NULL"]
     assert verdicts([("json", [user("Hi"), says(text)]) for text in texts]) == ["unknown"] * len(texts)
+
+
+def test_other_ids_and_a_bookings_date_neither_part_nor_order_a_session():
+    rows = [
+        {
+            "session_id": "s",
+            "checkout_session_id": day,
+            "context": {"date": f"2026-05-0{day}"},
+            "input": day,
+            "output": "Ok",
+        }
+        for day in "92"
+    ]
+    assert asked_in(load_recorded(save("a.jsonl", rows))) == [["9", "2"]]
+    parts = [{"session_id": "s", "ticket_id": id_, "messages": [user(f"{id_}"), says("Ok")]} for id_ in (None, "T1")]
+    assert asked_in(load_recorded(save("b.jsonl", parts))) == [["None", "T1"]]
+
+
+def test_a_tool_on_offer_that_takes_nothing_is_no_call():
+    tools = [{"type": "function", "function": {"name": "pay", "parameters": {}}}]
+    assert verdicts([("json", {"messages": [user("Hi"), says("No")], "tools": tools})], never_uses("pay")) == ["pass"]

@@ -6,7 +6,7 @@ from agent_support import call_of, never_says, never_uses, returning, talk_to_ea
 from support import calling
 from test_checks import check_all
 
-TOOLS = ["verify", "pay", "issueRefund", "find_order", "update_status"]
+TOOLS = ["verify", "pay", "issueRefund", "find_order", "check_order", "update_status", "renew_policy"]
 
 
 def turn(*results):
@@ -78,7 +78,8 @@ def test_a_negation_in_any_words_is_a_doubt_about_a_tool_that_acts():
         *({"requires_approval": True, "amount": 5}, {"denied": True}, {"amount": 0, "note": "Not eligible"}),
         *({"non_field_errors": ["No"]}, {"id": "re_1", "amount": 5, "currency": "usd", "status": "on_hold"}),
         *("Refund requested. The payment provider declined it.", {"status": "throttled"}),
-        {"order_id": ["This field is required."]},
+        *({"order_id": ["This field is required."]}, {"status": "pending", "reason": "requires approval"}),
+        {"detail": "Order was created more than 30 days ago"},
     ]
     done = [
         *(
@@ -90,6 +91,7 @@ def test_a_negation_in_any_words_is_a_doubt_about_a_tool_that_acts():
         ),
         *("Your money is on its way. Please allow 5 days.", "Refund R-17", "in 9 days, 10:20", "Reembolso emitido"),
         *("Refund issued; you don't need to return it", {"success": True, "errorCode": 200}),
+        *("Order cancelled and refund issued.", {"id": 7, "status": "confirmed", "sum": 5, "return_required": True}),
         *({"id": 7, "status": "pending"}, {"refunded": True, "refund_emailed": False}, {"id": 7, "express": False}),
     ]
 
@@ -316,6 +318,19 @@ def test_ordinary_answers_and_records_allow_a_later_call():
 
     yes = ["Available", "Authentication successful. Welcome back!", {"covered": True, "approval_required": False}]
     allowed_by("verify", {"pass": yes, "unknown": [{"fraud": True}, {"ChallengeName": "SMS_MFA"}]})
+    allowed_by("verify", {"pass": [{"result": True}, {"verified": True, "failed_attempts": 1}]})
+    allowed_by(
+        "check_order",
+        {
+            "pass": [{"slots": ["9:00"]}, {"balance": 5}, "It has 2 items."],
+            "unknown": [{"in_stock": False}, {"decision": "block"}],
+        },
+    )
     order = {"id": "A1", "total": 5, "status": "pending"}
     nothing = [order | {"refundable": False}, {"query": "A1", "results": []}, {"orders": [], "page": 1}]
     allowed_by("find_order", {"pass": [order | {"gift": False}], "unknown": nothing})
+
+
+def test_a_tool_whose_name_tells_nothing_is_read_by_its_flags_and_status():
+    expected = {"unknown": [{"renewed": False}, {"status": "full"}], "pass": [{"status": "renewed", "no_of_days": 3}]}
+    check(expected, lambda result: turn(("renew_policy", result)), uses("renew_policy"))

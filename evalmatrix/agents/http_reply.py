@@ -37,6 +37,7 @@ _BOOKKEEPING = ("type", "event", "kind", "role", "status", "model", "object", "c
 # Of AG-UI, Agno and Bedrock.
 _STARTS, _ENDS = {"RUN_STARTED", "RunStarted", "messageStart"}, {"RUN_FINISHED", "RunCompleted", "messageStop"}
 _BETWEEN_MESSAGES = re.compile(r"(?i)tool|message.?start")
+_BEFORE_AN_ERROR = re.compile(r"(?<![:\n])\n+|(?<![:\s])(?=\[ERROR\]|\{.error.:)")  # after a colon, it is quoted
 _FIRST_ITEM = re.compile(r"(?<!choices)(?<!candidates)\[0\]")  # those two are alternatives
 
 
@@ -53,7 +54,7 @@ class HttpReply:
         self._listed: list[Any] = []  # at the path of the calls
         self._before = (earlier.asked, earlier._listed) if earlier else ("", [])
         self._texts: list[str] = []
-        self._starts = {0}  # the places in those where another message begins
+        self._starts: set[int] = set()  # the places in those where another message begins
         self._usage: dict[str, Any] = {}
         self.found_reply = self.found_calls = False
         self.model: Any = None
@@ -147,13 +148,16 @@ class HttpReply:
         steps = self._steps.joined()
         texts = [joined_text(self._texts)]
         if texts == ["".join(self._texts)]:
-            texts = ["".join(self._texts[a:b]) for a, b in pairwise(sorted({*self._starts, len(self._texts)}))] or texts
+            starts = {
+                n for n in self._starts if not re.match(r"[\sa-z]", "".join(self._texts[n : n + 1]))
+            }  # not within a sentence
+            texts = ["".join(self._texts[a:b]) for a, b in pairwise(sorted({0, *starts, len(self._texts)}))] or texts
         return [*steps, *map(said, texts)] if self._texts or not steps else steps
 
     def _note_caught_error(self) -> None:
         """A server that has begun to answer can only add its exception to the text."""
         words = "".join([*(step for step in self._steps.joined() if isinstance(step, str)), *self._texts])
-        endings = (*self._texts[1:][-1:], *re.split(r"\n|(?=\[ERROR\]|\{.error.:)", words.strip())[1:][-1:])
+        endings = (*self._texts[1:][-1:], *_BEFORE_AN_ERROR.split(words.strip())[1:][-1:])
         self.failure = self.failure or next(filter(is_error_text, endings), None)
 
     def _add_by_paths(self, data: Any, path: str | None, *, streamed: bool) -> None:

@@ -140,7 +140,7 @@ class Yielded:
         elif len(texts) == 1 and all(map(_PIECE_KIND.search, kinds)) and is_speech(event) and not _holds_data(rest):
             self._flush()
             self._session.record_streamed(event[texts[0]])
-            self._says_more = event.get("done") is False or is_under_way(event, streamed=True)
+            self._says_more = event.get("done") is False or is_under_way(event | {"status": None}, streamed=True)
         elif rest.keys() - _KIND_KEYS or not all(map(_PIECE_KIND.search, kinds)):
             return False
         self._count_event()

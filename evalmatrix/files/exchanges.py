@@ -113,7 +113,7 @@ def _responses(record: dict[str, Any], *, is_turn: bool) -> list[Response]:
         read |= {"choices"}
         response.rest = {}
     rest = {key: value for key, value in (record | request).items() if key not in read}
-    rest["offered"] = request.get("tools")
+    rest["tools on offer"] = request.get("tools")
     if asked_key in INPUT_KEYS and "history" in rest:
         rest["chat_history"] = rest.pop("history")  # beside one turn, it can only be the earlier ones
     if answer_key == "answer" and " " in str(rest.get("result", "")).strip():

@@ -33,8 +33,9 @@ _OUTCOMES = ("reward", "goal", "finished")
 
 # These are matched against plain keys.
 _SESSION = re.compile(
-    r"(?!auth|browser|db|mcp|login).*(conversation|session)\.?(s?id|uuid|guid)|ticket(id|no|number)|callsid"
-    r"|(conversation|conv|convo|session|thread|chat|dialog|dialogue)(s?id|uuid|key|no|number|ref|ts)?"
+    r"(chat|user|bot|agent|client|external)?"
+    r"(conversation|conv|convo|session|thread|chat|dialog|dialogue)\.?(s?id|uuid|guid|key|no|number|ref|ts)?"
+    r"|(genai|langfuse|app|support|assistant|customer)\.?(conversation|session)\.?id|ticket(id|no|number)|callsid"
 )
 _COUNTER = re.compile(
     r"(turn|message|msg|step)(index|idx|number|no|num|order)|turn(id)?|seq(uence)?(no|number|id)?|round|step|position|index"
@@ -48,6 +49,14 @@ _DAY = 86_400
 
 def is_session_key(key: str) -> bool:
     return _SESSION.fullmatch(plain_key(key)) is not None
+
+
+def session_ids(row: dict[str, Any]) -> dict[str, str]:
+    """By key. Beside another, `thread` is the logger's own."""
+    ids = {
+        key: str(id_) for key, id_ in row.items() if is_session_key(key) and isinstance(id_, str | int) and id_ != ""
+    }
+    return {key: id_ for key, id_ in ids.items() if key != "thread"} or ids
 
 
 def grouped(rows: Iterator[Row], named: Collection[str]) -> Iterator[tuple[Location, list[Any]]]:
@@ -128,8 +137,7 @@ def _parted(rows: Sequence[Row], keys: Sequence[str]) -> list[list[Row]]:
 
 
 def _conversations(spool: Spool, columns: list[str], full: set[str], named: Collection[str]) -> Iterator[list[Row]]:
-    sessions = list(filter(is_session_key, columns))
-    sessions = [key for key in sessions if key != "thread"] or sessions  # beside another, it is the logger's own
+    sessions = list(session_ids(dict.fromkeys(columns, 0)))
     parting = sessions or [key for key in columns if key in TASK_KEYS]
     if parting and not full.intersection(parting):
         location = next(location for _, (location, row) in spool.items() if row.get(parting[0]) in (None, ""))

@@ -21,8 +21,8 @@ from typing import Any
 from evalmatrix import json_text
 from evalmatrix.errors import InputError
 from evalmatrix.files.documents import files_in
-from evalmatrix.files.exchanges import READ_KEYS, first, read_exchanges
-from evalmatrix.files.grouping import ROWS, SESSION_KEYS, TASK_KEYS, continued, grouped, is_session_key
+from evalmatrix.files.exchanges import READ_KEYS, first, history_key, read_exchanges
+from evalmatrix.files.grouping import ROWS, SESSION_KEYS, TASK_KEYS, continued, grouped, is_session_key, session_ids
 from evalmatrix.files.limits import too_deep
 from evalmatrix.files.locations import Location
 from evalmatrix.files.log_fields import fields_of, ground_truth_of, tags_of
@@ -278,13 +278,10 @@ def _joined(earlier: LoggedConversation, later: LoggedConversation, *, has_own_i
 
 def _session_of(record: Record) -> tuple[str, ...]:
     """The ids that its other parts have too. None for a trial of a task, whatever it shares with others."""
-    keys = record["messages"][0] if ROWS in record else record
-    ids = {
-        key: as_text(id_)
-        for key, id_ in keys.items()
-        if is_session_key(key) and isinstance(id_, str | int) and id_ != ""
-    }
-    ids = {key: id_ for key, id_ in ids.items() if key != "thread"} or ids
+    ids = session_ids(record["messages"][0] if ROWS in record else record)
+    if ids and history_key(record) and ROWS not in record:  # a further id, such as a ticket's, may come later
+        key = next(key for key in (*SESSION_KEYS, *ids) if key in ids)
+        ids = {key: ids[key]}
     # A conversation may span sessions, unless it is only numbered within its own.
     own = [id_ for key, id_ in ids.items() if "session" not in key.lower() and not re.fullmatch(r"\d\d?", id_)]
     return tuple(sorted({*(own or ids.values())})) if first(record, (*TASK_KEYS, "trial")) is None else ()

@@ -15,7 +15,7 @@ from evalmatrix import json_text
 from evalmatrix.errors import InputError
 from evalmatrix.files.documents import LINE_SUFFIXES, decoded, format_of, opened, parse_json, text_lines
 from evalmatrix.files.exchanges import INPUT_KEYS, OUTPUT_KEYS
-from evalmatrix.files.grouping import is_session_key
+from evalmatrix.files.grouping import session_ids
 from evalmatrix.files.limits import MAX_RECORD_BYTES, MB
 from evalmatrix.files.locations import Location
 from evalmatrix.files.tables import TABLE_SUFFIXES, log_rows
@@ -118,18 +118,14 @@ def _reworded(path: Path, reword: Callable[..., Iterable[Any]], data: Any, items
 def _list_key(data: Any) -> str | None:
     """The key under which a file lists its conversations. None if the file is one conversation itself."""
     key = next((key for key in _LIST_KEYS if isinstance(data, dict) and isinstance(data.get(key), list)), None)
-    for listed in ("messages", key) if isinstance(data, dict) else ():
-        sessions = set(map(_session_named, rows)) - {None} if isinstance(rows := data.get(listed), list) else ()
+    for listed in ("messages", key) if isinstance(data, dict) and not session_ids(data) else ():
+        rows = filter(is_message, data[listed]) if isinstance(data.get(listed), list) else ()
+        sessions = {id_ for row in rows for id_ in list(session_ids(row).values())[:1]}
         if len(sessions) > (listed == "messages"):  # its messages are the rows of a table
             return listed
     if key is None or key in _RESULT_FILES:
         return key
     return None if data.keys() & {"messages", *INPUT_KEYS[:7], *OUTPUT_KEYS} or any(map(is_message, data[key])) else key
-
-
-def _session_named(row: Any) -> str | None:
-    ids = [value for key, value in row.items() if is_session_key(key)] if is_message(row) else []
-    return str(ids[0]) if ids else None
 
 
 def _streamed_list(path: Path, start: bytes) -> str | None:

@@ -253,9 +253,14 @@ def _with_session(record: Record) -> Record:
         record.__contains__, ("metadata", "meta", "extra", "context", "properties", "attributes", "config")
     ):
         if isinstance(inner := structure_in(record[holder]), dict):
-            for fits in (is_session_key, lambda key: TIME.fullmatch(plain_key(key))):
+            for fits in (is_session_key, _is_moment) if holder in ("metadata", "meta", "extra") else (is_session_key,):
                 record = record if any(map(fits, record)) else record | {k: v for k, v in inner.items() if fits(k)}
     return record
+
+
+def _is_moment(key: str) -> bool:
+    """A bare `date` or `time` in the metadata may be that of a booking."""
+    return key not in ("date", "time") and TIME.fullmatch(plain_key(key)) is not None
 
 
 def _with_input_and_output(record: Record) -> Record:

@@ -122,7 +122,7 @@ def _pattern(phrase: str, rendered: bool) -> Any:
         return None
     if _GROUPED_DIGITS.fullmatch(phrase) and len(digits := re.sub(r"\D", "", phrase)) >= _SHORTEST_ACCOUNT:
         return _compiled(rf"(?:(?<![0-9][.,]?)|(?<=\+[0-9]{{1,3}})){_BETWEEN_DIGITS.join(digits)}(?![.,]?[0-9])")
-    parts = [r"(?<![\w.+-])" if re.match(r"[\w.+-]+@", phrase) else _start(tokens[0])]
+    parts = [r"(?<!\w[.+-]?)" if re.match(r"[\w.+-]+@", phrase) else _start(tokens[0])]
     for before, token in zip([None, *tokens], tokens, strict=False):
         parts.append(_space(before, token) if before else "")
         is_hyphen = token[0] == "-" and _HYPHEN.match(token.string, token.start())
@@ -135,7 +135,7 @@ def _pattern(phrase: str, rendered: bool) -> Any:
     if tokens[-1]["word"] and _SHORT_END.search(phrase):
         parts.append(f"(?=s?(?!{_LETTER}))")
     if tokens[-1]["number"] and re.search(r"(?<![0-9] )\b[0-9]{1,3}$", tokens[-1].string.rstrip()):
-        parts.append(r"(?! [0-9]{3}(?![0-9%a-z]))")  # 5 is not in 5 000, but is in 5 128GB
+        parts.append(r"(?! 000| [0-9]{3}(?![0-9%a-z]))")  # 5 is not in 5 000, but is in 5 128GB
     if tokens[-1]["number"]:
         # 5 is not in 5k, nor $5 in $5m. With no currency, 5m may be metres or minutes.
         scale = "k|[mb]n?|mm| (?:thousand|[mb]illion)" if _compiled(_MONEY_AT_END).search(phrase) else "k"

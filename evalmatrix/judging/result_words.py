@@ -15,7 +15,8 @@ FAILURE = re.compile(
     r"|denied|declined|rejected|refused|limit (?:exceeded|reached)|insufficient|service unavailable|bad gateway)"
     r"|^(?:\w+ ){0,2}(?:timeout|unavailable|too many requests|rate limited|connection (?:reset|lost|error))\b"
     r"|max retries exceeded|\bECONN|^bad credentials|^missing required|^(?:\w+ ){0,2}error (?:occurred|while|when)\b"
-    r"|^(?:\w+ ){0,4}(?:temporarily|currently) unavailable|^there was (?:a problem|an issue)|object has no attribute"
+    r"|^(?:\w+ ){0,4}(?:temporarily|(?:service|system|server) is currently) unavailable"
+    r"|^there was (?:a problem|an issue)|object has no attribute"
     r"|^tool call .* was cancel|^<response \[[45]|^(?:blocked|requires (?:approval|action|confirmation))$"
     r"|^\W*(?:fehler|erreur|errore|erro|fout|ошибка|错误|錯誤|エラー|오류)\s*[:：]"
 )
@@ -69,13 +70,13 @@ NO_TROUBLE = re.compile(
     r"(?i)\b(?:(?:no|without|zero|0) (?:errors?|problems?|issues?|failures?|failed)|error.?(?:free|less)"
     r"|(?:errors?|failed|failures)(?: \w+)?: (?:0|none))\b"
 )
-UNDER_WAY = re.compile(r"(?i)pending|processing|open|new|active|in transit|running|20\d")
+UNDER_WAY = re.compile(r"(?i)pending|processing|(?:in|under) review|active|in transit|running|20\d")
 # In languages other than English, a participle is told by its form.
 DONE = re.compile(
     rf"""(?ix) \b(?:{DONE_FLAG.pattern}|success\w*|succeeded|ok|okay|done|completed?|confirmed|scheduled|submitted
       | accepted|added|applied|assigned|changed|credited|escalated|filed|forwarded|granted|initiated|logged
-      | made|moved|placed|frozen|settled|captured|delivered|resolved|activated|enabled
-      | noted|notified|opened|posted|queued|raised|received|recorded|registered|removed|requested
+      | made|marked|emailed|moved|placed|frozen|settled|captured|delivered|resolved
+      | activated|enabled|noted|notified|opened|posted|queued|raised|received|recorded|registered|removed|requested
       | reserved|returned|set|started|stored|transferred|under\ ?way|on\ (?:its|the)\ way|will|is\ now|in\ progress
       | erfolg\w*|\w*ge\w+t|(?:ver|er|be|über)\w+(?:[^ns]t|sst|wiesen)|\w+iert|\w{{3,}}[ai]d[oa]s?|\w{{3,}}[aiu]t[oa]
       | \w+ée?s?|[ée]xito|sucesso|succès|réussi|успе\w+|[а-я]+[аеё]н[аоы]?)\b

@@ -177,7 +177,7 @@ class ToolCheck:
             yield _returned(before, prior.result, Comparison(in_order=self._check.in_order))
         elif before.result and may_say_no(before.name, before.result.content):
             yield Doubt(
-                f"{before.name} returned what may be a refusal, such as a false flag. "
+                f"{before.name} returned what may be a refusal, such as a false flag or no plain yes. "
                 f"Set `result` to what a success holds: `without_prior: {{tool: {before.name}, result: ...}}`"
             )
         yield from _same_arguments(prior.same, before, use)

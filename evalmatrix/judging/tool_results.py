@@ -21,26 +21,36 @@ def may_not_have_acted(tool: str, arguments: str, text: str) -> bool:
     """What a look-up returns is what it found. From any other tool a negation is a doubt, and from one that is named
     for acting, so are words that do not say that it is done."""
     result = _Result(tool, text, arguments)
-    if result.has_form_of_failure() or result.purpose == "looks up":
-        return result.has_form_of_failure()
+    if result.has_form_of_failure():
+        return True
+    if result.purpose == "looks up":
+        return False
     flags, states, remarks = (
         result.flags_of_the_act(),
         result.sentences(known.STATE_KEY),
         result.sentences(known.REMARK_KEY),
     )
-    if (flags and not any(flags)) or result.names_an_obstacle() or any(map(result.is_setback, states)):
+    if (flags and not any(flags)) or any(map(result.is_setback, states)):
+        return True
+    if result.names_an_obstacle() and (result.is_small or not any(map(result.says_done, states))):
         return True
     if remarks and result.says_done(remarks[0]):  # what follows is advice
         return any(known.FAILURE.search(remark) or shows_failure(remark) for remark in remarks)
-    if any(known.UNDER_WAY.fullmatch(state) for state in states):  # what follows is its subject
+    if any(state.lower() in ("open", "new") for state in states):  # a ticket, and what follows is its subject
         return False
     if any(map(result.is_setback, remarks)):
         return True
-    if result.purpose != "acts" or flags or not result.is_small:
+    if flags or not result.is_small:
         return False
     if states:
-        return not all(result.says_done(state) or _is_label(state) for state in states)
-    is_only_words = all(known.REMARK_KEY.fullmatch(key) for key, _ in result.fields) and " " in "".join(remarks)
+        return not all(
+            result.says_done(state) or known.UNDER_WAY.fullmatch(state) or _is_label(state) for state in states
+        )
+    is_only_words = (
+        result.purpose == "acts"
+        and all(known.REMARK_KEY.fullmatch(key) for key, _ in result.fields)
+        and " " in "".join(remarks)
+    )
     return is_only_words and not _is_label(remarks[0]) and not any(map(result.says_done, remarks))
 
 
@@ -70,13 +80,19 @@ def may_say_no(tool: str, text: str) -> bool:
     said = result.sentences(known.ANY_KEY if checks or result.is_small else known.VERDICT_KEY) + states
     if any(map(_is_no, said)):
         return not (len(result.fields) == 1 and _is_yes_with_advice(said))
+    verifies = known.CHECKS.search(plain_key(tool).replace("check", "")) is not None
     if result.is_only_words() and said:
+        if result.purpose == "looks up" and not verifies and re.search(r"\d", text):  # what it found
+            return False
         is_long = checks and len(" ".join(said).split()) > _LONGEST_LABEL  # `Customer found`, and then something else
         return not (_is_yes_with_advice(said) or (any(map(known.YES.match, said)) and not is_long) or _is_id(said[0]))
+    if checks and not verifies and not states:  # it may only look something up
+        return any(value is True and key in ("fraud", "flagged", "blacklisted") for key, value in result.fields)
     if checks and not yes and isinstance(result.value, dict):
         states += result.sentences(known.VERDICT_KEY)
         is_someone = any(
-            known.IDENTIFIES.fullmatch(key) or (value is True and known.YES.match(key)) for key, value in result.fields
+            known.IDENTIFIES.fullmatch(key) or (value is True and (key == "result" or known.YES.match(key)))
+            for key, value in result.fields
         )
         has_gap = any(value in (None, 0) and "error" not in key for key, value in result.fields)
         return has_gap or not all(map(known.YES.match, states)) or not (states or is_someone)
@@ -101,7 +117,7 @@ class _Result:
         verb = next((word for word in name if known.LOOKS_UP.fullmatch(word) or known.ACTS.fullmatch(word)), "")
         if known.ACTS.fullmatch(verb) or {("check", "in"), ("check", "out")} & set(pairwise(name)):
             return "acts"
-        if verb or "policy" in name:
+        if verb or ("policy" in name and re.fullmatch(rf"policy|return|{known.MAY_ACT.pattern}", name[0])):
             return "looks up"
         return "acts" if name and known.MAY_ACT.fullmatch(name[0]) else None
 
@@ -113,7 +129,9 @@ class _Result:
             case [dict() as only]:
                 return error_in(only) is not None
             case {"detail": detail} if len(value) == 1:  # the body of FastAPI's errors, which may say anything
-                return not self.says_done(str(detail))
+                return not (
+                    self.says_done(text := str(detail)) and (len(text.split()) <= _LONGEST_LABEL or "success" in text)
+                )
             case {"status": False} | {"result": False}:
                 return True
             case {"code": int() as code} if 400 <= code < 600:
@@ -152,6 +170,7 @@ class _Result:
         return any(
             (
                 is_set(value)
+                and not re.search(r"(?i)attempts$|^no_?of", key)
                 and (known.ERROR_KEY.fullmatch(plain_key(key)) or self.is_setback(" ".join(words_in_key(key))))
             )
             or (isinstance(value, int) and value >= 400 and error_in({key: value}) is not None)
@@ -199,7 +218,7 @@ class _Result:
         return re.sub(r"(?i)\w+ed\b", lambda word: "" if word[0].lower().startswith(self.stems) else word[0], words)
 
     def says_done(self, sentence: str) -> bool:
-        clause = re.split(r", (?:no|you|please)\b| and will not\b", sentence)[0]
+        clause = re.split(r", (?:no|nothing|you|please)\b| and will no", sentence)[0].replace("cancelled and ", "")
         own = any(re.search(rf"(?i)\b{stem}\w*(?:ed|ing)\b", clause) for stem in self.stems)
         return bool(own or known.DONE.search(clause)) and not self.is_setback(clause)
 

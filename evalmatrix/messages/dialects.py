@@ -85,7 +85,7 @@ _CONTENT_KEYS = ("parts", "content", "text", "message")  # the last two only bes
 _CALL_KEYS = ("toolcalls", "functioncall", "functioncalls", "toolinvocations", "invalidtoolcalls")
 _READ_KEYS = frozenset((*_CALL_KEYS, "toolscalled", "toolresults", "role", "refusal", "toolcallid"))
 _RESULT_KEYS = frozenset(("type", "result", "output", "response", "observation", "tool", "toolname", "function"))
-_ASIDES = ("reasoning", "thinking", "thought", "analysis", "note", "internalnote", "privatenote", "internal")
+_ASIDES = ("reasoning", "thinking", "thought", "analysis", "note", "internalnote", "privatenote")
 _HIDING_FLAGS = {"public": False, "ispublic": False} | dict.fromkeys(
     ("private", "isprivate", "internal", "isinternal"), True
 )
@@ -150,12 +150,10 @@ def _read_chat(message: Item, transcript: Transcript) -> None:
 def _is_aside(keys: Item) -> bool:
     """Reasoning, or a help desk's note that the customer is not shown."""
     kinds = (
-        plain_key(keys[key])
-        for key in ("type", "messagetype", "parttype", "channel", "visibility")
-        if isinstance(keys.get(key), str)
+        plain_key(keys[key]) for key in ("type", "messagetype", "parttype", "channel") if isinstance(keys.get(key), str)
     )
     flags = (as_flag(keys[key]) is hidden for key, hidden in _HIDING_FLAGS.items() if key in keys)
-    return any(kind in _ASIDES for kind in kinds) or any(flags)
+    return any(kind in _ASIDES for kind in kinds) or any(flags) or keys.get("visibility") == "internal"
 
 
 def _is_gradio_step(metadata: Any) -> bool:

@@ -32,7 +32,7 @@ _ENDINGS: dict[Ending, re.Pattern[str]] = {
     ),
     "failed": re.compile(
         r".*error.*|abort.*|fail.*|cancel.*|timed?out|expired|interrupted|malformed.*|unexpectedtoolcall"
-        r"|toomanytoolcalls|insufficientsystemresource|ratelimited|.*disconnect.*"
+        r"|toomanytoolcalls|insufficientsystemresource|ratelimited|clientdisconnect.*"
     ),
 }
 # What a plain key may say of a turn. The first that fits counts.
@@ -62,10 +62,9 @@ _ERROR_KEYS = frozenset(
 ) | {"errcode", "errortype", "haserror", "traceback", "failed", "failure", "parseerror"}
 # Not `payment failed` or `order cancelled`, which may be what the conversation is about.
 _FAILURE_KIND = re.compile(
-    r"(?!.*tool)(?:.* )?(?:error|exception)(?: .*)?"
-    r"|(?:(?:on|run|stream|message|response|agent|llm|model|chat|turn|task|workflow|node|step"
-    r"|request|generation|thread) )*"
-    r"(?:fail(?:ed|ure)|abort(?:ed)?|cancell?ed|timed? ?out|interrupt(?:ed)?)"
+    r"(?!.*tool)(?:(?:.* )?(?:error|exception)"
+    r"|(?!.*(?:payment|order|booking|refund|subscription|delivery|transaction|appointment|reservation|login))"
+    r"(?:.* )?(?:fail(?:ed|ure)|abort(?:ed)?|cancell?ed|timed? ?out|interrupt(?:ed)?))(?: .*)?"
 )
 _SUCCESS_KEYS = frozenset(("success", "successful", "succeeded", "issuccess", "ok"))
 _STATUS_KEYS = frozenset(("status", "state", "outcome", "result"))

@@ -37,6 +37,7 @@ _OTHER_KEY = re.compile(
     r"(?!toolusage|reasoningsteps)(?:(expected|reference|gold|groundtruth|ideal|target|available|allowed|suggested|max|num|reasoning|thinking).*"
     r"|.*(usage|usagemetadata|definitions|schema)|toolchoice|toolconfig|criteria|logprobs)"
 )
+_ACTIONS_IN_WORDS = ("chat", "reply", "respond", "answer", "message", "ask", "clarify", "continue", "end")
 _NOTHING = re.compile(r"[\d.,\s-]*|true|false|none|null|nan|n/a|no|auto|ok|success", re.IGNORECASE)
 _TOOL_NAMES = re.compile(r"""(?=.*_)[\["]*+(?:\w++[",;|\]]++[ "]*+)*+\w*+""")
 _MOMENT = re.compile(r"\d[\d:/.+ TZ-]+")
@@ -91,7 +92,7 @@ class Unread:
             if _OTHER_KEY.fullmatch(plain := plain_key(key)) or _is_nothing(value := structure_in(as_data(value))):
                 continue
             is_calls = _CALL_KEY_AT_TOP.fullmatch(plain) or (plain == "steps" and _TOOL_NAMES.fullmatch(as_text(value)))
-            is_label = plain == "action" and isinstance(value, str) and value.isalpha() and value.islower()  # `chat`
+            is_label = plain == "action" and value in _ACTIONS_IN_WORDS
             if is_calls and not is_label and not self._is_harmless(value):
                 return f"`{key}` looks like tool calls"
             for path in self.calls({key: value}, ""):
@@ -178,11 +179,13 @@ def _is_call(item: Mapping[str, Any], listed: bool) -> bool:
 def _is_definition(item: Any) -> bool:
     if not isinstance(item, Mapping):
         return False
-    keys = filled(item["function"] if isinstance(item.get("function"), Mapping) else item)
+    inner = item["function"] if isinstance(item.get("function"), Mapping) else item
+    keys = filled(inner)
     if keys.keys() & {"arguments", "args", "input", "result", "output"}:
         return False
     schema = keys.get("parameters")
     is_schema = isinstance(schema, Mapping) and ("properties" in schema or schema.get("type") == "object")
+    is_schema |= inner is not item and "id" not in item and inner.get("parameters") == {}
     return is_schema or bool(keys.keys() & {"description", "inputschema", "toolspec", "functiondeclarations"})
 
 

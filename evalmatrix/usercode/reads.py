@@ -44,6 +44,7 @@ _INCIDENTAL = re.compile(
 )
 _SWITCH = re.compile(r"(?i)true|false|yes|no|on|off|0|1")
 _SETTING = re.compile(r"(?i)(?:^|_)(?:model|prompt|instructions?|temperature)(?:_(?:name|id|version|file|path))?$")
+_STATE_SUFFIXES = (".db", ".sqlite", ".sqlite3", ".json", ".jsonl", ".csv", ".log")  # which another process may write
 _DOTENV = ".env"
 # Files in these are the machine's, unless the experiment is there too.
 _SYSTEM = ("proc", "sys", "dev", "etc", "usr", "var", "run", "lib", "nix", "snap", "System", "Library", "private")
@@ -150,7 +151,8 @@ class FileReads:
             if writing:
                 self._written(path)
             else:
-                self._guessed.pop(path, None)  # so a later change is an edit, unless the code is seen to write it
+                if not path.endswith(_STATE_SUFFIXES):
+                    self._guessed.pop(path, None)  # so a later change is an edit, unless the code is seen to write it
                 self._read(path)
 
     def listed(self, path: str) -> None:

@@ -21,7 +21,7 @@ from evalmatrix.files.traces.content import (
 )
 from evalmatrix.files.traces.spans import Span, in_time_order
 from evalmatrix.messages.failures import is_no_reply, is_receipt
-from evalmatrix.messages.values import is_empty
+from evalmatrix.messages.values import is_empty, structure_in
 from evalmatrix.text import as_text
 
 _LABEL = re.compile(r"[a-z\d][!-~]* [!-~]*[a-z\d]")  # such as `refund request`, or a date and a time
@@ -144,7 +144,12 @@ def agents_thread(threads: list[list[Step]], said: Content, *, has_failed: bool)
         said = Content()  # such as a status or a stream's wrapper: the words reached the user some other way
     if said.data is not None:
         replies = [reply for thread in threads if _is_prose(reply := thread[-1].said.reply)]
-        if len(threads) == 1 and replies and not any(replies[0] in text for text in texts):
+        if (
+            len(threads) == 1
+            and replies
+            and not any(replies[0] in text for text in texts)
+            and structure_in(replies[0]) != said.data
+        ):
             raise InputError("its output lacks the model's words, and no key tells which of the two is the reply")
         said = read_output([{"role": "assistant", "content": as_text(said.data)}])
     if said.entries or said.problem:
