@@ -228,7 +228,7 @@ def test_rows_under_a_key_go_to_their_own_conversations(key):
     assert asked_in(load_recorded(save("a.json", {key: rows}))) == [["a"], ["b"]]
 
 
-@pytest.mark.parametrize("order", permutations("123"))
+@pytest.mark.parametrize("order", list(permutations("123")))
 def test_the_parts_of_a_session_are_joined_in_time_order(order):
     for place, n in enumerate(order):
         part = {"session_id": "s", "timestamp": f"2026-03-01T09:0{n}:00Z", "messages": [user(n), says("Ok")]}

@@ -198,11 +198,10 @@ def test_calls_that_a_statement_has_not_judged_are_not_replayed_for_free():
             raise BusyError(429)
         return "No."
 
-    statement = {
-        "type": "must_hold",
-        "description": "No refund",
-        "check": {"python": lambda messages: len(messages) == 2},
-    }
+    async def only_answers(messages):
+        return len(messages) == 2
+
+    statement = {"type": "must_hold", "description": "No refund", "check": {"python": only_answers}}
     assert verdicts(TimedServer().run(experiment(agent, statement, repeat=4), concurrency=1)) == {
         "pass": 2,
         "unknown": 2,
@@ -234,7 +233,7 @@ def test_a_turn_that_could_not_be_audited_is_not_played_again():
             raise reply
         return reply
 
-    def offers(messages):
+    async def offers(messages):
         return {"No.": False}[messages[1]["content"]]
 
     rule = SAYS | {"check": {"python": offers}}

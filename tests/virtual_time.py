@@ -1,7 +1,7 @@
 """An event loop whose clock jumps over waits, and a stand-in provider that lives on it.
 
 Minutes of quotas, latency and back-off then take milliseconds, and a busy machine cannot change what a test measures.
-Agents must be async: the clock does not wait for threads.
+Agents and checks must be async: the clock does not wait for threads.
 """
 
 import asyncio
