@@ -15,10 +15,10 @@ from evalmatrix.agents.framework import FrameworkAdapter, FrameworkConnection
 from evalmatrix.agents.reply import said, tool_result, value_text
 from evalmatrix.errors import InputError
 from evalmatrix.messages import Chat
-from evalmatrix.messages.calls import ReportedCall, call_id
+from evalmatrix.messages.calls import ReportedCall, arguments_that_ran, call_id
 from evalmatrix.messages.content import is_result
 from evalmatrix.messages.failures import why_broken
-from evalmatrix.messages.responses import Response
+from evalmatrix.messages.responses import closing
 from evalmatrix.text import parsed
 
 _ANSWER_KEYS = ("output", "answer", "response", "final_answer")
@@ -60,8 +60,7 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
         asked = self._start_parallel(given.get("tool_call_id"), serialized["name"], arguments)
         call_id = self._running[run_id] = _unique(asked or run_id, serialized["name"], self._started)
         (call,) = self._call(call_id, serialized["name"], input_str if arguments is None else arguments)["tool_calls"]
-        if isinstance(arguments, dict) and isinstance(call.arguments, dict):  # a middleware may have changed them
-            call.arguments = {key: arguments.get(key, value) for key, value in call.arguments.items()}
+        call.arguments = arguments_that_ran(call.arguments, arguments)
 
     def _start_parallel(self, given: Any, name: str, arguments: Any) -> Any:
         """Records the calls of one message together, so that none seems to have waited for another. Returns its id."""
@@ -140,7 +139,7 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
         for place, (text, cause) in enumerate(reversed(self._endings)):  # a parser or a node may have dropped it
             is_reply = len(text) > _LONGEST_LABEL and (not place or text in (words or ""))
             failure = failure or (cause if is_reply or text == (words or "").strip() else None)
-        self._steps.append(Response([], "failed" if failure else "complete", failure, rest=rest))
+        self._steps.append(closing(failure, rest))
 
     def _say(self, message: Any, step: Chat | None) -> None:
         """The content goes to the reader whole, since it may hold tools that the provider ran."""

@@ -11,7 +11,7 @@ from evalmatrix.errors import InputError
 from evalmatrix.messages import Chat, Message, calls_with_results
 from evalmatrix.messages.calls import ReportedCall, ReportedResult
 from evalmatrix.messages.failures import why_broken
-from evalmatrix.messages.responses import Response, read_response, read_words, transcript_of
+from evalmatrix.messages.responses import Response, closing, read_response, read_words, transcript_of
 from evalmatrix.messages.values import as_data
 from evalmatrix.text import as_text
 
@@ -64,9 +64,9 @@ def steps_returned(answer: Any) -> Sequence[Any]:
         case {"messages": list() as messages} if messages and not answer.keys() & {"role", "content", "choices"}:
             rest = {key: value for key, value in answer.items() if key != "messages"}
             structured = rest.pop("structured_response", None)
-            failure = "it waits at an interrupt" if rest.get("__interrupt__") else why_broken(rest)
+            failure = why_broken(rest)
             # Other texts in a state may be what the user is shown, so they are left to the check for unread speech.
-            ending = Response([], "failed" if failure else "complete", failure, rest=rest)
+            ending = closing(failure, rest)
             if structured is None and getattr(messages[-1], "type", None) == "tool" and not failure:
                 structured = messages[-1].content  # of a `return_direct` tool
             return [*messages, *([] if structured is None else [said(structured)]), ending]

@@ -19,7 +19,7 @@ from evalmatrix.agents.reply import MAX_TURN_CHARACTERS
 from evalmatrix.agents.session import Session
 from evalmatrix.errors import InputError
 from evalmatrix.messages.calls import call_id, read_fragment
-from evalmatrix.messages.responses import Response, read_usage
+from evalmatrix.messages.responses import Response, closing, read_usage
 from evalmatrix.messages.unread import Unread
 from evalmatrix.messages.values import as_data
 from evalmatrix.text import parsed
@@ -123,13 +123,9 @@ class Yielded:
         kinds, texts = kinds_of(event), [key for key in _TEXT_KEYS if isinstance(event.get(key), str)]
         rest = {key: value for key, value in event.items() if key not in texts and key != "done"}
         has_calls = any(Unread([]).calls([event], "@"))
-        if (
-            any("tool" in kind for kind in kinds)
-            and (result := read_fragment(event).result)
-            and not read_fragment(event).arguments
-        ):
+        if any("tool" in kind for kind in kinds) and (call := read_fragment(event)).result and not call.arguments:
             self._flush()
-            self._session.record(replace(result, call_id=call_id(event)))
+            self._session.record(replace(call.result, call_id=call_id(event)))
             return True
         if is_thought(event) or (self._protocols.is_open and event.get("type") in ("text-end", "finish-step")):
             failure, rest = failure_in(event), {"stream": [event]} if has_calls else {}
@@ -146,7 +142,7 @@ class Yielded:
         self._count_event()
         self._says_more &= event.get("done") is not True
         if failure or rest.keys() - _KIND_KEYS:
-            self._asides.append(Response([], "failed" if failure else "complete", failure, rest=rest))
+            self._asides.append(closing(failure, rest))
         return True
 
 

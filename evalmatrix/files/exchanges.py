@@ -10,7 +10,7 @@ from evalmatrix.messages import Message
 from evalmatrix.messages.calls import ReportedCall, ReportedResult, read_calls
 from evalmatrix.messages.dialects import is_message, read_items
 from evalmatrix.messages.failures import error_in, why_broken
-from evalmatrix.messages.responses import Response, read_ending, read_response, read_words, transcript_of
+from evalmatrix.messages.responses import Response, closing, read_ending, read_response, read_words, transcript_of
 from evalmatrix.messages.transcript import Transcript
 from evalmatrix.messages.values import is_empty, plain_key, structure_in
 
@@ -120,7 +120,7 @@ def _responses(record: dict[str, Any], *, is_turn: bool) -> list[Response]:
         raise InputError("`answer` or `result` may hold the agent's words: name one, as in --map output=result")
     # Beside a whole conversation, these are how it was rated.
     cause = why_broken(record | {"success": None, "outcome": None} if history_key(record) else record)
-    return [Response([*asked, *calls]), response, Response([], "failed" if cause else "complete", cause, rest=rest)]
+    return [Response([*asked, *calls]), response, closing(cause, rest)]
 
 
 def _mark_failure(calls: list[ReportedCall], marks: dict[str, Any]) -> None:

@@ -183,13 +183,14 @@ class _Builder:
                     f"{self._location(key)}: duplicate key {key.value!r}, first on line {first and first.line}"
                 )
             event = next(self.events)
-            if ":" in key.value and key.end_mark and _NO_COLON.match(self.text, key.end_mark.index) and not mapping:
-                raise InputError(f"{self._location(key)}: put a space after the colon in {key.value!r}")
-            if mapping and key.end_mark and _NO_COLON.match(self.text, key.end_mark.index):
-                raise InputError(
-                    f"{self._location(key)}: a comma has made a key of {key.value!r}. "
-                    "In YAML's {...}, put quotes around text that holds a comma"
-                )
+            if key.end_mark and _NO_COLON.match(self.text, key.end_mark.index):
+                if mapping:
+                    raise InputError(
+                        f"{self._location(key)}: a comma has made a key of {key.value!r}. "
+                        "In YAML's {...}, put quotes around text that holds a comma"
+                    )
+                if ":" in key.value:
+                    raise InputError(f"{self._location(key)}: put a space after the colon in {key.value!r}")
             value = self._value(event, depth)
             if key.value == "<<" and not key.style:
                 merged += value if isinstance(value, list) else [value]

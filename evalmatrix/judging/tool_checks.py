@@ -185,8 +185,10 @@ class ToolCheck:
 
 def _went_as_wanted(use: Use, wanted: Any) -> Answer:
     """A `result` such as `{status: declined}` or `{verified: false}` may or may not ask for a call that failed."""
-    if shows_failure(wanted) or use.worked is not False:
-        return shows_failure(wanted) or use.worked
+    if shows_failure(wanted):
+        return True
+    if use.worked is not False:
+        return use.worked
     values = [value for key, value in leaves(wanted) if "error" not in key.lower()]
     words = (value.replace("_", " ") for value in values if isinstance(value, str))
     if any(value is False for value in values) or any(map(NEGATION.search, words)):

@@ -5,6 +5,7 @@ These signs only ever make a check unknown: "Delivery failed" may be just what a
 
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -111,7 +112,7 @@ class _Result:
         self._fields = [(key, value) for key, value in _fields_of(self.value) if not key or value not in (*given, "x")]
         self.fields = [(plain_key(key), value) for key, value in self._fields]
 
-    @property
+    @cached_property
     def purpose(self) -> Literal["looks up", "acts"] | None:
         name = self._name
         verb = next((word for word in name if known.LOOKS_UP.fullmatch(word) or known.ACTS.fullmatch(word)), "")

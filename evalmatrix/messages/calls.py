@@ -192,3 +192,10 @@ def _arguments(item: Mapping[str, Any]) -> Any:
 
 def _first(item: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
     return next((item[key] for key in keys if item.get(key) is not None), None)
+
+
+def arguments_that_ran(asked: Any, given: Any) -> Any:
+    """The model's arguments, with the values that the tool was given: a middleware may have changed them."""
+    if isinstance(asked, dict) and isinstance(given, dict):
+        return {key: given.get(key, value) for key, value in asked.items()}
+    return asked

@@ -176,3 +176,8 @@ def _listed(value: Any) -> list[Any]:
 
 def _count(value: Any) -> int:
     return int(value) if isinstance(value, int | float) and 0 <= value < 1e12 else 0
+
+
+def closing(failure: Any, rest: Mapping[str, Any]) -> Response:
+    """What ends a turn and holds no message: why it broke, if it did, and the keys that were not read."""
+    return Response([], "failed" if failure else "complete", failure, rest=rest)

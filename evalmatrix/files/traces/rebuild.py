@@ -97,7 +97,8 @@ class History:
             shorter = read_output({key: value for key, value in output.items() if key != "messages"})
             said = shorter if shorter.reply else Content()
         if isinstance(said.data, dict):  # a graph's state repeats its input
-            said.data = {key: value for key, value in said.data.items() if mapping_in(run.input).get(key) != value}
+            given = mapping_in(run.input)
+            said.data = {key: value for key, value in said.data.items() if given.get(key) != value}
         self._fail(said.failure)
         said.entries += _graphs_answer(mapping_in(run.output), said)
         thread, said = agents_thread(threads_of(steps), said, has_failed=bool(run.error))

@@ -13,6 +13,7 @@ from evalmatrix.files.traces.content import (
 )
 from evalmatrix.files.traces.spans import Span, in_time_order
 from evalmatrix.files.traces.threads import Step
+from evalmatrix.messages.calls import arguments_that_ran
 from evalmatrix.messages.content import result_text
 from evalmatrix.messages.failures import shows_failure
 from evalmatrix.messages.values import structure_in
@@ -108,7 +109,8 @@ def _opens(entry: Entry) -> bool:
 
 
 def _call_of(span: Span) -> Call:
-    arguments, output = structure_in(span.input), span.output
+    arguments = given = structure_in(span.input)
+    output = span.output
     if (
         isinstance(arguments, dict)
         and isinstance(arguments.get("kwargs"), dict)
@@ -117,7 +119,7 @@ def _call_of(span: Span) -> Call:
         arguments = ({"args": arguments["args"]} if arguments.get("args") else {}) | arguments[
             "kwargs"
         ]  # as a decorator records them
-    if isinstance(given := structure_in(span.input), dict) and "input_str" in given:  # LangChain's callback
+    if isinstance(given, dict) and "input_str" in given:  # LangChain's callback
         arguments = given.get("inputs") or structure_in(given["input_str"])
     call = Call(span.call_id, span.name, None if arguments is None else as_text(arguments), time=span.start)
     match read_output(output).entries if isinstance(structure_in(output), dict) else None:
@@ -131,12 +133,9 @@ def _call_of(span: Span) -> Call:
 
 
 def _add_outcome(call: Call, ran: Call) -> None:
-    asked, given = structure_in(call.arguments), structure_in(ran.arguments)
-    if (
-        isinstance(asked, dict)
-        and isinstance(given, dict)
-        and asked != (used := {k: given.get(k, v) for k, v in asked.items()})
-    ):
-        call.arguments = as_text(used)  # a middleware has changed them
+    asked = structure_in(call.arguments)
+    used = arguments_that_ran(asked, structure_in(ran.arguments))
+    if used is not asked and used != asked:
+        call.arguments = as_text(used)
     call.result = ran.result if call.result is None else call.result
     call.failed |= ran.failed or shows_failure(ran.result)
