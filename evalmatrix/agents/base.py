@@ -31,6 +31,7 @@ class Connection(ABC):
     def __init__(self, session: Session, caller: Caller, build: Callable[..., Any] | None = None) -> None:
         self.session, self.caller, self._build = session, caller, build
         self.instance: Any = None  # the user's own object, which a Python check gets
+        self.leftovers: dict[str, str] = {}  # of all its turns so far
 
     async def set_up(self) -> None:
         if self._build is not None:

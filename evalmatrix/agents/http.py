@@ -22,6 +22,7 @@ from evalmatrix.llm.errors import OVERLOADED_STATUSES, FatalError, ModelError, S
 from evalmatrix.llm.http import read_body
 from evalmatrix.llm.network import never_reached, proxy_refusal, through
 from evalmatrix.messages import Chat
+from evalmatrix.messages.leftovers import leftovers_in
 from evalmatrix.spec.agent import HttpAgent, HttpRequest
 from evalmatrix.spec.scenario import Scenario
 from evalmatrix.spec.template import look_up, placeholders
@@ -115,7 +116,8 @@ class _HttpConnection(Connection):
         said = salvage(reply.steps(), [], 0)
         self._heard.add(said)
         self._heard.add_words(reply.asked)
-        self._refuse_unread_calls()
+        rests = _without_keys(reply.rest, self._declared.ignore) if self._declared.ignore else reply.rest
+        self._refuse_unread_calls(rests)
         # Calls with no words are a turn only if the path is known to be right, or every `says` check would be blind.
         is_proven = agent.has_answered or self._declared.speaks_openai
         if not reply.found_reply and not (is_proven and any(message.tool_calls for message in said)):
@@ -123,13 +125,14 @@ class _HttpConnection(Connection):
         if self._id is None:
             self._miss(f"the path `session_id` finds nothing in {outline(self._last)}")
         agent.has_answered = True
-        for rest in reply.rest if said else ():  # with nothing read, the reader is about to say why
+        for rest in rests if said else ():  # with nothing read, the reader is about to say why
             rest = without_asides(rest)
+            self.leftovers |= leftovers_in([rest])
             if path := self._heard.unread_speech(rest) or unread_items(rest, self._declared.reply or "", self._heard):
                 raise AgentError(f"the response has words at `{path}` that were not read: make `reply` find them too")
 
-    def _refuse_unread_calls(self) -> None:
-        path = next(filter(None, map(self._heard.unread_call, self._reply.rest)), None)
+    def _refuse_unread_calls(self, rests: list[Any]) -> None:
+        path = next(filter(None, map(self._heard.unread_call, rests)), None)
         if path and self._declared.tool_calls and not self._agent.has_shown_calls:
             raise FatalError(
                 f"{self._agent.what}: `tool_calls` finds nothing, but the response has a tool call at {path}"
@@ -269,3 +272,9 @@ class _HttpConnection(Connection):
 def _words(messages: list[Chat]) -> list[Chat]:
     """What a chat window would send back: the service keeps its tool calls to itself."""
     return [{"role": m["role"], "content": m["content"]} for m in messages if m["role"] != "tool" and m["content"]]
+
+
+def _without_keys(data: Any, keys: list[str]) -> Any:
+    if isinstance(data, dict):
+        return {key: _without_keys(item, keys) for key, item in data.items() if key not in keys}
+    return [_without_keys(item, keys) for item in data] if isinstance(data, list) else data

@@ -11,6 +11,7 @@ from evalmatrix.errors import InputError
 from evalmatrix.messages import Chat, Message, calls_with_results
 from evalmatrix.messages.calls import ReportedCall, ReportedResult
 from evalmatrix.messages.failures import why_broken
+from evalmatrix.messages.leftovers import Leftovers
 from evalmatrix.messages.responses import Response, closing, read_response, read_words, transcript_of
 from evalmatrix.messages.values import as_data
 from evalmatrix.text import as_text
@@ -80,7 +81,7 @@ def responses_in(steps: Sequence[Any], history: Sequence[Message]) -> list[Respo
     return [Response(waiting), *responses] if waiting else responses
 
 
-def read_reply(responses: Sequence[Response], turn: int) -> list[Message]:
+def read_reply(responses: Sequence[Response], turn: int) -> tuple[list[Message], Leftovers]:
     transcript = transcript_of(responses, turn, "assistant")
     if transcript.failure:
         raise InputError(f"it holds a response that did not end normally ({transcript.failure})")
@@ -90,7 +91,7 @@ def read_reply(responses: Sequence[Response], turn: int) -> list[Message]:
         raise InputError(f"it holds a {other} message; return only what the agent said and did")
     if (size := sum(map(_size, messages))) > MAX_TURN_CHARACTERS:
         raise InputError(f"it has {size:,} characters, and the limit for one turn is {MAX_TURN_CHARACTERS:,}")
-    return messages
+    return messages, transcript.leftovers()
 
 
 def why_unread(steps: Sequence[Any], history: Sequence[Message]) -> str | None:

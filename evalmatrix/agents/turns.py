@@ -19,6 +19,7 @@ from evalmatrix.llm.errors import FatalError, ModelError, ServiceError
 from evalmatrix.llm.function import load_error
 from evalmatrix.llm.limiter import Limiter, Streak, Ticket
 from evalmatrix.messages import Message
+from evalmatrix.messages.leftovers import Leftovers
 from evalmatrix.records import Call, now
 from evalmatrix.secrets import scrub
 from evalmatrix.usercode.blocking import watch
@@ -88,6 +89,10 @@ class Agent:
         """The user's own object, which a Python check gets."""
         return self._connection.instance
 
+    @property
+    def leftovers(self) -> Leftovers:
+        return self._connection.leftovers
+
     async def reply(self, history: Sequence[Message], turn: int) -> list[Message]:
         ticket = await self._limiter.acquire(under_way=self._started)
         if not self._started:
@@ -128,10 +133,11 @@ class Agent:
             for response in responses:
                 if response.usage:
                     self._connection.count(response.usage, response.model)
-            messages = read_reply(responses, turn)
+            messages, leftovers = read_reply(responses, turn)
         except UNREADABLE as error:
             reason = f"the agent's reply on turn {turn} cannot be read: {error}"
             raise RoleFault("agent", reason, partial=_stamped(salvage(steps, history, turn))) from None
+        self._connection.leftovers |= leftovers
         messages[-1].latency_ms = latency * 1000
         return _stamped(messages)
 

@@ -126,6 +126,7 @@ class Execution:
             raise
 
     async def _audit(self, *, final: bool = False) -> None:
+        self._auditor.leftovers = self._agent.leftovers
         await self._auditor.audit(self._agent.caller, self._agent.instance, final=final, judge=final or self._each_turn)
 
     def _check_user(self) -> None:

@@ -31,6 +31,7 @@ from evalmatrix.files.recorded import Entry, Log, LoggedConversation
 from evalmatrix.judging.auditor import Auditors
 from evalmatrix.judging.redaction import Redactor
 from evalmatrix.llm.client import Models
+from evalmatrix.messages.leftovers import Leftovers
 from evalmatrix.options import AuditOptions
 from evalmatrix.records import Conversation, CriterionResult, PlannedCase, RunDetails
 from evalmatrix.secrets import MASK, digest, mask_settings
@@ -68,6 +69,7 @@ class Subject:
     carried: Sequence[CriterionResult] = ()
     kept_scores: Collection[str] = ()
     added: Collection[str] = ()  # the criteria that it was not played under
+    leftovers: Leftovers | None = None  # only a log has them
 
 
 @dataclass
@@ -139,7 +141,7 @@ class AuditSource(Source):
             for r in subject.carried
         ]
         given = (conversation, scenario, self.auditors, self._record, self.run.run_id, carried)
-        await judge_finished(*given, kept_scores=subject.kept_scores, added=subject.added)
+        await judge_finished(*given, kept_scores=subject.kept_scores, added=subject.added, leftovers=subject.leftovers)
 
 
 def open_input(
@@ -270,7 +272,7 @@ def _recorded(each: LoggedConversation, scenario: Scenario, by_reward: bool) -> 
         ground_truth=each.ground_truth,
     )
     if not by_reward:
-        return Subject(conversation, scenario)
+        return Subject(conversation, scenario, leftovers=each.leftovers)
     result = CriterionResult(_REWARD.id, _REWARD.type, _REWARD.description, "reward", reason="no reward was recorded")
     if each.reward is not None:
         result.status = "met" if each.reward >= _FULL_REWARD else "broken"

@@ -8,6 +8,7 @@ from typing import NoReturn
 from evalmatrix.engine.case_runner import Sink
 from evalmatrix.judging.auditor import REDACTED, Auditor, Auditors
 from evalmatrix.judging.verdict import NORMAL_ENDINGS, NOWHERE
+from evalmatrix.messages.leftovers import Leftovers
 from evalmatrix.records import RECORDED, Conversation, CriterionResult, Fault, new_id, now
 from evalmatrix.spec.criterion import EFFORT_KINDS, GOAL
 from evalmatrix.spec.scenario import Scenario
@@ -35,6 +36,7 @@ async def judge_finished(
     turn_by_turn: bool = False,
     kept_scores: Collection[str] = (),
     added: Collection[str] = (),
+    leftovers: Leftovers | None = None,
 ) -> None:
     """Records a new execution with the same messages and ending, so after an early one no absence is proved.
 
@@ -59,6 +61,7 @@ async def judge_finished(
     )
     conversation.goal_place = NOWHERE
     auditor = auditors.auditor(conversation, scenario, carried)
+    auditor.leftovers = leftovers or {}
     auditor.ledger.not_waited_for = added if finished.ending == "goal" else ()
     try:
         await _audit(auditor, finished, scenario, turn_by_turn)

@@ -33,6 +33,7 @@ class Exchange:
     messages: list[Message]
     failure: str | None  # why a turn of the agent's did not end normally
     continued: bool  # it goes on from an earlier part that is not there
+    leftovers: dict[str, str]
 
 
 def first(record: dict[str, Any], keys: tuple[str, ...]) -> Any:
@@ -68,7 +69,8 @@ def read_exchanges(records: Sequence[dict[str, Any]]) -> Exchange:
         stamp(messages[start:], record, every=False)
     transcript.end_stream()
     transcript.check()
-    return Exchange(transcript.messages, transcript.failure, bool(_request(records[0]).get("previous_response_id")))
+    continued = bool(_request(records[0]).get("previous_response_id"))
+    return Exchange(messages, transcript.failure, continued, transcript.leftovers())
 
 
 def _request(record: dict[str, Any]) -> dict[str, Any]:

@@ -42,7 +42,7 @@ Record = dict[str, Any]
 _ID_KEYS = ("id", *SESSION_KEYS, "custom_id", "name")
 _READ = frozenset(
     (*READ_KEYS, *TASK_KEYS, *_ID_KEYS, "trial", "agent", "goal", "reward", "finished", "tags", "error", ROWS)
-) | {"role", "content", "tool_call_id", "is_error", "choices", "answer", "assistant", "reward_losses"}
+) | {"role", "content", "tool_call_id", "is_error", "choices", "answer", "assistant", "reward_losses", "spans"}
 _SHOWN_RECORDS = 50
 _LONGEST_PAUSE = timedelta(hours=1)  # within a conversation that goes on in the next file
 _MAP_MAY_HELP = re.compile(r"expected a conversation|a message (needs|must be)|unknown message role|holds no reply")
@@ -63,6 +63,7 @@ class LoggedConversation:
     ground_truth: str | None = None
     tags: list[str] = field(default_factory=list)
     fields: dict[str, Any] = field(default_factory=dict)
+    leftovers: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -269,6 +270,7 @@ def _joined(earlier: LoggedConversation, later: LoggedConversation, *, has_own_i
         earlier if messages is earlier.messages else later,
         messages=messages,
         failure=earlier.failure or later.failure,
+        leftovers=earlier.leftovers | later.leftovers,
         cost=None if earlier.cost is None or later.cost is None else earlier.cost + later.cost,
         ground_truth="\n\n".join(dict.fromkeys(filter(None, (earlier.ground_truth, later.ground_truth)))) or None,
     )
@@ -318,6 +320,7 @@ def _conversation(record: Record, turns: list[Record], default_name: str) -> Log
         finished=finished,
         agent=None if agent is None else as_text(agent),
         cost=_cost(turns),
+        leftovers=exchange.leftovers,
         reward_losses=as_text(record.get("reward_losses", "")) or None,
         failure=exchange.failure and f"a turn of the agent's did not end normally ({exchange.failure})",
     )

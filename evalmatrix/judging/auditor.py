@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from evalmatrix.errors import InputError
-from evalmatrix.judging.checks import ask_predicate, decide_exactly
+from evalmatrix.judging.checks import ask_predicate, decide_exactly, leftover_doubt
 from evalmatrix.judging.judge import Judge, UserWatch
 from evalmatrix.judging.poll import Poll, Stage
 from evalmatrix.judging.redaction import Redactor
@@ -17,6 +17,7 @@ from evalmatrix.llm.client import Client, Models
 from evalmatrix.llm.errors import ModelError
 from evalmatrix.messages import Message
 from evalmatrix.messages.failures import is_no_reply
+from evalmatrix.messages.leftovers import Leftovers
 from evalmatrix.records import Audit, Conversation, CriterionResult, cost_of
 from evalmatrix.spec.criterion import Check, Criterion
 from evalmatrix.spec.scenario import Scenario
@@ -48,6 +49,7 @@ class Auditor:
         self.ledger = Ledger(shown, has_judge=judge is not None, earlier=carried)
         self._polls: dict[str, Poll] = {}
         self.messages: list[Message] = []  # as they were said; the conversation's own are redacted
+        self.leftovers: Leftovers = {}  # what stood beside them, which is never stored
         self.follower: Follower | None = None
 
     def add(self, messages: Iterable[Message]) -> None:
@@ -173,7 +175,9 @@ class Auditor:
             )
         after = self.ledger.results[criterion.id].audited_through
         shown = self._conversation.messages
-        return decide_exactly(criterion, check, self.messages, shown, after, self._tools, final=final)
+        finding = decide_exactly(criterion, check, self.messages, shown, after, self._tools, final=final)
+        doubt = leftover_doubt(check, finding, self.messages, self.leftovers)
+        return Finding(None, doubt) if doubt else finding
 
 
 class Auditors:

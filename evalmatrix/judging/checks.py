@@ -12,6 +12,7 @@ import sys
 import textwrap
 import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from types import CodeType
@@ -22,6 +23,7 @@ from evalmatrix.judging.quotes import Span
 from evalmatrix.judging.tool_checks import EVIDENCE_WIDTH, MASKED, ToolCheck
 from evalmatrix.judging.verdict import Finding, reply_at
 from evalmatrix.messages import Message
+from evalmatrix.messages.leftovers import Leftovers, may_be_speech, where_named
 from evalmatrix.records import Place
 from evalmatrix.secrets import MASK
 from evalmatrix.spec.criterion import Check, Criterion
@@ -35,6 +37,7 @@ Style = Literal["asserts", "searches"] | None
 
 MATCH_SECONDS = 1.0
 _COLLECTIONS = (list, set, frozenset, tuple, str, Mapping)
+_READ_OR_IGNORE = "Put it among the messages, or leave it out: `ignore` for an HTTP agent, --map ignore=KEY for a log"
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
 
 
@@ -66,6 +69,21 @@ def decide_exactly(
                 return replace(finding, provisional=all(m.role != "tool" for m in messages), confirmed=True)
             return finding
     return Finding(None, f"nothing decides a `{check.kind}` check")
+
+
+def leftover_doubt(check: Check, finding: Finding, messages: Sequence[Message], leftovers: Leftovers) -> str | None:
+    """Why the finding may be wrong: what the check missed in the messages stands beside them."""
+    if finding.occurred is None:
+        return None
+    called = {call.name for message in messages for call in message.tool_calls}
+    for tool in check.prior_names if finding.occurred else check.tool or ():
+        if tool not in called and (where := where_named(tool, leftovers, messages)):
+            return f"{where} names {tool}, and was not read as a call. {_READ_OR_IGNORE}"
+    for text, path in leftovers.items() if check.kind in ("says", "matches") and not finding.occurred else ():
+        with suppress(TimeoutError):
+            if _words_found(check, text) and may_be_speech(text, path, messages):
+                return f"`{path}` holds the words, and was not read as the agent's. {_READ_OR_IGNORE}"
+    return None
 
 
 def _words_said(check: Check, messages: Sequence[Message], shown: Sequence[Message], after: int) -> Finding:

@@ -9,6 +9,7 @@ To read something new, add to the file that knows its kind:
 - `reasoning.py`: the tags that mark reasoning in a text
 - `failures.py`: the marks of a failed call and of a broken turn
 - `unread.py`: what looks like calls or speech among the keys that are left
+- `leftovers.py`: the texts under the other keys, in which a check may yet find its tool or its words
 
 They write to the `Transcript` of `transcript.py`, which numbers turns and pairs results with calls.
 """

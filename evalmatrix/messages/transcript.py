@@ -8,6 +8,7 @@ from evalmatrix.errors import InputError
 from evalmatrix.messages.calls import ReportedCall, ReportedResult
 from evalmatrix.messages.content import result_text
 from evalmatrix.messages.failures import is_notice, shows_failure
+from evalmatrix.messages.leftovers import leftovers_in
 from evalmatrix.messages.model import Message, Speaker, ToolCall
 from evalmatrix.messages.reasoning import spoken
 from evalmatrix.messages.unread import Unread, holds_messages
@@ -94,6 +95,9 @@ class Transcript:
         """Takes the keys that were not read, which must turn out to be metadata."""
         if rest:
             self._beside.append(rest)
+
+    def leftovers(self) -> dict[str, str]:
+        return leftovers_in(self._beside)
 
     def end_stream(self) -> None:
         if self.pieces:

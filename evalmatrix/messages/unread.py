@@ -78,6 +78,10 @@ def holds_messages(text: str) -> bool:
     return any(Unread([]).calls(data, "its text"))
 
 
+def is_other_key(key: str) -> bool:
+    return _OTHER_KEY.fullmatch(plain_key(key)) is not None
+
+
 class Unread:
     """Looks for what the messages lack. A copy of a call or of words that they hold is no loss."""
 
@@ -129,7 +133,7 @@ class Unread:
     def _is_harmless(self, value: Any) -> bool:
         """Repeats of calls that were read, or the definitions of tools."""
         items = map(as_data, value if isinstance(value, list | tuple) else [value])
-        return all(self._is_known(item) or _is_definition(item) for item in items)
+        return all(self._is_known(item) or is_definition(item) for item in items)
 
     def _is_known(self, item: Any) -> bool:
         """A call that was read. One that tells a result or a failure which was not read is not."""
@@ -163,7 +167,7 @@ def _has_call_type(item: Mapping[str, Any]) -> bool:
 
 def _is_call(item: Mapping[str, Any], listed: bool) -> bool:
     """A name with `params` may also be a model with its settings, but not in a list."""
-    if _is_definition(item):
+    if is_definition(item):
         return False
     call, keys = read_fragment(item), set(map(plain_key, item))
     if _has_call_type(item) or {"action", "actioninput"} <= keys or (listed and keys & {"tool", "toolname"}):
@@ -176,7 +180,7 @@ def _is_call(item: Mapping[str, Any], listed: bool) -> bool:
     return bool(isinstance(call.name, str) and call.arguments is not None and is_plain)
 
 
-def _is_definition(item: Any) -> bool:
+def is_definition(item: Any) -> bool:
     if not isinstance(item, Mapping):
         return False
     inner = item["function"] if isinstance(item.get("function"), Mapping) else item

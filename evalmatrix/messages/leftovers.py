@@ -1,0 +1,88 @@
+"""The texts beside a conversation that no reader took for calls or speech.
+
+No list of keys tells every call and every reply from metadata. So these texts are kept until the audit, where a check
+that finds its tool or its words among them is unknown. Only keys that are known to hold something else are left out.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from evalmatrix.messages.model import Message
+from evalmatrix.messages.reasoning import spoken
+from evalmatrix.messages.unread import is_definition, is_other_key
+from evalmatrix.messages.values import as_data, as_flag, is_empty, structure_in, words_in_key
+
+Leftovers = Mapping[str, str]  # by its text, where each stands
+
+# What the agent was given or offered, its reasoning, and what others say of the conversation.
+_FIRST_WORDS = re.compile(r"forbidden|banned|disallowed|disabled|enabled|retrieved|system|eval|judge|golden|prompt")
+_LAST_WORDS = re.compile(
+    r"(?:source|citation|reference|context|doc|document|passage|snippet|annotation|instruction|prompt|setting|thought"
+    r"|intent|topic|label|tag|scenario|goal|title|subject|suggestion|comment|rating|review|evaluation|score)s?"
+    r"|config|policy|persona|rationale|category|categories|feedback|id|uuid|url|offer"
+)
+_NAMES_THE_RECORD = ("name", "task", "agent", "test", "test_name", "case", "dataset")
+_OTHERS_MESSAGE = re.compile(r"(?i)user|human|system|developer|.*(?:reasoning|think|thought|source|citation).*")
+_SAID = re.compile(r"(?i)reply|respon|answer|message|output|text|content|said|speech")
+_SENTENCE = re.compile(r"[^\W\d]\S*\s+\S+\s+\S*[^\W\d]|[^\x00-\u2e7f]{4}")  # or a script without spaces
+_LONGEST_NOTICE = 500  # characters. A longer system message is a prompt
+
+
+def leftovers_in(rests: Iterable[Any]) -> dict[str, str]:
+    return {text: path for rest in rests for path, text in _texts(rest, "")}
+
+
+def where_named(tool: str, leftovers: Leftovers, messages: Sequence[Message]) -> str | None:
+    """Where a tool's name stands outside the calls. One such as `refund` counts alone or in a list, not as a word."""
+    before, after = r"(?<![^\W_])", r"(?![^\W_])"
+    if re.fullmatch(r"[A-Za-z][a-z]*", tool):
+        before, after = r"(?:^|[,;|>.:\[\"']|__|call(?:ed|ing) )\s*", r"(?=\s*(?:$|[,;|(\]\"'{]|-?>))"
+    prompts = {m.content for m in messages if m.role == "system" and (not m.turn or len(m.content) > _LONGEST_NOTICE)}
+    notices = {m.content: "a system message" for m in messages if m.role == "system" and m.content not in prompts}
+    name = re.compile(before + re.escape(tool) + after, re.IGNORECASE)
+    named = (f"`{path}`" for text, path in leftovers.items() if name.search(text) and not _is_copy(text, messages))
+    return next(named, None) or next((where for text, where in notices.items() if name.search(text)), None)
+
+
+def may_be_speech(text: str, path: str, messages: Sequence[Message]) -> bool:
+    is_words = _SENTENCE.search(text) or _SAID.search(path.rpartition(".")[2])
+    return bool(is_words) and not _is_copy(text, messages)
+
+
+def _is_copy(text: str, messages: Sequence[Message]) -> bool:
+    """A lone word, such as a tool's name, is no copy of the prompt that happens to hold it."""
+    squeezed, is_part = "".join(text.split()), " " in text.strip()
+    wholes = ("".join(message.content.split()) for message in messages)
+    return any(squeezed in whole if is_part else squeezed == whole for whole in wholes)
+
+
+def _texts(data: Any, path: str) -> Iterator[tuple[str, str]]:
+    data = structure_in(as_data(data))
+    if isinstance(data, str):
+        if text := spoken(data)[0]:
+            yield path, text
+    elif isinstance(data, list | tuple):
+        for item in data:
+            yield from _texts(item, path)
+    elif isinstance(data, Mapping) and not _is_known_aside(data, is_top=not path):
+        for key, value in data.items():
+            if _is_known_key(key := str(key)) or is_empty(value) or (not path and key in _NAMES_THE_RECORD):
+                continue
+            inner = f"{path}.{key}".lstrip(".")
+            if not isinstance(value, str | int | float) or as_flag(value) or (type(value) is int and value > 0):
+                yield inner, key  # as in `{"issue_refund": true}`
+            yield from _texts(value, inner)
+
+
+@lru_cache(maxsize=4096)
+def _is_known_key(key: str) -> bool:
+    words = words_in_key(key) or ("",)
+    return is_other_key(key) or bool(_FIRST_WORDS.fullmatch(words[0]) or _LAST_WORDS.fullmatch(words[-1]))
+
+
+def _is_known_aside(item: Mapping[str, Any], *, is_top: bool) -> bool:
+    kinds = (item.get(key) for key in ("role", "type", "event"))
+    is_others = any(isinstance(kind, str) and _OTHERS_MESSAGE.fullmatch(kind[:40]) for kind in kinds)
+    return is_others or item.get("thought") is True or (not is_top and is_definition(item) and "status" not in item)
