@@ -12,6 +12,22 @@ class InputError(EvalmatrixError, ValueError):
     """A file, an option or an argument is wrong."""
 
 
+class ShapeError(InputError):
+    """A message or a record is in no known shape."""
+
+
+class SpeakerError(ShapeError):
+    """A message's role is not known."""
+
+
+class UnreadError(InputError):
+    """A key that was not read looks like tool calls or speech."""
+
+    def __init__(self, message: str, key: str = "", lists_calls: bool = False) -> None:
+        super().__init__(message)
+        self.key, self.lists_calls = key, lists_calls
+
+
 class StoreError(EvalmatrixError):
     """The store or its journal cannot be read or written."""
 

@@ -70,7 +70,7 @@ def test_titles_speakers_and_maps_give_the_same_conversation(name, content, mapp
         ("2026-03-01 09:00,When?,Soon\n2026-03-01 09:01,Why?,So", None, "no header row"),
         ("input,output,lang\na,b,de", ["goal=lnag"], "no record has 'lnag'. Did you mean 'lang'"),
         ("input,output\na,b", ["contnet=a"], "Did you mean 'content'"),
-        ("input,output,reply 2\na,b,Hello there", None, "looks like speech.*--map ignore=KEY"),
+        ("input,output,reply 2\na,b,Hello there", None, "looks like speech.*--map ignore=reply_2"),
     ],
 )
 def test_what_is_unclear_is_refused_with_its_cause(content, mapped, told):

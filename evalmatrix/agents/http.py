@@ -116,8 +116,7 @@ class _HttpConnection(Connection):
         said = salvage(reply.steps(), [], 0)
         self._heard.add(said)
         self._heard.add_words(reply.asked)
-        rests = _without_keys(reply.rest, self._declared.ignore) if self._declared.ignore else reply.rest
-        self._refuse_unread_calls(rests)
+        self._refuse_unread_calls()
         # Calls with no words are a turn only if the path is known to be right, or every `says` check would be blind.
         is_proven = agent.has_answered or self._declared.speaks_openai
         if not reply.found_reply and not (is_proven and any(message.tool_calls for message in said)):
@@ -125,14 +124,14 @@ class _HttpConnection(Connection):
         if self._id is None:
             self._miss(f"the path `session_id` finds nothing in {outline(self._last)}")
         agent.has_answered = True
-        for rest in rests if said else ():  # with nothing read, the reader is about to say why
+        for rest in reply.rest if said else ():  # with nothing read, the reader is about to say why
             rest = without_asides(rest)
             self.leftovers |= leftovers_in([rest])
             if path := self._heard.unread_speech(rest) or unread_items(rest, self._declared.reply or "", self._heard):
                 raise AgentError(f"the response has words at `{path}` that were not read: make `reply` find them too")
 
-    def _refuse_unread_calls(self, rests: list[Any]) -> None:
-        path = next(filter(None, map(self._heard.unread_call, rests)), None)
+    def _refuse_unread_calls(self) -> None:
+        path = next(filter(None, map(self._heard.unread_call, self._reply.rest)), None)
         if path and self._declared.tool_calls and not self._agent.has_shown_calls:
             raise FatalError(
                 f"{self._agent.what}: `tool_calls` finds nothing, but the response has a tool call at {path}"
@@ -150,12 +149,13 @@ class _HttpConnection(Connection):
         text, problem = body.text()
         try:
             if stream := body.stream(text):
+                stream.events[:] = _without_keys(stream.events, self._declared.ignore)
                 self._last = max(stream.events[:20], key=lambda event: len(as_text(event)), default=None)
                 for event in stream.events:
                     self._note_id(event)
                 self._reply.add_stream(stream, promises_finish=body.promises_finish)
             else:
-                self._last = self._whole(text, body.content_type)
+                self._last = _without_keys(self._whole(text, body.content_type), self._declared.ignore)
                 self._note_id(self._last)
                 self._reply.add_whole(self._last)
         except WrongPath as error:
@@ -274,7 +274,9 @@ def _words(messages: list[Chat]) -> list[Chat]:
     return [{"role": m["role"], "content": m["content"]} for m in messages if m["role"] != "tool" and m["content"]]
 
 
-def _without_keys(data: Any, keys: list[str]) -> Any:
+def _without_keys(data: Any, keys: list[str] | None) -> Any:
+    if not keys:
+        return data
     if isinstance(data, dict):
         return {key: _without_keys(item, keys) for key, item in data.items() if key not in keys}
     return [_without_keys(item, keys) for item in data] if isinstance(data, list) else data

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from evalmatrix.errors import InputError
+from evalmatrix.errors import InputError, ShapeError
 from evalmatrix.files.log_fields import TRUTH_KEYS, stamp
 from evalmatrix.messages import Message
 from evalmatrix.messages.calls import ReportedCall, ReportedResult, read_calls
@@ -146,7 +146,7 @@ def _body(value: Any) -> Any:
 def _asked(request: dict[str, Any], answer_key: str | None) -> tuple[str, list[Any]]:
     key = next((key for key in INPUT_KEYS if request.get(key) not in (None, "")), None)
     if key is None or (key in ("message", "text", "utterance") and not answer_key):
-        raise InputError("expected a conversation: `messages`, a `role` and `content`, or an `input` and `output`")
+        raise ShapeError("expected a conversation: `messages`, a `role` and `content`, or an `input` and `output`")
     if key == "user" and answer_key != "assistant":
         _refuse_user_name(request, answer_key)
     asked = request[key]

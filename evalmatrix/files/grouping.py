@@ -59,6 +59,12 @@ def session_ids(row: dict[str, Any]) -> dict[str, str]:
     return {key: id_ for key, id_ in ids.items() if key != "thread"} or ids
 
 
+def numbers_of(record: dict[str, Any]) -> list[float]:
+    """The number of its turn, if it has one."""
+    keys = [key for key in record if _COUNTER.fullmatch(plain_key(key))]
+    return _counts([(Location(""), record)], keys[0]) or [] if keys else []
+
+
 def grouped(rows: Iterator[Row], named: Collection[str]) -> Iterator[tuple[Location, list[Any]]]:
     """For each conversation, where it starts and the records of its turns. Rows wait on disk until all are seen.
 

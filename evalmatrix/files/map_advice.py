@@ -5,10 +5,26 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
+from evalmatrix.errors import InputError, ShapeError, SpeakerError, UnreadError
 from evalmatrix.files.grouping import is_session_key
 from evalmatrix.files.titles import ROLE_TITLES, Titles, leaves, split_at
 from evalmatrix.messages.values import plain_key
-from evalmatrix.text import as_cell
+from evalmatrix.text import as_cell, shorten
+
+
+def with_advice(error: InputError, records: Sequence[Any]) -> str:
+    """`records` are the first of the file. Traces have none, since `--map` does not reach into them."""
+    if not records or not isinstance(error, UnreadError | ShapeError):
+        return str(error)
+    if isinstance(error, UnreadError):
+        key = shlex.quote(error.key) if ":" not in error.key else "KEY"
+        read = f"If it lists the agent's calls, add --map tool_calls={key}. " if error.lists_calls else ""
+        return f"{error}. {read}To leave it out, add --map ignore={key}"
+    if isinstance(error, SpeakerError):
+        return f"{error}. Say who that is, with --map user=NAME, assistant=NAME or system=NAME; * is any other name"
+    keys, fitting = shorten(", ".join(keys_of(records)), 500) or "none", shorten(_probable_map(records), 500)
+    advice = f"This would probably fit: {fitting}" if fitting else "Name them, as in --map role=KEY --map content=KEY"
+    return f"{error}.\nThe keys found: {keys}.\n{advice}"
 
 
 def keys_of(records: Sequence[Any]) -> list[str]:
@@ -21,7 +37,7 @@ def keys_of(records: Sequence[Any]) -> list[str]:
     return list(found)
 
 
-def probable_map(records: Sequence[Any]) -> str:
+def _probable_map(records: Sequence[Any]) -> str:
     """The options that would probably fit, judging by the values. It is only ever shown, never applied."""
     rows = [record for record in records if isinstance(record, dict)]
     options = []

@@ -10,23 +10,33 @@ import math
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from itertools import chain, islice, pairwise
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from evalmatrix import json_text
-from evalmatrix.errors import InputError
+from evalmatrix.errors import InputError, ShapeError
 from evalmatrix.files.documents import files_in
 from evalmatrix.files.exchanges import READ_KEYS, first, history_key, read_exchanges
-from evalmatrix.files.grouping import ROWS, SESSION_KEYS, TASK_KEYS, continued, grouped, is_session_key, session_ids
+from evalmatrix.files.grouping import (
+    ROWS,
+    SESSION_KEYS,
+    TASK_KEYS,
+    continued,
+    grouped,
+    is_session_key,
+    numbers_of,
+    session_ids,
+)
 from evalmatrix.files.limits import too_deep
 from evalmatrix.files.locations import Location
 from evalmatrix.files.log_fields import fields_of, ground_truth_of, tags_of
-from evalmatrix.files.map_advice import keys_of, probable_map
+from evalmatrix.files.map_advice import keys_of, with_advice
 from evalmatrix.files.rasa import from_tracker, is_tracker
 from evalmatrix.files.records import SUFFIXES, Row, records_in
 from evalmatrix.files.spool import Spool
@@ -45,7 +55,6 @@ _READ = frozenset(
 ) | {"role", "content", "tool_call_id", "is_error", "choices", "answer", "assistant", "reward_losses", "spans"}
 _SHOWN_RECORDS = 50
 _LONGEST_PAUSE = timedelta(hours=1)  # within a conversation that goes on in the next file
-_MAP_MAY_HELP = re.compile(r"expected a conversation|a message (needs|must be)|unknown message role|holds no reply")
 
 
 @dataclass(slots=True)
@@ -64,6 +73,7 @@ class LoggedConversation:
     tags: list[str] = field(default_factory=list)
     fields: dict[str, Any] = field(default_factory=dict)
     leftovers: dict[str, str] = field(default_factory=dict)
+    numbers: list[float] = field(default_factory=list)  # that its records give their turns
 
 
 @dataclass(slots=True)
@@ -91,11 +101,11 @@ class Log:
         try:
             by_file = {file: self._read_file(file) for file in files_in(path, SUFFIXES)}
             if not self._has_reply:
-                raise InputError(
+                raise ShapeError(
                     f"{path}: holds no reply of an agent's. Replies go under `output`, or among `messages`"
                 )
         except InputError as error:
-            raise self._with_help(error) from None
+            raise InputError(with_advice(error, self._top)) from None
         self._titles.refuse_unfound(keys_of(self._top))
         self.entries = entries = list(chain.from_iterable(by_file.values()))
         if len(by_file) > 1 and len({(each.agent, each.name, each.trial) for each in entries}) < len(entries):
@@ -118,28 +128,6 @@ class Log:
         logged.name, logged.agent = entry.name, entry.agent
         return logged
 
-    def _with_help(self, error: InputError) -> InputError:
-        if self._top and "and was not read" in str(error):  # `--map` does not reach into traces
-            if listed := re.search(r"`(\w+)` looks like tool calls", str(error)):
-                return InputError(
-                    f"{error}".partition(". Put")[0]
-                    + f". If it lists the agent's calls, add --map tool_calls={listed[1]}; "
-                    f"if not, --map ignore={listed[1]}"
-                )
-            return InputError(f"{error}, or leave it out with --map ignore=KEY".replace(", or remove it,", ","))
-        if not self._top or not _MAP_MAY_HELP.search(str(error)):
-            return error
-        keys = shorten(", ".join(keys_of(self._top)), 500) or "none"
-        if "unknown message role" in str(error):
-            return InputError(
-                f"{error}. Say who that is, with --map user=NAME, assistant=NAME or system=NAME; * is any other name"
-            )
-        fitting = shorten(probable_map(self._top), 500)
-        advice = (
-            f"This would probably fit: {fitting}" if fitting else "Name them, as in --map role=KEY --map content=KEY"
-        )
-        return InputError(f"{error}.\nThe keys found: {keys}.\n{advice}")
-
     def _records(self, path: Path) -> Iterator[tuple[Location, list[Any]]]:
         """For each conversation, where it starts and the records of its turns."""
         self._top = []
@@ -161,7 +149,7 @@ class Log:
         for number, (location, turns) in enumerate(self._records(path), 1):
             with _located(location):
                 for turn in (turn for turn in turns if not isinstance(turn, dict)):
-                    raise InputError(f"expected a conversation, not {shorten(as_text(turn), 40)!r}")
+                    raise ShapeError(f"expected a conversation, not {shorten(as_text(turn), 40)!r}")
                 record = {key: value for turn in turns for key, value in turn.items() if value not in (None, "")}
                 if len(turns) > 1:
                     record.pop("id", None)  # of its last turn
@@ -200,11 +188,14 @@ class Log:
             return False
         file, entry, places = found
         parts: list[LoggedConversation] = [self._spool.take(entry.place), part]
-        before, after = map(_times, parts)
+        is_timed = all(map(_times, parts))
+        places_of: Callable[[LoggedConversation], list[Any]] = _times if is_timed else attrgetter("numbers")
+        before, after = map(places_of, parts)
         if before and after and before[0] < after[-1] < before[-1]:  # it belongs between them
             parts = [*map(self._spool.take, places), part]
-        if is_timed := all(map(_times, parts)):
-            parts.sort(key=lambda each: _times(each)[-1])
+        if all(map(places_of, parts)):
+            parts.sort(key=lambda each: places_of(each)[-1])
+        is_timed &= all(map(_times, parts))
         pauses = (_times(later)[0] - _times(earlier)[-1] for earlier, later in pairwise(parts))
         if file != path and not (is_timed and all(timedelta() <= pause < _LONGEST_PAUSE for pause in pauses)):
             return False  # another file may use the same ids for other conversations
@@ -254,7 +245,8 @@ def _located(location: Location) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{location}: {error}") from None
+        error.args = (f"{location}: {error}",)  # its kind tells which advice fits
+        raise
     except RecursionError:
         raise too_deep(location) from None
 
@@ -271,6 +263,7 @@ def _joined(earlier: LoggedConversation, later: LoggedConversation, *, has_own_i
         messages=messages,
         failure=earlier.failure or later.failure,
         leftovers=earlier.leftovers | later.leftovers,
+        numbers=earlier.numbers + later.numbers,
         cost=None if earlier.cost is None or later.cost is None else earlier.cost + later.cost,
         ground_truth="\n\n".join(dict.fromkeys(filter(None, (earlier.ground_truth, later.ground_truth)))) or None,
     )
@@ -321,6 +314,7 @@ def _conversation(record: Record, turns: list[Record], default_name: str) -> Log
         agent=None if agent is None else as_text(agent),
         cost=_cost(turns),
         leftovers=exchange.leftovers,
+        numbers=numbers_of(record),
         reward_losses=as_text(record.get("reward_losses", "")) or None,
         failure=exchange.failure and f"a turn of the agent's did not end normally ({exchange.failure})",
     )

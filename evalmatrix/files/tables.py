@@ -20,6 +20,7 @@ _TEXT_SUFFIXES = (".csv", ".tsv")
 TABLE_SUFFIXES = (*_TEXT_SUFFIXES, ".xlsx", ".xlsm")
 Row = tuple[Location, dict[str, Any]]  # blank cells are left out
 _HEADER_WITHIN = 50
+_OF_CALLS = re.compile(r"(?i)(?<![a-z])(tool|function|action|arg(ument)?s\b)")
 _NO_TITLE = re.compile(r"^[\d\W]{5,}$|^(\S+ +){8}")  # a time, a long number or a sentence
 
 
@@ -118,18 +119,19 @@ def _choose_sheet(path: Path, known: Collection[str], wanted: str) -> list[Line]
     from evalmatrix.files.workbooks import Workbook
 
     book = Workbook(path)
-    for name in book.sheets if wanted == "conversations" and len(book.sheets) > 1 else ():
-        if re.search(r"(?i)(?<![a-z])(tool|function|action)", name) and len(book.lines(name)) > 1:
-            raise InputError(
-                f"{path}: the sheet {name!r} looks like tool calls: put each among its conversation's rows"
-            )
     names = [name for name in book.sheets if column_name(name) == wanted] or book.sheets
+    if wanted == "conversations":
+        names = [name for name in names if not _OF_CALLS.search(name)] or names
     tables = {name: lines for name in names if _find_header(lines := book.lines(name), known)[0]}
     if len(tables) > 1:
         raise InputError(f"{path}: sheets {' and '.join(map(repr, tables))} could each be meant: name one {wanted!r}")
     chosen = next(iter(tables.values()), [])
-    for name in (name for name in book.sheets if name not in names) if wanted == "conversations" and chosen else ():
-        if [cells for _, cells in book.lines(name)[:1]] == [chosen[0][1]]:
+    for name in book.sheets if wanted == "conversations" and chosen else ():
+        lines = [] if name in tables else book.lines(name)
+        titles = lines[0][1] if len(lines) > 1 else []
+        if titles and any(map(_OF_CALLS.search, (name, *titles))):
+            raise InputError(f"{path}: the sheet {name!r} looks like tool calls: put each in its conversation's rows")
+        if titles == chosen[0][1]:
             raise InputError(f"{path}: the sheet {name!r} has the same columns as {names[0]!r}: join them in one")
     return chosen
 

@@ -330,4 +330,6 @@ def _with_nested_messages(record: Record) -> Record:
 def _speaks(item: Any) -> bool:
     if not isinstance(item, dict):
         return False
-    return is_message(item) or any(speaker_of({"role": item[key]}) for key in _among(tuple(item), ROLE_TITLES))
+    keys = tuple(item)
+    is_turn = _among(keys, ("user", *_INPUT_TITLES)) and _among(keys, ("assistant", *_OUTPUT_TITLES))
+    return is_message(item) or bool(is_turn) or any(speaker_of({"role": item[k]}) for k in _among(keys, ROLE_TITLES))

@@ -7,7 +7,7 @@ from typing import Any
 
 from evalmatrix.errors import InputError
 from evalmatrix.messages.failures import error_in, has_failed
-from evalmatrix.messages.values import as_data, plain_key, structure_in
+from evalmatrix.messages.values import as_data, as_flag, plain_key, structure_in
 from evalmatrix.text import as_text, parsed
 
 _LINK_KEYS = (
@@ -70,7 +70,7 @@ class ReportedCall:
 def read_call(item: Any) -> ReportedCall:
     if isinstance(item, ReportedCall):
         return item
-    if isinstance(item, str) and re.fullmatch(r"[\w.-]+", item):  # data sets often list only the names
+    if isinstance(item, str) and re.fullmatch(r"[\w.-]+", item) and not as_flag(item):  # only its name
         return ReportedCall(None, item, None)
     call = read_fragment(item) if isinstance(item := as_data(item), Mapping) else None
     if call is None or not call.name:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import pairwise
 from typing import Any
 
-from evalmatrix.errors import InputError
+from evalmatrix.errors import InputError, ShapeError, SpeakerError
 from evalmatrix.messages.calls import (
     ReportedCall,
     ReportedResult,
@@ -54,9 +54,9 @@ def read_items(items: Iterable[Any], transcript: Transcript) -> None:
             elif isinstance(item := as_data(item), Mapping):
                 next((read for fits, read in _DIALECTS if fits(item)), _read_chat)(item, transcript)
             else:
-                raise InputError(f"a message must be a mapping, not {type(item).__name__}")
+                raise ShapeError(f"a message must be a mapping, not {type(item).__name__}")
         except InputError as error:
-            transcript.refuse(str(error))
+            transcript.refuse(error)
 
 
 def speaker_of(item: Item) -> Speaker | None:
@@ -71,9 +71,9 @@ def is_message(item: Any) -> bool:
 
 def _speaker(name: Any) -> Speaker:
     if not isinstance(name, str) or not name.strip():
-        raise InputError("a message needs a `role`")
+        raise ShapeError("a message needs a `role`")
     if (speaker := _ROLES.get(name.strip().lower())) is None:
-        raise InputError(f"unknown message role {name!r}")
+        raise SpeakerError(f"unknown message role {name!r}")
     return speaker
 
 
@@ -116,7 +116,7 @@ def _read_chat(message: Item, transcript: Transcript) -> None:
     if speaker_of(message) != "tool" and not any(plain_key(key) in known for key in message):
         transcript.fail(why_broken(message))
         listed = ", ".join(map(str, message)) or "no keys"
-        raise InputError(f"a message needs `content` or `tool_calls`; this one has {listed}")
+        raise ShapeError(f"a message needs `content` or `tool_calls`; this one has {listed}")
     role = _speaker(named or transcript.default_role)
     key = next((key for key in content_keys if key in keys), "content")
     content, read = as_data(keys.get(key)), {key}
@@ -175,7 +175,7 @@ def _listed_calls(keys: Item, transcript: Transcript) -> list[ReportedCall]:
             try:
                 listed = read_calls(_as_list(holder[key]))
             except InputError as error:
-                transcript.refuse(str(error))
+                transcript.refuse(error)
                 continue
             for call in listed if key == "invalidtoolcalls" else ():
                 call.result = call.result or ReportedResult("invalid arguments", failed=True)
@@ -232,7 +232,7 @@ def _parts(content: Any, transcript: Transcript) -> list[Part]:
             for part in read_part(given):
                 parts.append(part)
         except InputError as error:
-            transcript.refuse(str(error))
+            transcript.refuse(error)
     return parts
 
 

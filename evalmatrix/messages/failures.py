@@ -35,6 +35,7 @@ _ENDINGS: dict[Ending, re.Pattern[str]] = {
         r"|toomanytoolcalls|insufficientsystemresource|ratelimited|clientdisconnect.*"
     ),
 }
+_THE_TURN = "stream|streaming|response|reply|answer|output|generation|turn|run"
 # What a plain key may say of a turn. The first that fits counts.
 _SIGNS = {
     "error": r"(?!no|tool|on|handle|ignore|max|expected|user|customer|(stop|fail|retry|continue|raise)on)"
@@ -45,7 +46,9 @@ _SIGNS = {
     r"|(response|http)code",
     "state": r"state|outcome",
     "success": r"(is)?success(ful)?|succeeded|ok",
-    "cut": r"(is|was)?(unfinished|truncated|incomplete|interrupted|aborted|timed?out|partial)",
+    "cut": rf"(is|was)?({_THE_TURN})?(is|was)?"
+    r"(unfinished|truncated|incomplete|interrupted|aborted|cancell?ed|timed?out|partial|cutoff|stoppedearly)",
+    "ended": rf"(is)?({_THE_TURN})(is)?(done|completed?|finished)",
     "whole": r"done|(is)?(complete|completed|finished)",
     "kind": r"(event|message|sub)?type|event|kind|(log)?level|severity",
 }
@@ -53,7 +56,8 @@ _SIGNS = {
 _SIGNS_WITHIN = {
     "responsemetadata": ("error", "reason", "status"),
     **dict.fromkeys(
-        ("metadata", "meta", "extra", "debug", "additionalkwargs", "generationinfo"), ("error", "reason", "cut")
+        ("metadata", "meta", "extra", "debug", "additionalkwargs", "generationinfo"),
+        ("error", "reason", "cut", "ended"),
     ),
     **dict.fromkeys(("usage", "llm", "details"), ("reason",)),
 }
@@ -197,7 +201,7 @@ def _cause(sign: str | None, key: str, value: Any) -> Any:
             return value
         case "success" if as_flag(value) is False:
             return "it is marked as failed"
-        case "cut" | "whole" if as_flag(value) is (sign == "cut"):
+        case "cut" | "ended" | "whole" if as_flag(value) is (sign == "cut"):
             return "incomplete"
         case "kind" if is_failure_kind(value):
             return value

@@ -52,8 +52,8 @@ def may_be_speech(text: str, path: str, messages: Sequence[Message]) -> bool:
 
 
 def _is_copy(text: str, messages: Sequence[Message]) -> bool:
-    """A lone word, such as a tool's name, is no copy of the prompt that happens to hold it."""
-    squeezed, is_part = "".join(text.split()), " " in text.strip()
+    """A word or two, such as a tool's name, are no copy of the prompt that happens to hold them."""
+    squeezed, is_part = "".join(text.split()), _SENTENCE.search(text)
     wholes = ("".join(message.content.split()) for message in messages)
     return any(squeezed in whole if is_part else squeezed == whole for whole in wholes)
 

@@ -31,7 +31,7 @@ class Transcript:
         self._unanswered: list[ToolCall] = []
         self._made_ids: set[str] = set()
         self._results: dict[str | None, Message] = {}
-        self._refusal: str | None = None
+        self._refusal: InputError | None = None
         self._beside: list[Mapping[str, Any]] = []
 
     def add(self, role: Speaker, text: str = "", calls: Sequence[ReportedCall] = ()) -> None:
@@ -88,8 +88,8 @@ class Transcript:
         if cause and not self.failure:
             self.failure = shorten(as_text(cause), 200)
 
-    def refuse(self, reason: str) -> None:
-        self._refusal = self._refusal or reason
+    def refuse(self, reason: str | InputError) -> None:
+        self._refusal = self._refusal or (InputError(reason) if isinstance(reason, str) else reason)
 
     def pass_over(self, rest: Mapping[str, Any]) -> None:
         """Takes the keys that were not read, which must turn out to be metadata."""
@@ -108,10 +108,10 @@ class Transcript:
     def check(self) -> None:
         """Raises if anything that may be a call or speech was not read."""
         unread = Unread(self.messages)
-        if found := next(filter(None, map(unread.first_in, self._beside)), None):
-            raise InputError(f"{found}, and was not read. Put it among the messages, or remove it")
+        for rest in self._beside:
+            unread.refuse(rest)
         if self._refusal:
-            raise InputError(self._refusal)
+            raise self._refusal
 
     def _append_result(self, result: ReportedResult, call_id: str | None, name: str | None) -> None:
         text = result_text(result.content)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+from evalmatrix.errors import UnreadError
 from evalmatrix.messages.calls import ReportedCall, read_fragment
 from evalmatrix.messages.model import Message, calls_with_results
 from evalmatrix.messages.reasoning import spoken
@@ -21,6 +22,7 @@ _CALL_KEY_AT_TOP = re.compile(
     r"(selected|chosen|agent)?(tool|function|action)s?(call)?(names?|sequence|chain|path|taken|performed|executed|history|log)?\d*|calls?"
     r"|invocations?|tool(args|arguments|input|\d+name)|tools?(list|json)|(actual|predicted)?trajectory"
 )
+_LATEST_TOOL = re.compile(r"(last|first|primary|triggered)(tool|function)")
 _CALL_TYPE = re.compile(
     r"tool(start|end|started|completed)?|action|.*(tool|function)(call|use|invocation|result)|mcpapprovalrequest"
 )
@@ -88,19 +90,19 @@ class Unread:
     def __init__(self, messages: Sequence[Message]) -> None:
         self._messages = messages
 
-    def first_in(self, rest: Mapping[str, Any]) -> str | None:
-        """Names the first of a message's or a record's other keys that looks like calls or speech."""
+    def refuse(self, rest: Mapping[str, Any]) -> None:
+        """Raises at the first of a message's or a record's other keys that looks like calls or speech."""
         if _has_call_type(rest) and not self._is_known(rest):
-            return f"`type: {rest.get('type')}` looks like a tool call"
+            raise _unread(f"type: {rest.get('type')}", "a tool call")
         for key, value in rest.items():
             if _OTHER_KEY.fullmatch(plain := plain_key(key)) or _is_nothing(value := structure_in(as_data(value))):
                 continue
             is_calls = _CALL_KEY_AT_TOP.fullmatch(plain) or (plain == "steps" and _TOOL_NAMES.fullmatch(as_text(value)))
             is_label = plain == "action" and value in _ACTIONS_IN_WORDS
             if is_calls and not is_label and not self._is_harmless(value):
-                return f"`{key}` looks like tool calls"
+                raise _unread(key, "tool calls")
             for path in self.calls({key: value}, ""):
-                return f"`{path}` looks like tool calls"
+                raise _unread(path, "tool calls")
             is_speech = bool(_SPEECH_KEY.fullmatch(plain))
             texts = (
                 _attached(value)
@@ -108,8 +110,7 @@ class Unread:
                 else _speech(value, is_speech=is_speech)
             )
             if not all(map(self._was_said, texts)):
-                return f"`{key}` looks like speech"
-        return None
+                raise _unread(key, "speech")
 
     def calls(self, data: Any, path: str, *, listed: bool = False) -> Iterator[str]:
         """The paths of calls, told by their shape or by the key that holds them."""
@@ -125,7 +126,8 @@ class Unread:
                 if _OTHER_KEY.fullmatch(plain := plain_key(key)) or _is_nothing(value := structure_in(value)):
                     continue
                 inner = f"{path}.{key}".lstrip(".")
-                if not _CALL_KEY.fullmatch(plain) and inner not in ("metadata.tool", "metadata.tools"):
+                is_calls = _CALL_KEY.fullmatch(plain) or (_LATEST_TOOL.fullmatch(plain) and isinstance(value, str))
+                if not is_calls and inner not in ("metadata.tool", "metadata.tools"):
                     yield from self.calls(value, inner)
                 elif not self._is_harmless(value):
                     yield inner
@@ -152,6 +154,11 @@ class Unread:
     @cached_property
     def _words(self) -> str:
         return "".join("".join(message.content.split()) for message in self._messages)
+
+
+def _unread(key: str, what: str) -> UnreadError:
+    message = f"`{key}` looks like {what}, and was not read. Put it among the messages, or remove it"
+    return UnreadError(message, key, what == "tool calls")
 
 
 def _is_nothing(value: Any) -> bool:

@@ -68,7 +68,7 @@ class HttpAgent(HttpRequest):
     version: Name | None = Field(None, description="Any text that changes when the service does")
     reply: JsonPath | None = None
     tool_calls: JsonPath | None = None
-    ignore: list[Name] | None = Field(None, description="Keys of the response that hold neither words nor tool calls")
+    ignore: list[Name] | None = Field(None, description="Keys to leave out of each response, at any depth")
     session_id: JsonPath | None = None
     usage: JsonPath = "usage"
     price: Price | None = None

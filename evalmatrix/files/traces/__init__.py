@@ -143,7 +143,7 @@ def _record(name: str, traces: list[list[Span]], history: History) -> dict[str, 
         "messages": system + as_chat(history.entries),
         "is_partial": is_partial,
         # A tool that the program calls itself may have a span of no particular type.
-        "spans": sorted({span.name for span in spans if span.kind == "other"}),
+        "spans": sorted({span.name for span in spans if span.kind == "other"}) + history.leftovers,
         "conversation_id": name or None,
         "error": history.failure and shorten(history.failure, 200),
         "cost": sum(map(_cost, tops)) or None,

@@ -156,8 +156,8 @@ def _causes(data: Any) -> Iterator[Any]:
             yield from _causes(value) if plain_key(key) in ("generations", *_OUTPUT_KEYS) else ()
 
 
-def refuse_unread(output: Any, beside: dict[str, Any], entries: Sequence[Entry], *, traces_tools: bool) -> None:
-    """Raises if an output has tool calls or words under other keys than its reply's, which the entries lack."""
+def other_texts(output: Any, beside: dict[str, Any], entries: Sequence[Entry], *, traces_tools: bool) -> list[str]:
+    """An output's other texts. Raises if its other keys look like tool calls or words which the entries lack."""
     data, read = mapping_in(output), (*_HISTORY_KEYS, *_EARLIER_KEYS, *_INPUT_KEYS, "raw", "result", "outputs")
     if not _is_response(data) and not _messages(data) and "generations" not in data:
         unread = {key: value for key, value in data.items() if plain_key(key) not in read}
@@ -168,9 +168,12 @@ def refuse_unread(output: Any, beside: dict[str, Any], entries: Sequence[Entry],
             for key, value in beside.items()
             if _lists_names(value) or not any(Unread([]).calls({key: value}, ""))
         }
-    if beside:
-        known = as_chat([entry for entry in entries if not (isinstance(entry, Call) and entry.name is None)])
-        transcript_of([Response(known, rest=beside)]).check()
+    if not beside:
+        return []
+    known = as_chat([entry for entry in entries if not (isinstance(entry, Call) and entry.name is None)])
+    transcript = transcript_of([Response(known, rest=beside)])
+    transcript.check()
+    return list(transcript.leftovers())
 
 
 def _lists_names(value: Any) -> bool:

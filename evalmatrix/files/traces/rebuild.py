@@ -16,9 +16,9 @@ from evalmatrix.files.traces.content import (
     Words,
     is_user,
     last_user,
+    other_texts,
     read_input,
     read_output,
-    refuse_unread,
     user_texts,
 )
 from evalmatrix.files.traces.spans import Span, in_time_order, mapping_in
@@ -46,6 +46,7 @@ class History:
     system: str = ""
     failure: str | None = None  # why a turn did not end normally
     given: list[Entry] = field(default_factory=list)  # what came before the first trace, as that tells it
+    leftovers: list[str] = field(default_factory=list)  # the texts of outputs that were not read
     _last: Step | None = None  # the latest model call, if no run was around it
 
     def add_trace(self, roots: list[Span]) -> None:
@@ -87,7 +88,8 @@ class History:
                 raise InputError(UNCLEAR.format(f"`{runs[position - 1].name}` and `{run.name}` both give a reply"))
             self._add_turn(opening, turn, spans, run)
             metadata = {key: value for span in (run, *spans) for key, value in span.beside.items()}
-            refuse_unread(run.output, metadata, self.entries, traces_tools=any(s.kind == "tool" for s in spans))
+            traces_tools = any(span.kind == "tool" for span in spans)
+            self.leftovers += other_texts(run.output, metadata, self.entries, traces_tools=traces_tools)
         self._last = None
 
     def _read_run(self, run: Span, steps: list[Step], spans: list[Span]) -> tuple[list[Entry], list[Entry]]:
