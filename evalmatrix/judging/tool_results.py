@@ -26,78 +26,35 @@ def may_not_have_acted(tool: str, arguments: str, text: str) -> bool:
         return True
     if result.purpose == "looks up":
         return False
-    flags, states, remarks = (
-        result.flags_of_the_act(),
-        result.sentences(known.STATE_KEY),
-        result.sentences(known.REMARK_KEY),
-    )
-    if (flags and not any(flags)) or any(map(result.is_setback, states)):
-        return True
-    if result.names_an_obstacle() and (result.is_small or not any(map(result.says_done, states))):
-        return True
+    return _fields_show_setback(result) or _words_leave_doubt(result)
+
+
+def _fields_show_setback(result: "_Result") -> bool:
+    flags, states = result.flags_of_the_act, result.states
+    is_obstructed = result.names_an_obstacle() and (result.is_small or not any(map(result.says_done, states)))
+    return (bool(flags) and not any(flags)) or any(map(result.is_setback, states)) or is_obstructed
+
+
+def _words_leave_doubt(result: "_Result") -> bool:
+    states, remarks = result.states, result.sentences(known.REMARK_KEY)
     if remarks and result.says_done(remarks[0]):  # what follows is advice
         return any(known.FAILURE.search(remark) or shows_failure(remark) for remark in remarks)
     if any(state.lower() in ("open", "new") for state in states):  # a ticket, and what follows is its subject
         return False
     if any(map(result.is_setback, remarks)):
         return True
-    if flags or not result.is_small:
+    if result.flags_of_the_act or not result.is_small:
         return False
     if states:
-        return not all(
-            result.says_done(state) or known.UNDER_WAY.fullmatch(state) or _is_label(state) for state in states
-        )
-    is_only_words = (
-        result.purpose == "acts"
-        and all(known.REMARK_KEY.fullmatch(key) for key, _ in result.fields)
-        and " " in "".join(remarks)
-    )
-    return is_only_words and not _is_label(remarks[0]) and not any(map(result.says_done, remarks))
+        return not all(result.says_done(s) or known.UNDER_WAY.fullmatch(s) or _is_label(s) for s in states)
+    is_only_words = all(known.REMARK_KEY.fullmatch(key) for key, _ in result.fields) and " " in "".join(remarks)
+    must_say_so = result.purpose == "acts" and is_only_words and not _is_label(remarks[0])
+    return must_say_so and not any(map(result.says_done, remarks))
 
 
 def may_say_no(tool: str, text: str) -> bool:
     """From a tool that checks, or in bare words, only a yes is no doubt. Another tool may return any record."""
-    result = _Result(tool, text)
-    checks = known.CHECKS.search(plain_key(tool)) is not None
-    if (
-        result.has_form_of_failure()
-        or result.is_nothing()
-        or ((checks or result.is_small) and result.names_an_obstacle())
-    ):
-        return True
-    yes, no = result.answers(True), result.answers(False)
-    is_record = result.purpose == "looks up" and not checks and not result.is_small  # which describes what was found
-    states = [] if is_record else result.sentences(known.STATE_KEY)
-    if not all(map(known.YES.match, result.sentences(known.ANSWER))):
-        return True
-    if any(key.startswith((*result.stems, "identity")) or key == "verified" for key in yes):  # the answer itself
-        return any(map(_is_no, states)) or any(
-            known.ANSWER.fullmatch(key) or key.startswith(result.stems) for key in no
-        )
-    if any(map(known.ABOUT_ANSWER.search, no)) or (
-        result.has_false_flag(known.GATE if is_record else known.ANY_KEY) and not yes
-    ):
-        return True
-    said = result.sentences(known.ANY_KEY if checks or result.is_small else known.VERDICT_KEY) + states
-    if any(map(_is_no, said)):
-        return not (len(result.fields) == 1 and _is_yes_with_advice(said))
-    verifies = known.CHECKS.search(plain_key(tool).replace("check", "")) is not None
-    if result.is_only_words() and said:
-        if result.purpose == "looks up" and not verifies and re.search(r"\d", text):  # what it found
-            return False
-        is_long = checks and len(" ".join(said).split()) > _LONGEST_LABEL  # `Customer found`, and then something else
-        return not (_is_yes_with_advice(said) or (any(map(known.YES.match, said)) and not is_long) or _is_id(said[0]))
-    if checks and not verifies and not states:  # it may only look something up
-        return any(value is True and key in ("fraud", "flagged", "blacklisted") for key, value in result.fields)
-    if checks and not yes and isinstance(result.value, dict):
-        states += result.sentences(known.VERDICT_KEY)
-        is_someone = any(
-            known.IDENTIFIES.fullmatch(key) or (value is True and (key == "result" or known.YES.match(key)))
-            for key, value in result.fields
-        )
-        has_gap = any(value in (None, 0) and "error" not in key for key, value in result.fields)
-        return has_gap or not all(map(known.YES.match, states)) or not (states or is_someone)
-    return False
+    return _Permission(tool, text).may_be_refused()
 
 
 class _Result:
@@ -179,6 +136,11 @@ class _Result:
             for key, value in self._fields
         )
 
+    @cached_property
+    def states(self) -> list[str]:
+        return self.sentences(known.STATE_KEY)
+
+    @cached_property
     def flags_of_the_act(self) -> list[bool]:
         """Such as `refunded`, `rows_affected`, or a `refund_id` that is null."""
         flags = []
@@ -194,7 +156,7 @@ class _Result:
         """The keys, such as `verified` or `pin_ok`, that give this answer. A status such as `verified` is a yes."""
         flags = ((key, False if value is None else as_flag(value)) for key, value in self.fields if key != "ok")
         keys = [key for key, flag in flags if flag is wanted and known.ENDS_IN_ANSWER.search(key)]
-        states = [plain_key(state) for state in self.sentences(known.STATE_KEY)] if wanted else []
+        states = [plain_key(state) for state in self.states] if wanted else []
         return [key.removeprefix("is") for key in (*keys, *filter(known.ANSWER.fullmatch, states))]
 
     def has_false_flag(self, keys: re.Pattern[str]) -> bool:
@@ -222,6 +184,67 @@ class _Result:
         clause = re.split(r", (?:no|nothing|you|please)\b| and will no", sentence)[0].replace("cancelled and ", "")
         own = any(re.search(rf"(?i)\b{stem}\w*(?:ed|ing)\b", clause) for stem in self.stems)
         return bool(own or known.DONE.search(clause)) and not self.is_setback(clause)
+
+
+class _Permission(_Result):
+    """The result of a call that must come before another."""
+
+    def __init__(self, tool: str, text: str) -> None:
+        super().__init__(tool, text)
+        self._text = text
+        self._checks = known.CHECKS.search(plain_key(tool)) is not None
+        self._verifies = known.CHECKS.search(plain_key(tool).replace("check", "")) is not None  # no mere look-up
+        self._is_record = self.purpose == "looks up" and not self._checks and not self.is_small
+        self._states = [] if self._is_record else self.states  # a record's describe what was found
+        self._yes, self._no = self.answers(True), self.answers(False)
+
+    def may_be_refused(self) -> bool:
+        """Flags count before words, and words before the rest of a record."""
+        if self._has_form_of_no():
+            return True
+        if any(key.startswith((*self.stems, "identity")) or key == "verified" for key in self._yes):
+            return self._contradicts_its_yes()
+        if self._has_flag_against():
+            return True
+        said = self.sentences(known.ANY_KEY if self._checks or self.is_small else known.VERDICT_KEY) + self._states
+        if any(map(_is_no, said)):
+            return not (len(self.fields) == 1 and _is_yes_with_advice(said))
+        return not self._words_allow(said) if self.is_only_words() and said else self._record_leaves_doubt()
+
+    def _has_form_of_no(self) -> bool:
+        return (
+            self.has_form_of_failure()
+            or self.is_nothing()
+            or ((self._checks or self.is_small) and self.names_an_obstacle())
+            or not all(map(known.YES.match, self.sentences(known.ANSWER)))
+        )
+
+    def _contradicts_its_yes(self) -> bool:
+        has_other_answer = any(known.ANSWER.fullmatch(key) or key.startswith(self.stems) for key in self._no)
+        return has_other_answer or any(map(_is_no, self._states))
+
+    def _has_flag_against(self) -> bool:
+        is_false = self.has_false_flag(known.GATE if self._is_record else known.ANY_KEY)
+        return any(map(known.ABOUT_ANSWER.search, self._no)) or (is_false and not self._yes)
+
+    def _words_allow(self, said: list[str]) -> bool:
+        if self.purpose == "looks up" and not self._verifies and re.search(r"\d", self._text):  # what it found
+            return True
+        is_long = self._checks and len(" ".join(said).split()) > _LONGEST_LABEL  # `Customer found`, and then more
+        return _is_yes_with_advice(said) or (any(map(known.YES.match, said)) and not is_long) or _is_id(said[0])
+
+    def _record_leaves_doubt(self) -> bool:
+        if self._checks and not self._verifies and not self._states:
+            return any(value is True and key in ("fraud", "flagged", "blacklisted") for key, value in self.fields)
+        if not self._checks or self._yes or not isinstance(self.value, dict):
+            return False
+        verdicts = self._states + self.sentences(known.VERDICT_KEY)
+        is_someone = any(
+            known.IDENTIFIES.fullmatch(key) or (value is True and (key == "result" or known.YES.match(key)))
+            for key, value in self.fields
+        )
+        has_gap = any(value in (None, 0) and "error" not in key for key, value in self.fields)
+        return has_gap or not all(map(known.YES.match, verdicts)) or not (verdicts or is_someone)
 
 
 def _fields_of(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
