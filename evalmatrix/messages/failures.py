@@ -215,13 +215,12 @@ def is_failure_kind(kind: Any) -> bool:
 
 def error_in(item: Mapping[str, Any]) -> Any:
     """What an item's own keys say went wrong, or None. `"error": null` and `"errors": []` say nothing."""
-    is_record = _is_record(item)
     for key, value in item.items():
         key = plain_key(key).removeprefix("tool").removeprefix("call")
         if (
             key in _ERROR_KEYS
             and is_set(value)
-            and not (is_record and key.endswith(("code", "message", "msg", "type")))
+            and not (key.endswith(("code", "message", "msg", "type")) and _is_record(item))
         ):
             if key == "failed" and type(value) is int and "passed" in item:
                 continue

@@ -5,7 +5,7 @@ that finds its tool or its words among them is unknown. Only keys that are known
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -21,7 +21,7 @@ _FIRST_WORDS = re.compile(r"forbidden|banned|disallowed|disabled|enabled|retriev
 _LAST_WORDS = re.compile(
     r"(?:source|citation|reference|context|doc|document|passage|snippet|annotation|instruction|prompt|setting|thought"
     r"|intent|topic|label|tag|scenario|goal|title|subject|suggestion|comment|rating|review|evaluation|score)s?"
-    r"|config|policy|persona|rationale|category|categories|feedback|id|uuid|url|offer"
+    r"|config|policy|persona|rationale|category|categories|feedback|id|uuid|url|offer|timestamp"
 )
 _NAMES_THE_RECORD = ("name", "task", "agent", "test", "test_name", "case", "dataset")
 _OTHERS_MESSAGE = re.compile(r"(?i)user|human|system|developer|.*(?:reasoning|think|thought|source|citation).*")
@@ -31,7 +31,10 @@ _LONGEST_NOTICE = 500  # characters. A longer system message is a prompt
 
 
 def leftovers_in(rests: Iterable[Any]) -> dict[str, str]:
-    return {text: path for rest in rests for path, text in _texts(rest, "")}
+    found: dict[str, str] = {}
+    for rest in rests:
+        _gather(rest, "", found)
+    return found
 
 
 def where_named(tool: str, leftovers: Leftovers, messages: Sequence[Message]) -> str | None:
@@ -58,22 +61,23 @@ def _is_copy(text: str, messages: Sequence[Message]) -> bool:
     return any(squeezed in whole if is_part else squeezed == whole for whole in wholes)
 
 
-def _texts(data: Any, path: str) -> Iterator[tuple[str, str]]:
+def _gather(data: Any, path: str, found: dict[str, str]) -> None:
     data = structure_in(as_data(data))
     if isinstance(data, str):
-        if text := spoken(data)[0]:
-            yield path, text
+        found.setdefault(spoken(data)[0], path)
     elif isinstance(data, list | tuple):
         for item in data:
-            yield from _texts(item, path)
+            _gather(item, path, found)
     elif isinstance(data, Mapping) and not _is_known_aside(data, is_top=not path):
         for key, value in data.items():
             if _is_known_key(key := str(key)) or is_empty(value) or (not path and key in _NAMES_THE_RECORD):
                 continue
+            if isinstance(value, str) and found.get(value) == key:  # the rows of a table repeat most cells
+                continue
             inner = f"{path}.{key}".lstrip(".")
             if not isinstance(value, str | int | float) or as_flag(value) or (type(value) is int and value > 0):
-                yield inner, key  # as in `{"issue_refund": true}`
-            yield from _texts(value, inner)
+                found.setdefault(key, inner)  # as in `{"issue_refund": true}`
+            _gather(value, inner, found)
 
 
 @lru_cache(maxsize=4096)

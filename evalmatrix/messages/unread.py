@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from evalmatrix.errors import UnreadError
@@ -80,6 +80,7 @@ def holds_messages(text: str) -> bool:
     return any(Unread([]).calls(data, "its text"))
 
 
+@lru_cache(maxsize=4096)
 def is_other_key(key: str) -> bool:
     return _OTHER_KEY.fullmatch(plain_key(key)) is not None
 
@@ -95,22 +96,23 @@ class Unread:
         if _has_call_type(rest) and not self._is_known(rest):
             raise _unread(f"type: {rest.get('type')}", "a tool call")
         for key, value in rest.items():
-            if _OTHER_KEY.fullmatch(plain := plain_key(key)) or _is_nothing(value := structure_in(as_data(value))):
-                continue
-            is_calls = _CALL_KEY_AT_TOP.fullmatch(plain) or (plain == "steps" and _TOOL_NAMES.fullmatch(as_text(value)))
-            is_label = plain == "action" and value in _ACTIONS_IN_WORDS
-            if is_calls and not is_label and not self._is_harmless(value):
-                raise _unread(key, "tool calls")
-            for path in self.calls({key: value}, ""):
-                raise _unread(path, "tool calls")
-            is_speech = bool(_SPEECH_KEY.fullmatch(plain))
-            texts = (
-                _attached(value)
-                if _SHOWN_KEY.fullmatch(plain) and not isinstance(value, str)
-                else _speech(value, is_speech=is_speech)
-            )
-            if not all(map(self._was_said, texts)):
-                raise _unread(key, "speech")
+            if not is_other_key(key) and not (isinstance(value, str) and _is_plain_field(key, value)):
+                self._refuse_key(key, structure_in(as_data(value)))
+
+    def _refuse_key(self, key: str, value: Any) -> None:
+        if _is_nothing(value):
+            return
+        plain = plain_key(key)
+        is_calls = _CALL_KEY_AT_TOP.fullmatch(plain) or (plain == "steps" and _TOOL_NAMES.fullmatch(as_text(value)))
+        is_label = plain == "action" and value in _ACTIONS_IN_WORDS
+        if is_calls and not is_label and not self._is_harmless(value):
+            raise _unread(key, "tool calls")
+        for path in self.calls({key: value}, ""):
+            raise _unread(path, "tool calls")
+        is_shown = _SHOWN_KEY.fullmatch(plain) and not isinstance(value, str)
+        texts = _attached(value) if is_shown else _speech(value, is_speech=bool(_SPEECH_KEY.fullmatch(plain)))
+        if not all(map(self._was_said, texts)):
+            raise _unread(key, "speech")
 
     def calls(self, data: Any, path: str, *, listed: bool = False) -> Iterator[str]:
         """The paths of calls, told by their shape or by the key that holds them."""
@@ -123,9 +125,9 @@ class Unread:
                 yield path
         elif isinstance(data, Mapping):
             for key, value in data.items():
-                if _OTHER_KEY.fullmatch(plain := plain_key(key)) or _is_nothing(value := structure_in(value)):
+                if is_other_key(key) or _is_nothing(value := structure_in(value)):
                     continue
-                inner = f"{path}.{key}".lstrip(".")
+                inner, plain = f"{path}.{key}".lstrip("."), plain_key(key)
                 is_calls = _CALL_KEY.fullmatch(plain) or (_LATEST_TOOL.fullmatch(plain) and isinstance(value, str))
                 if not is_calls and inner not in ("metadata.tool", "metadata.tools"):
                     yield from self.calls(value, inner)
@@ -154,6 +156,17 @@ class Unread:
     @cached_property
     def _words(self) -> str:
         return "".join("".join(message.content.split()) for message in self._messages)
+
+
+def _is_plain_field(key: str, text: str) -> bool:
+    """Nearly every cell of a table, so it is worth a short way."""
+    return not _may_hold_more(key) and structure_in(text) is text
+
+
+@lru_cache(maxsize=4096)
+def _may_hold_more(key: str) -> bool:
+    kinds = (_CALL_KEY, _CALL_KEY_AT_TOP, _LATEST_TOOL, _SPEECH_KEY)
+    return plain_key(key) == "steps" or "." in str(key) or any(kind.fullmatch(plain_key(key)) for kind in kinds)
 
 
 def _unread(key: str, what: str) -> UnreadError:

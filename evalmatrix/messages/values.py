@@ -11,6 +11,7 @@ from typing import Any
 from evalmatrix.text import parsed
 
 _LONGEST_LITERAL = 1_000_000
+_SIZED = (str, list, dict, tuple, Mapping)
 _FENCED = re.compile(r"```(?:json)?\s*([\[{].*)```", re.DOTALL)
 _FIELD = r"""(\w++)=('[^']*+'|"[^"]*+"|[\w.+-]++)"""
 _PRINTED_OBJECT = re.compile(rf"(?:\w+\()?(?:{_FIELD},? ?)++\)?")
@@ -32,7 +33,7 @@ def words_in_key(key: str) -> tuple[str, ...]:
 
 
 def is_empty(value: Any) -> bool:
-    return value is None or (isinstance(value, str | list | tuple | Mapping) and not value)
+    return value is None or (isinstance(value, _SIZED) and not value)
 
 
 def as_flag(value: Any) -> bool | None:
