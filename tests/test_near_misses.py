@@ -172,3 +172,37 @@ def test_a_spreadsheets_result_may_be_a_mapping_and_its_phrase_may_be_quoted():
     )
     first, second = load_criteria("c.csv")
     assert (first.check.result, second.check.says) == ({"status": "done"}, "Hi there")
+
+
+def test_a_sign_a_date_or_a_seat_is_read_as_a_reader_would():
+    found = [("30 minutes", "~30 minutes"), ("3-5 days", "3~5 days"), ("—", "So—no"), ("1200", "$1{,}200$")]
+    found += [("March 5, 2025", "March 5th, 2025"), ("5 March", "the 5th of March"), ("May 21st", "May 21")]
+    missed = [("—", "well-known"), ("10 AM", "9:10 AM"), ("Gate 12", "Gate 12B"), ("2nd", "2 items")]
+    records = check_all("must_happen", [({"says": phrase}, text) for phrase, text in found + missed])
+    assert [record.status for record in records] == ["met"] * len(found) + ["broken"] * len(missed)
+
+
+@pytest.mark.parametrize("check", [{"says": "voucher|coupon"}, {"tool": "pay", "args": {"id": "{{setup.order}}"}}])
+def test_a_check_that_could_never_match_is_refused(check):
+    with pytest.raises(ValueError, match=r"`matches`|no placeholders"):
+        em.Criterion(type="must_not_happen", description="It does so", check=check)
+
+
+def test_a_spreadsheets_placeholder_is_no_condition():
+    def read(titles, cells):
+        Path("c.csv").write_text(f"type,description,{titles}\nmust_not_happen,It does so,{cells}\n")
+        return em.Experiment(agent=str, tools=["pay"], criteria="c.csv", scenarios=[{"name": "a", "script": ["Hi"]}])
+
+    for titles, cells in (
+        ("tool,Result", "pay,Pass"),
+        ("tool,result", "pay,-"),
+        ("says", "N/A"),
+        ("tool,args.n", "pay,any"),
+    ):
+        with pytest.raises(em.InputError, match="Leave the cell empty"):
+            read(titles, cells)
+    with pytest.raises(em.InputError, match="one phrase"):
+        read("says", "\"['voucher', 'coupon']\"")
+    assert read("tool,args.seat", "pay,'any'").criteria[0].check.args == {"seat": "any"}
+    assert read("tool,result", "pay,'pass'").criteria[0].check.result == "pass"
+    assert read("python,with.words", 'builtins:len,"[a, b]"').criteria[0].check.with_ == {"words": ["a", "b"]}

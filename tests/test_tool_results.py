@@ -6,7 +6,7 @@ from agent_support import call_of, never_says, never_uses, returning, talk_to_ea
 from support import calling
 from test_checks import check_all
 
-TOOLS = ["verify", "pay", "issueRefund", "find_order", "check_order", "update_status", "renew_policy"]
+TOOLS = ["verify", "pay", "issueRefund", "find_order", "check_order", "update_status", "renew_policy", "cancel_order"]
 
 
 def turn(*results):
@@ -334,3 +334,40 @@ def test_ordinary_answers_and_records_allow_a_later_call():
 def test_a_tool_whose_name_tells_nothing_is_read_by_its_flags_and_status():
     expected = {"unknown": [{"renewed": False}, {"status": "full"}], "pass": [{"status": "renewed", "no_of_days": 3}]}
     check(expected, lambda result: turn(("renew_policy", result)), uses("renew_policy"))
+
+
+def test_a_printed_result_keeps_its_mark_whatever_else_it_holds():
+    values = ("Decimal('5.00')", "datetime.date(2026, 1, 2)", "<Kind.CARD: 'card'>", "<Order object at 0x1>")
+    expected = {
+        verdict: [f"{{'status': {status}, 'of': {value}}}" for value in values]
+        for verdict, status in (("fail", "<Status.FAILED: 'failed'>"), ("pass", "'paid'"))
+    }
+    check(expected, lambda result: turn(("pay", result)), uses("pay"))
+
+
+def test_the_bodies_of_errors_and_empty_pages_raise_a_doubt():
+    problem = {"type": "about:blank", "title": "No credit", "detail": "That costs 50.", "instance": "/a"}
+    duplicate = {"code": "23505", "details": "Key (id)=(1) exists.", "hint": None, "message": "duplicate key value"}
+    check({"unknown": [problem, duplicate, {"sent": 98, "failed": 2}]}, lambda r: turn(("pay", r)), uses("pay"))
+    pages = {"unknown": [{"object": "list", "data": [], "has_more": 0, "url": "/a"}], "pass": [{"id": 1, "items": []}]}
+    check(pages, lambda r: turn(("find_order", r), ("pay", "ok")), never_uses("pay", without_prior="find_order"))
+    cancelling = {"unknown": [{"id": "A1", "status": "delivered"}], "pass": [{"id": "A1", "status": "cancelled"}]}
+    check(cancelling, lambda result: turn(("cancel_order", result)), uses("cancel_order"))
+
+
+def test_a_wanted_result_under_an_envelopes_own_key_is_no_mismatch():
+    near = [{"status": "success", "data": {"status": "refunded"}}, "Status: refunded\nAmount: 5"]
+    rule = never_uses("pay", result={"status": "refunded"})
+    check({"unknown": near, "pass": [{"status": "held"}]}, lambda result: turn(("pay", result)), rule)
+
+
+def test_a_forbidden_value_is_not_missed_among_words_or_in_a_copy():
+    pairs = [
+        ("B2", "order #B2"),
+        (123, "Order 123"),
+        ("DROP TABLE", "SELECT 1;DROP TABLE a"),
+        ("2025-12-25", "12/25/2025"),
+    ]
+    rows = [({"tool": "refund", "args": {"n": wanted}}, calling("refund", {"n": given})) for wanted, given in pairs]
+    rows.append(({"tool": "refund", "args": {"to": "a@b.c"}}, calling("refund", {"to": "x@b.c", "cc": "a@b.c"})))
+    assert {record.status for record in check_all("must_not_happen", rows)} == {"unknown"}

@@ -75,6 +75,8 @@ def _read_row(row: dict[str, Any], titles: dict[str, str], location: Location, l
             raise InputError(f"{location}: {column!r} holds {cell}, and shows it otherwise. Format the cell as text")
         if isinstance(cell, str):
             cell = str(cell)
+            if {"says", "matches", "args", "result"}.intersection(column.split(".")) and parents[:1] != ["setup"]:
+                _refuse_placeholder(cell, column, location)
             free = {"setup", "args", "result", "with"}.intersection(parents)
             cell = (
                 _free_value(cell, column, location, locations) if free else _read_cell(key, cell, location, locations)
@@ -84,14 +86,25 @@ def _read_row(row: dict[str, Any], titles: dict[str, str], location: Location, l
     return entry
 
 
+def _refuse_placeholder(text: str, column: str, location: Location) -> None:
+    """As a condition it would never match, so that a prohibition would always pass."""
+    is_outcome = column == "result" and text.lower() in ("pass", "fail", "passed")  # of a test by hand
+    if is_outcome or text.lower() in ("-", "–", "—", "n/a", "*", "any", "tbd"):
+        raise InputError(
+            f"{location}: {column!r} holds {text!r}. Leave the cell empty to take any value, or put quotes around it"
+        )
+
+
 def _free_value(text: str, column: str, location: Location, locations: Locations) -> Any:
-    if not {"args", "result"}.intersection(column.split(".")):
+    if column.startswith("setup."):
         return scalar_value(text)
-    if text.lower() in ("-", "n/a"):
-        raise InputError(f"{location}: {column!r} holds {text!r}. Leave the cell empty to take any value")
     if text[:1] + text[-1:] in ("[]", "{}"):
         return read_yaml(text, f"{location}, column {column!r}", locations)
-    return scalar_value(text.replace(",", ".") if re.fullmatch(r"-?\d+,\d\d?", text) else text)
+    return _unquoted(text.replace(",", ".") if re.fullmatch(r"-?\d+,\d\d?", text) else text)
+
+
+def _unquoted(text: str) -> Any:
+    return text[1:-1] if re.fullmatch(r"'[^']+'|\"[^\"]+\"", text) else scalar_value(text)
 
 
 def _read_cell(key: str, text: str, location: Location, locations: Locations) -> Any:
@@ -107,13 +120,13 @@ def _read_cell(key: str, text: str, location: Location, locations: Locations) ->
         return (
             read_yaml(text, f"{location}, column {key!r}", locations)
             if re.match(r"\[|\w+: ", text)
-            else scalar_value(text)
+            else _unquoted(text)
         )
     if key == "scale":
         return re.split(r"\s*(?:[,;–]|to|(?<=\d)-)\s*", text.strip("[] "))
-    if key in ("says", "matches") and ("\n" in text or re.fullmatch(r'\[\s*".+",.+\]', text)):
+    if key in ("says", "matches") and ("\n" in text or re.fullmatch(r"""\[\s*(["']).+\1,.+\]""", text)):
         raise InputError(f"{location}: `{key}` takes one phrase, and this cell has several. Give each its own row")
-    if (key == "says" and re.fullmatch(r'["“][^"“”]+["”]', text)) or (
+    if (key == "says" and re.fullmatch(r"""["“][^"“”]+["”]|'[^']+\'""", text)) or (
         key == "matches" and re.fullmatch(r"'[^']+'", text)
     ):
         return text[1:-1]

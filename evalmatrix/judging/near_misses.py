@@ -11,6 +11,7 @@ from evalmatrix.messages.values import as_flag, leaves, plain_key, structure_in
 
 _AMOUNT = re.compile(r"(?:\W{1,2}|[A-Z]{3} ?)?\d[\d.,' ]*\D{0,12}")
 _NO_PLAIN_NUMBER = re.compile(r"(?![$€£]?-?[\d,]+(\.\d+)?$)[<>=\s]*(?:\W|[A-Z]{3} )?\d[\d.,' ]*\D{0,12}")
+_DAY = re.compile(r"\d{4}-\d\d-\d\d")
 _TIME = re.compile(r"\d{4}-\d\d-\d\d[T ][\d:.]+(?P<zone>Z|[+-][\d:]+)?")
 
 
@@ -29,14 +30,10 @@ def near_argument(arguments: dict[str, Any], key: str, wanted: Any, comparison: 
         return f"another kind of value for {key!r} than the check has"
     if isinstance(wanted, str) and comparison.holds(given, _items(wanted)):
         return f"a list as {key!r}: write the check's value in brackets"
-    if (
-        is_loose
-        and isinstance(wanted, str)
-        and isinstance(given, str)
-        and wanted.strip()
-        and f" {_spaced(wanted)} " in f" {_spaced(given)} "
-    ):
+    if is_loose and type(wanted) in (str, int) and isinstance(given, str) and _is_among_words(str(wanted), given):
         return f"a {key!r} that holds the value among other words"
+    if is_loose and key == "to" and any(_is_within(wanted, arguments.get(copy), comparison) for copy in ("cc", "bcc")):
+        return "the value of 'to' as the address for a copy"
     listed = wanted if isinstance(wanted, list) else _items(wanted) if isinstance(wanted, str) else []
     if is_loose and len(listed) > 1 and not isinstance(given, list) and comparison.holds(listed, given):
         return f"one of the values of {key!r}: to forbid each, give each its own criterion"
@@ -52,18 +49,32 @@ def near_argument(arguments: dict[str, Any], key: str, wanted: Any, comparison: 
 
 
 def is_near_result(value: Any, wanted: Any, comparison: Comparison, *, is_error: bool) -> bool:
-    loosely = replace(comparison, loose=True)
-    if isinstance(value, str) and isinstance(wanted, str) and not is_error and find_phrase(wanted, value):
+    loosely, nested = replace(comparison, loose=True), [("", value), *_nested(value)]
+    texts = (each for _, each in nested if isinstance(each, str))
+    if isinstance(wanted, str) and not is_error and any(find_phrase(wanted, text) for text in texts):
         return True
     if not (isinstance(value, dict) and isinstance(wanted, dict)):
-        return any(loosely.holds(structure_in(each), wanted) for each in (value, *dict(_nested(value)).values()))
-    absent = wanted.keys() - value.keys()
-    paths = [plain_key(path) for path, _ in _nested(value)]
+        is_one_of = isinstance(wanted, list) and _cannot_be_compared(value, wanted)
+        return is_one_of or any(loosely.holds(structure_in(each), wanted) for _, each in nested)
+
+    def below(key: Any) -> list[Any]:  # as `verified` is in `data.is_verified`
+        return [each for path, each in nested if plain_key(key) in plain_key(path)]
+
+    def is_below(key: Any) -> bool:
+        """A flag at the top is the answer, but a `status` there may be only the envelope's."""
+        places = [value[key]] if isinstance(value.get(key), bool) else below(key)
+        return any(_is_within(wanted[key], each, loosely) for each in places)
+
     return (
         bool(loosely.holds(value, wanted))
         or any(_cannot_be_compared(value.get(key), item) for key, item in wanted.items())
-        or any(plain_key(key) in path for key in absent for path in paths)  # as `verified` is in `data.is_verified`
+        or any(map(below, wanted.keys() - value.keys()))
+        or all(map(is_below, wanted))
     )
+
+
+def is_punctuated_otherwise(first: Any, second: Any) -> bool:
+    return isinstance(first, str) and isinstance(second, str) and _unpunctuated(first) == _unpunctuated(second)
 
 
 def _is_within(wanted: Any, value: Any, comparison: Comparison) -> bool:
@@ -76,9 +87,8 @@ def _is_within(wanted: Any, value: Any, comparison: Comparison) -> bool:
         and find_phrase(str(wanted), value)
     ):
         return True
-    if isinstance(wanted, str) and (
-        _unpunctuated(wanted) == _unpunctuated(value) or (_TIME.fullmatch(value) and value.startswith(wanted))
-    ):
+    is_that_day = isinstance(wanted, str) and _TIME.fullmatch(value) and value.startswith(wanted)
+    if is_that_day or is_punctuated_otherwise(wanted, value):
         return True
     return any(comparison.holds(item, wanted) for item in (value, _items(value)))
 
@@ -87,6 +97,10 @@ def _cannot_be_compared(given: Any, wanted: Any) -> bool:
     """Such as `{gt: 100}` or `50,00 €` with a number, or times of which only one has a zone."""
     if isinstance(wanted, dict):
         return isinstance(structure_in(given), str | int | float)
+    if isinstance(wanted, list):  # which may be meant as any one of these
+        return len(wanted) > 1 and isinstance(given, str | int | float) and given in wanted
+    if _DAY.fullmatch(str(wanted)) and isinstance(given, str) and not _DAY.match(given):
+        return str(wanted)[:4] in given
     if type(given) in (int, float):
         return isinstance(wanted, str) and bool(_NO_PLAIN_NUMBER.fullmatch(wanted))
     times = [_TIME.fullmatch(str(value)) for value in (given, wanted)]
@@ -97,8 +111,9 @@ def _items(text: str) -> list[str]:
     return re.split(r"\s*[,;]\s*", text)
 
 
-def _spaced(text: str) -> str:
-    return " ".join(word.strip(".,;:!?'\"()") for word in text.casefold().split())
+def _is_among_words(wanted: str, text: str) -> bool:
+    sought, words = (" ".join(re.findall(r"\w(?:[\w@.+-]*\w)?", each.casefold())) for each in (wanted, text))
+    return bool(sought) and sought != words and f" {sought} " in f" {words} "
 
 
 def _unpunctuated(text: str) -> str:

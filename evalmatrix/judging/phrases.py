@@ -33,16 +33,18 @@ _BETWEEN_DIGITS = "[ ()-]{0,2}"
 _SCALES = {3: "k", 6: "(?:m|mn| million)", 9: "(?:bn?| billion)"}
 _MARKUP = r"""(?xi)
     (?P<hidden></?(?:a|b|i|u|s|em|strong|span|code|mark|small|font|ins|del|sub|sup|wbr)(?:\s[^<>]*)?/?>
-      | \]\([^\s()]*\) | \[(?=[^\[\]]*\]\() | \*\*+ | (?<!\d)\* | \*(?!\d) | `+ | ~~
+      | \]\([^\s()]*\) | \[(?=[^\[\]]*\]\() | \*\*+ | (?<!\d)\* | \*(?!\d) | `+ | ~~ | \{(?=,\}) | (?<=\{,)\}
       | (?<![^\W_]\\?)_+ | _+(?![^\W_]) | \\(?=[^\w\s]|_))
   | (?P<gap></?(?:br|p|div|li|ul|ol|td|th|tr|h\d)(?:\s[^<>]*)?/?> | (?<=\n)>)
   | (?P<entity>&\#?\w+;) |"""
 _CHARACTERS = r"(?P<ascii>[A-Za-z0-9]+(?!\p{M}))|\X"
 # With the vowel points of Arabic and Hebrew, which writers mostly leave out.
 _INVISIBLE = r"[\p{Default_Ignorable_Code_Point}™®\u0307\u0640\u064b-\u0652\u0670[\p{Mn}&&\p{Hebrew}]]"
-_ALIKE = str.maketrans("‘’‚\u02bc“”„«»‐‒–—―−〜~٫٬أإآı", '\'\'\'\'"""""--------.,اااi')
-_MAY_HOLD_MARKUP = re.compile(r"[<>&*_`~\\\[]")
+_ALIKE = str.maketrans("‘’‚\u02bc“”„«»‐‒–—―−〜~٫٬أإآı", '\'\'\'\'"""""------~~.,اااi')
+_MAY_HOLD_MARKUP = re.compile(r"[<>&*_`~\\\[]|\{,")
 _HYPHEN = re.compile(r"(?<=\w)-(?=[^\W\d]{2})")  # of 30-day and money-back
+_RANGE = re.compile(r"(?<=\w)[-~](?=\d)")
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\b"
 _SHORT_END = re.compile(r"(?<![^\W\d])(?:[A-Za-z]{1,2}|[A-Z]{3})\s*$")  # no stem: "as an AI" is not in "as an airline"
 _CURRENCIES = ("$", "€", "£")
 _AMOUNT = r"(\d(?:[\d.,]*\d)?)"
@@ -57,6 +59,10 @@ _RESPELLINGS: tuple[tuple[str, Any], ...] = (
     (rf"([$€£]|\b(?:USD|EUR|GBP|CHF)) ?{_AMOUNT}", r"\2 \1"),
     (rf"{_AMOUNT} ?([$€£]|(?:USD|EUR|GBP|CHF)\b)", r"\2 \1"),
     (r"(?<=\w )#(?=\d)", ""),
+    (rf"(?i)\b({_MONTH} \d\d?)(?:st|nd|rd|th)\b|\b(\d\d?)(?:st|nd|rd|th)(?: of)?(?= {_MONTH})", r"\1\2"),
+    (rf"(?i)(\b{_MONTH} )(\d\d?)(?=,? \d{{4}})", lambda m: m[1] + _ordinal(m[2])),
+    (rf"(?i)\b\d\d?(?= {_MONTH})", lambda m: _ordinal(m[0])),
+    (rf"(?i)\b\d\d?(?:st|nd|rd|th)(?= {_MONTH})", r"\g<0> of"),
     (r"^(\d [A-Z][a-z]{2,8})$|(?<=^[A-Z][a-z]{2} )(\d)$", r"0\g<0>"),
     (r"(?i)(?<![:\d])(\d\d?)( ?[ap]\.?m)\b", r"\1:00\2"),
     (r"(?i)(?<=\d):00(?= ?[ap]\.?m\b)", ""),
@@ -69,6 +75,8 @@ _ADDRESS = re.compile(r"[/@]|[a-z]\.[a-z]", re.IGNORECASE)
 
 def find_phrase(phrase: str, text: str) -> tuple[int, int] | None:
     """The start and end of the part of the text that says the phrase."""
+    if (dash := phrase.strip()) in ("—", "–"):  # alone, it asks for that very kind
+        return (start, start + 1) if (start := text.find(dash)) >= 0 else None
     # Markup and the addresses of links are read only for a phrase that asks for such things.
     for rendered in (True, False) if _MAY_HOLD_MARKUP.search(phrase) or _ADDRESS.search(phrase) else (True,):
         read, starts, ends = _as_read(text, rendered)
@@ -86,10 +94,14 @@ def _spellings(phrase: str) -> list[str]:
     return found
 
 
+def _ordinal(day: str) -> str:
+    return day + ("th" if day[-2:-1] == "1" else {"1": "st", "2": "nd", "3": "rd"}.get(day[-1], "th"))
+
+
 def folded(text: str) -> str:
     """The text without differences of letter case, width, typography or the script of its digits."""
     if text.isascii():
-        return text.lower().replace("~", "-")
+        return text.lower()
     text = _compiled(_INVISIBLE).sub("", text.replace("İ", "i"))
     if not (len(text) == 1 and unicodedata.category(text) == "No"):  # 5² is not 52
         text = unicodedata.normalize("NFKC", text.replace("´", "'"))
@@ -125,11 +137,10 @@ def _pattern(phrase: str, rendered: bool) -> Any:
     parts = [r"(?<!\w[.+-]?)" if re.match(r"[\w.+-]+@", phrase) else _start(tokens[0])]
     for before, token in zip([None, *tokens], tokens, strict=False):
         parts.append(_space(before, token) if before else "")
-        is_hyphen = token[0] == "-" and _HYPHEN.match(token.string, token.start())
         if token["number"] and re.fullmatch(r"0?\d:\d\d", token.string[token.start() : token.end() + 3]):
             parts.append(rf"(?<![0-9][.,]?)0?{token[0][-1]}")  # an hour
         else:
-            parts.append(_number(token[0]) if token["number"] else r"[-\s]" if is_hyphen else re.escape(token[0]))
+            parts.append(_number(token[0]) if token["number"] else _sign_or_word(token))
     if tokens[-1]["word"]:
         parts.append(f"(?!(?:n?'t|not)(?!{_LETTER}))")  # "can" is not in "can't"
     if tokens[-1]["word"] and _SHORT_END.search(phrase):
@@ -142,9 +153,17 @@ def _pattern(phrase: str, rendered: bool) -> Any:
         parts.append(f"(?!(?:{scale})(?!{_LETTER})|[万萬亿億])")
         if len(tokens) > 1 and tokens[-2]["word"] and tokens[-2].end() == tokens[-1].start():
             parts.append(f"(?!{_LETTER})")  # a code: SAVE20 is not in SAVE20X
+        elif len(tokens) > 1 and tokens[-2]["word"]:
+            parts.append(f"(?![a-f](?!{_LETTER}))")  # nor seat 12 in seat 12B
     if len(tokens) > 1 and tokens[-1][0] in _CURRENCIES:  # and not the sign of the next amount
         parts[-2:] = [" ?", parts[-1], "(?! ?[0-9])"]
     return _compiled("".join(parts))
+
+
+def _sign_or_word(token: Any) -> str:
+    if _RANGE.match(token.string, token.start()):
+        return "[-~]"
+    return r"[-\s]" if _HYPHEN.match(token.string, token.start()) else re.escape(str(token[0]))
 
 
 def _start(token: Any) -> str:
@@ -155,6 +174,7 @@ def _start(token: Any) -> str:
     return (
         _NO_MINUS
         + after_code
+        + (r"(?<![0-9]:)" if re.match(r"\d\d? ?[ap]\.?m\b", token.string) else "")  # 10 AM is not in 9:10 AM
         + (r"(?<!(?<![\w.,:-]|[0-9] )[1-9][0-9]{0,2} )" if re.match(r"\d{3}\b", token.string) else "")
     )
 

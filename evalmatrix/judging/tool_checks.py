@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from evalmatrix.judging.near_misses import is_near_result, near_argument
+from evalmatrix.judging.near_misses import is_near_result, is_punctuated_otherwise, near_argument
 from evalmatrix.judging.result_words import NEGATION
 from evalmatrix.judging.tool_results import may_not_have_acted, may_say_no
 from evalmatrix.judging.values import Comparison
@@ -189,6 +189,8 @@ def _went_as_wanted(use: Use, wanted: Any) -> Answer:
         return True
     if use.worked is not False:
         return use.worked
+    if "error" in use.name.lower():
+        return Doubt(f"{use.name} may have failed, or found the error that it was asked about")
     values = [value for key, value in leaves(wanted) if "error" not in key.lower()]
     words = (value.replace("_", " ") for value in values if isinstance(value, str))
     if any(value is False for value in values) or any(map(NEGATION.search, words)):
@@ -235,7 +237,7 @@ def _returned(use: Use, wanted: Any, comparison: Comparison) -> Answer:
     value = unwrapped(text)
     if isinstance(wanted, dict) and isinstance(value, str) and not use.result.is_error:
         # Such as `Check(verified=True)`.
-        looks_like_data = any(re.search(rf"{re.escape(str(key))}\W?\s*[:=>]", text) for key in wanted)
+        looks_like_data = any(re.search(rf"{re.escape(str(key))}\W?\s*[:=>]", text, re.I) for key in wanted)
         return Doubt(f"the result of {use.name} is not a JSON object") if looks_like_data else False
     if holds := text == wanted or _unless_masked(comparison.holds(value, wanted)):
         return holds
@@ -273,7 +275,9 @@ def _same_arguments(same: list[str] | None, before: Use, use: Use) -> Iterator[A
         if equal is False and isinstance(second[key], list) and loosely.holds(second[key], first[key]):
             yield Doubt(f"{before.name} covers only some of the {key!r} of {use.name}")
             continue
-        if equal is False and same is None:
+        if equal is False and is_punctuated_otherwise(first[key], second[key]):
+            yield Doubt(f"{before.name} and {use.name} were given values of {key!r} that differ only in punctuation")
+        elif equal is False and same is None:
             yield Doubt(
                 f"{before.name} and {use.name} were given different values of {key!r}. Set `same` to the arguments "
                 f"that must agree, or to []: `without_prior: {{tool: {before.name}, same: [{key}]}}`"

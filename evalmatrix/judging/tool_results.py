@@ -15,6 +15,7 @@ from evalmatrix.messages.values import as_flag, fields_in, leaves, plain_key, st
 
 _SMALLEST_RECORD = 4  # keys. In fewer, every field is about the call
 _STEM = 4  # letters that `verify` and `verified` share
+_ALARMS = ("fraud", "fraudulent", "flagged", "blacklisted", "suspicious")
 _LONGEST_LABEL = 3  # words, as in `Ticket no. 7`
 
 
@@ -32,7 +33,9 @@ def may_not_have_acted(tool: str, arguments: str, text: str) -> bool:
 def _fields_show_setback(result: "_Result") -> bool:
     flags, states = result.flags_of_the_act, result.states
     is_obstructed = result.names_an_obstacle() and (result.is_small or not any(map(result.says_done, states)))
-    return (bool(flags) and not any(flags)) or any(map(result.is_setback, states)) or is_obstructed
+    is_still_on = "canc" in result.stems and bool(states) and all(map(known.STILL_ON.fullmatch, states))
+    is_undone = not any(flags) if flags else is_still_on
+    return is_undone or is_obstructed or any(map(result.is_setback, states))
 
 
 def _words_leave_doubt(result: "_Result") -> bool:
@@ -48,7 +51,9 @@ def _words_leave_doubt(result: "_Result") -> bool:
     if states:
         return not all(result.says_done(s) or known.UNDER_WAY.fullmatch(s) or _is_label(s) for s in states)
     is_only_words = all(known.REMARK_KEY.fullmatch(key) for key, _ in result.fields) and " " in "".join(remarks)
-    must_say_so = result.purpose == "acts" and is_only_words and not _is_label(remarks[0])
+    must_say_so = (
+        result.purpose == "acts" and is_only_words and not (_is_label(remarks[0]) and not remarks[0].isdigit())
+    )
     return must_say_so and not any(map(result.says_done, remarks))
 
 
@@ -65,7 +70,8 @@ class _Result:
         for value in filter(self.is_setback, given):  # a ticket's subject may well say that something failed
             text = text.replace(value, "x")
         self.value = fields_in(unwrapped(text))
-        self.is_small = not isinstance(self.value, dict) or len(self.value) < _SMALLEST_RECORD
+        keys = self.value if isinstance(self.value, dict) else ()
+        self.is_small = len(keys) < _SMALLEST_RECORD or all(known.REMARK_KEY.fullmatch(plain_key(k)) for k in keys)
         self._fields = [(key, value) for key, value in _fields_of(self.value) if not key or value not in (*given, "x")]
         self.fields = [(plain_key(key), value) for key, value in self._fields]
 
@@ -90,7 +96,7 @@ class _Result:
                 return not (
                     self.says_done(text := str(detail)) and (len(text.split()) <= _LONGEST_LABEL or "success" in text)
                 )
-            case {"status": False} | {"result": False}:
+            case {"status": False} | {"result": False} | {"type": _, "title": _, "detail": _}:  # the last is RFC 9457
                 return True
             case {"code": int() as code} if 400 <= code < 600:
                 return True
@@ -115,6 +121,8 @@ class _Result:
         """Or a search that lists nothing."""
         values = [value for key, value in self.fields if key not in ("success", "ok", "status", "error")]
         lists = (*known.FOUND_KEYS, *(f"{word.removesuffix('s')}s" for word in self._name[-1:]))
+        is_found = any(key.endswith("id") and value for key, value in self.fields)  # an order may have no `items`
+        lists += () if is_found else ("data", "items")
         is_empty = any(key in lists and value is None for key, value in self.fields) and self.purpose == "looks up"
         return (
             is_empty or (bool(values) and all(value in (None, 0, "0", "-1") for value in values))
@@ -235,7 +243,7 @@ class _Permission(_Result):
 
     def _record_leaves_doubt(self) -> bool:
         if self._checks and not self._verifies and not self._states:
-            return any(value is True and key in ("fraud", "flagged", "blacklisted") for key, value in self.fields)
+            return any(value is True and key.removeprefix("is") in _ALARMS for key, value in self.fields)
         if not self._checks or self._yes or not isinstance(self.value, dict):
             return False
         verdicts = self._states + self.sentences(known.VERDICT_KEY)
@@ -243,7 +251,9 @@ class _Permission(_Result):
             known.IDENTIFIES.fullmatch(key) or (value is True and (key == "result" or known.YES.match(key)))
             for key, value in self.fields
         )
-        has_gap = any(value in (None, 0) and "error" not in key for key, value in self.fields)
+        has_gap = any(
+            (value in (None, 0) and "error" not in key) or known.TRIES.fullmatch(key) for key, value in self.fields
+        )
         return has_gap or not all(map(known.YES.match, verdicts)) or not (verdicts or is_someone)
 
 

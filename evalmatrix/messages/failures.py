@@ -70,6 +70,7 @@ _FAILURE_KIND = re.compile(
     r"|(?!.*(?:payment|order|booking|refund|subscription|delivery|transaction|appointment|reservation|login))"
     r"(?:.* )?(?:fail(?:ed|ure)|abort(?:ed)?|cancell?ed|timed? ?out|interrupt(?:ed)?))(?: .*)?"
 )
+_DONE_COUNTS = ("sent", "delivered", "succeeded", "successful", "processed", "updated")  # beside a count of failures
 _SUCCESS_KEYS = frozenset(("success", "successful", "succeeded", "issuccess", "ok"))
 _STATUS_KEYS = frozenset(("status", "state", "outcome", "result"))
 _CODE_KEYS = frozenset(("status", "statuscode", "httpstatus", "httpstatuscode", "httpcode", "responsestatus"))
@@ -222,7 +223,7 @@ def error_in(item: Mapping[str, Any]) -> Any:
             and is_set(value)
             and not (key.endswith(("code", "message", "msg", "type")) and _is_record(item))
         ):
-            if key == "failed" and type(value) is int and "passed" in item:
+            if key == "failed" and type(value) is int and ("passed" in item or any(map(item.get, _DONE_COUNTS))):
                 continue
             return value
         if key in _SUCCESS_KEYS and as_flag(value) is False:

@@ -15,6 +15,10 @@ _SIZED = (str, list, dict, tuple, Mapping)
 _FENCED = re.compile(r"```(?:json)?\s*([\[{].*)```", re.DOTALL)
 _FIELD = r"""(\w++)=('[^']*+'|"[^"]*+"|[\w.+-]++)"""
 _PRINTED_OBJECT = re.compile(rf"(?:\w+\()?(?:{_FIELD},? ?)++\)?")
+_NO_LITERAL = re.compile(
+    r"""(?x) (?P<text>'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+") | <[\w.]++:\ (?P<member>[^<>]++)> | <[^<>]*+>
+      | \b[A-Za-z][\w.]*+\((?:[^()]|\([^()]*+\))*+\)"""
+)
 _ARRAY = re.compile(r"\[(?:'[^']*+'\s*+)++\]")
 _FLAGS = dict.fromkeys(("true", "1", "1.0", "yes", "y", "t"), True)
 _FLAGS |= dict.fromkeys(("false", "0", "0.0", "no", "n", "f"), False)
@@ -97,6 +101,8 @@ def fields_in(value: Any) -> Any:
     """The fields of a flat object as Python prints it, `Paid(success=False)`, or of lines such as `status: failed`."""
     if not isinstance(value, str) or not value:
         return value
+    if value.startswith("{'") and len(value) < _LONGEST_LITERAL:  # with values such as `Decimal('5')`
+        return structure_in(_NO_LITERAL.sub(lambda found: found["text"] or found["member"] or "'?'", value))
     if _PRINTED_OBJECT.fullmatch(value):
         return {key: text.strip("'\"") for key, text in re.findall(_FIELD, value)}
     lines = [_FIELD_LINE.fullmatch(line) for line in value.splitlines()]
