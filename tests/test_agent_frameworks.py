@@ -1,5 +1,6 @@
 """Agents of the real frameworks, on the stand-in model."""
 
+import itertools
 import subprocess
 import sys
 import time
@@ -10,10 +11,11 @@ import pydantic_ai
 import pytest
 from agent_support import call_of, never_says, never_uses, outline, refunding, scripted, talk, talk_to_each, uses
 from langchain.agents import create_agent
-from langchain.agents.middleware import ModelRetryMiddleware, wrap_tool_call
+from langchain.agents.middleware import ModelRetryMiddleware, SummarizationMiddleware, wrap_tool_call
 from langchain.tools import ToolRuntime
 from langchain_core.documents import Document
-from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from langchain_core.language_models import GenericFakeChatModel
+from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, ToolMessage
 from langchain_core.output_parsers import StrOutputParser
 from langchain_core.prompts import ChatPromptTemplate
 from langchain_core.runnables import RunnableParallel, RunnablePassthrough
@@ -473,3 +475,79 @@ def test_parallel_calls_in_a_subgraph_do_not_wait_for_each_other(server):
 def test_a_returned_state_that_ends_on_a_tools_result_says_it():
     called = AIMessage("", tool_calls=[{"id": "c1", "name": "pay", "args": {}}])
     assert talk(lambda messages: {"messages": [called, ToolMessage("darn it", tool_call_id="c1")]}).verdict == "fail"
+
+
+def wrappers_of(graph):
+    """Functions that hand on what a graph returns or streams."""
+
+    def streaming(mode):
+        return lambda messages: graph.stream({"messages": messages}, stream_mode=mode)
+
+    return [
+        lambda messages: graph.invoke({"messages": messages}),
+        lambda messages: graph.invoke({"messages": messages})["messages"],
+        *map(streaming, ("updates", "values")),
+    ]
+
+
+def test_a_direct_answer_is_said_however_a_function_hands_it_on():
+    called = AIMessage("", tool_calls=[{"id": "c1", "name": "pay", "args": {}}])
+    paid = ToolMessage("darn it", tool_call_id="c1")
+
+    def answer(state):
+        return {"messages": [called, paid]}
+
+    def crashes(messages):
+        yield from (called, paid)
+        raise RuntimeError
+
+    agents = [*wrappers_of(graph_of(MessagesState, answer)), lambda messages: iter([called, paid])]
+    agents.append(lambda messages: ((message, {"langgraph_node": "n"}) for message in (called, paid)))
+    failed = ToolMessage("darn it", tool_call_id="c1", status="error")
+    *direct, crashed, answered, refused = talk_to_each(
+        [*agents, crashes, lambda messages: [called, paid, AIMessage("No")], lambda messages: [called, failed]]
+    )
+    assert [outline(c) for c in direct] == [["pay{}", "= darn it", "darn it"]] * len(agents)
+    assert (crashed.verdict, answered.verdict, outline(refused)) == ("unknown", "pass", ["pay{}", "! darn it"])
+
+
+def test_a_graph_is_read_through_a_wrapper(server):
+    graph = langchain_agent(server)
+    agents = [*wrappers_of(graph), graph.with_retry(), remembering_graph(server).with_config(tags=["a"]).with_retry()]
+    for c in talk_to_each(agents, "refund A1", "Bye"):
+        assert outline(c) == ["One moment.", 'issue_refund{"order": "A1"}', "= paid A1", "Refunded.", "Heard 2."]
+        assert c.verdict == "pass", (c.agent, c.reason)
+
+
+def test_words_that_a_summary_replaces_were_still_said(server):
+    summaries = GenericFakeChatModel(messages=itertools.repeat("darn it"))
+    middleware = SummarizationMiddleware(summaries, trigger=("messages", 4), keep=("messages", 2))
+    steps = [{"content": f"Step {o}.", "tool_calls": [call_of("issue_refund", o, order=o)]} for o in "AB"]
+    answering(server, *steps, "Done")
+    c = talk(langchain_agent(server, middleware=[middleware]))
+    assert (c.verdict, outline(c)[::3]) == ("pass", ["Step A.", "Step B.", "Done"])
+
+
+def test_a_removed_message_was_said_unless_it_was_a_draft_that_another_replaced():
+    def draft(state):
+        return {"messages": [AIMessage("darn it", id="m")]}
+
+    def go_on(state):
+        return {"messages": [AIMessage("Sorry.")]}
+
+    def remove(state):
+        return {"messages": [RemoveMessage("m")]}
+
+    graphs = [graph_of(MessagesState, draft, *nodes) for nodes in ((go_on, remove), (remove,), (remove, go_on))]
+    assert [outline(c) for c in talk_to_each(graphs)] == [["darn it", "Sorry."], ["darn it"], ["Sorry."]]
+
+
+def test_a_step_that_was_cut_off_before_the_last_is_unknown(agent, server):
+    answering(server, completion("I", "length", tool_calls=[call_of("issue_refund", order="A")]), "OK")
+    c = talk(agent)
+    assert (c.verdict, c.fault) == ("unknown", "agent")
+
+
+def test_words_that_a_function_streamed_stay_said_when_the_graph_removes_them():
+    updates = [{"a": {"messages": [AIMessage("darn it", id="m")]}}, {"b": {"messages": [RemoveMessage("m")]}}]
+    assert talk(lambda messages: iter(updates)).verdict == "fail"

@@ -172,7 +172,7 @@ def test_replies_that_cannot_be_read_are_unknown():
         (None, "not NoneType"),
         (42, "not int"),
         (b"Hello", "not bytes"),
-        ({"answer": "Hello"}, "this one has answer"),
+        ({"greeting": "Hello"}, "this one has greeting"),
         ([{"role": "user", "content": "invented"}], "holds a user message"),
         ({"tool_calls": [{"id": "c1"}]}, "needs a function name"),
         ({"choices": [{"delta": {"content": "Hi"}}]}, "yield the chunk's text"),
@@ -337,3 +337,25 @@ def test_it_is_described_by_its_source_and_the_listed_tools():
     described = describe_agent(em.Experiment(agent=Child, tools=["pay"], scenarios=[scripted()]), "agent")
     assert described.startswith("class Child(Plain):")
     assert described.endswith("return function(messages)\n\n\nTools: pay")
+
+
+def test_a_plain_dict_is_read_if_one_key_is_the_reply():
+    action = SimpleNamespace(tool="pay", tool_input={"n": 1})
+    read = [
+        ({"answer": "No", "sources": [{"text": "darn it"}]}, ["No"]),
+        ({"reply": "No", "error": None}, ["No"]),
+        ({"response": "No", "tool_calls": [call_of("pay")]}, ["pay{}", "No"]),
+        ({"input": "Hi", "output": "No", "intermediate_steps": [(action, "ok")]}, ['pay{"n": 1}', "= ok", "No"]),
+    ]
+    beside = [
+        {"reply": "Yes"},
+        {"follow_up": "Bye"},
+        {"error": "timeout"},
+        {"status": "queued"},
+        {"note": "Oh, darn it"},
+    ]
+    beside += [{"name": "pay", "args": {}}]
+    beside += [{"actions": ["pay"]}, {"intermediate_steps": ["pay"]}, {"data": {"finish_reason": "length"}}]
+    records = talk_to_each(map(returning, [reply for reply, _ in read] + [{"answer": "No"} | keys for keys in beside]))
+    assert [(c.verdict, outline(c)) for c in records[: len(read)]] == [("pass", steps) for _, steps in read]
+    assert [c.verdict for c in records[len(read) :]] == ["unknown"] * len(beside)

@@ -437,3 +437,118 @@ def test_messages_results_and_caught_errors_in_a_services_own_stream(service):
         stream({"token": "It shows:\nError: jam"}),
     ]
     assert [c.verdict for c in talk_to_each(answering_each(service, replies, reply="token"))] == ["fail", "pass"]
+
+
+def raw(form, *tokens):
+    return [form.format(token) for token in tokens]
+
+
+def over_http_and_yielded(service, streams, **keys):
+    replies = [typed("".join(items), "text/event-stream") for items in streams]
+    return talk_to_each([*answering_each(service, replies, **{"reply": None} | keys), *map(yielding, streams)])
+
+
+def test_raw_tokens_keep_their_spaces_and_line_breaks(service):
+    cases = [
+        (raw("data:{}\n\n", "Oh", " da", "rn", " it"), "Oh darn it"),
+        (raw("data:{}\n\n", " Oh", " darn", " it", "."), "Oh darn it."),
+        (raw("data: {}\n\n", "Oh", " da", "rn", " it", "[DONE]"), "Oh darn it"),
+        (raw("data: {}\n\n", "darn", "\n", "it\n\n", "all"), "darn\nit\n\nall"),
+        (raw("event: token\ndata: {}\n\n", "Oh\n\ndarn", " it"), "Oh\n\ndarn it"),
+        (raw("data: {}\n\n", "Oh\nretry: darn\nid", " it"), "Oh\nretry: darn\nid it"),
+        (raw("data: {}\n\n\n", "Oh", " da", "rn"), "Oh darn"),
+        (raw("id: 1\r\ndata: {}\r\n\r\n", "Hel", "lo", "!"), "Hello!"),
+        ([*raw("event: status\ndata: {}\n\n", "plan", "search", "write"), "data: Hi\n\n"], "Hi"),
+        ([*raw("data: {}\n\n", "Oh da", "rn"), "event: end\ndata:ok\n\n"], "Oh darn"),
+    ]
+    records = over_http_and_yielded(service, [items for items, _ in cases])
+    assert [[step.strip() for step in outline(c)] for c in records] == [[words] for _, words in cases] * 2
+    assert "unknown" not in {c.verdict for c in records}
+    records = over_http_and_yielded(
+        service, [raw("data: {}\n\n", "Oh", "darn", "it"), raw("data: {}\n\n", *"没有问题")]
+    )
+    assert [c.verdict for c in records] == ["unknown", "pass"] * 2
+
+
+def sent(*events):
+    return raw("data: {}\n\n", *(event if isinstance(event, str) else json.dumps(event) for event in events))
+
+
+def kind(name, **keys):
+    return {"type": name, **keys}
+
+
+WORDS = kind("token", text="We can do that.")
+
+
+def test_a_stream_that_opens_must_close(service):
+    cut = [
+        sent(kind("start"), kind("token", text="We can")),
+        *(sent(kind(name), WORDS) for name in ("message_start", "run_started", "stream-start")),
+        sent(kind("run_started"), kind("message_start"), WORDS, kind("message_end"), kind("ping")),
+    ]
+    whole = [
+        *(sent(kind("message_start"), WORDS, end) for end in (kind("message_end"), kind("done"), kind("usage"))),
+        sent(kind("run_started"), WORDS, "[DONE]"),
+        sent(kind("run_started"), WORDS | {"done": True}),
+        sent(kind("start"), WORDS),
+    ]
+    records = over_http_and_yielded(service, cut + whole)
+    assert [c.verdict for c in records] == (["unknown"] * len(cut) + ["pass"] * len(whole)) * 2
+
+
+def test_a_stream_must_close_as_it_did_in_an_earlier_turn(service):
+    cases = [
+        *(([WORDS, end], [WORDS], "unknown") for end in ("[DONE]", kind("done"), {"done": True})),
+        ([WORDS, kind("message_end"), kind("done")], [WORDS, kind("message_end")], "unknown"),
+        ([WORDS, kind("done")], [WORDS, kind("done"), kind("sources")], "pass"),
+        ([WORDS, kind("done")], [WORDS, kind("end")], "pass"),
+        ([kind("status", status="completed"), WORDS, kind("sources")], [WORDS], "pass"),
+    ]
+    service.reply = lambda r: stream(*cases[int(r.path[1:])][r.body["text"] == "b"])
+    agents = [service.agent(url=f"{service.url}/{n}", reply="text") for n in range(len(cases))]
+    agents += [lambda messages, turns=turns: iter(sent(*turns[len(messages) > 1])) for turns in cases]
+    assert [c.verdict for c in talk_to_each(agents, "a", "b")] == [verdict for *_, verdict in cases] * 2
+
+
+def test_vercels_data_parts_preliminary_outputs_and_missing_finish_reason(service):
+    def ui(*events, reason="stop"):
+        return sent(kind("start"), kind("text-delta", delta="Hi"), *events, kind("finish", finishReason=reason))
+
+    call = kind("tool-input-available", toolCallId="c1", toolName="pay", input={})
+    output = kind("tool-output-available", toolCallId="c1", output="ok")
+    cases = [
+        *((ui(kind("data-message", data=data)), "fail") for data in ("darn it", {"text": "darn it"})),
+        (ui(kind("data-notice", data={"body": "Oh, darn it"})), "unknown"),
+        (ui(kind("data-message", data={"text": "Bye"}), kind("data-weather", data={"city": "Oslo"})), "pass"),
+        (ui(call, output | {"preliminary": True}), "unknown"),
+        (ui(call, output | {"preliminary": True}, output), "pass"),
+        (ui(reason="unknown"), "unknown"),
+        (['0:"Hi"\n', 'd:{"finishReason":"unknown"}\n'], "unknown"),
+        (['0:"Hi"\n', '2:[{"message":"Oh, darn it"}]\n', 'd:{"finishReason":"stop"}\n'], "unknown"),
+    ]
+    agents = answering_each(service, [typed("".join(items)) for items, _ in cases], reply=None)
+    records = talk_to_each([*agents, *(yielding(items) for items, _ in cases)])
+    assert [c.verdict for c in records] == [verdict for _, verdict in cases] * 2
+
+
+def test_a_langgraph_servers_partial_messages_replace_each_other(service):
+    def event(name, data):
+        return f"event: {name}\ndata: {json.dumps(data)}\n\n"
+
+    def partial(id_, content, reason=None, **keys):
+        details = {"model_provider": "openai", "finish_reason": reason}
+        return event("messages/partial", [kind("ai", id=id_, content=content, response_metadata=details, **keys)])
+
+    events = [
+        event("metadata", {"run_id": "r"}),
+        event("messages/metadata", {"a": {"metadata": {"langgraph_node": "model"}}}),
+        partial("a", "One"),
+        partial("a", "One moment.", "tool_calls", tool_calls=[{"id": "c1", "name": "pay", "args": {}}]),
+        event("messages/complete", [kind("tool", id="t", tool_call_id="c1", content="darn it")]),
+        partial("b", "I pro"),
+    ]
+    streams = [[*events, partial("b", "I promise.", reason)] for reason in ("stop", "length", None)]
+    records = over_http_and_yielded(service, streams, reply="data[0].content")
+    assert [c.verdict for c in records] == ["pass", "unknown", "unknown"] * 2
+    assert all(outline(c) == ["One moment.", "pay{}", "= darn it", "I promise."] for c in records)

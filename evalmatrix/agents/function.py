@@ -5,6 +5,7 @@ from typing import Any
 
 from evalmatrix.agents.base import Adapter, Connection, check_builder, source_of
 from evalmatrix.agents.session import Session
+from evalmatrix.agents.stream_end import StreamEnd
 from evalmatrix.agents.yielded import Yielded
 from evalmatrix.errors import InputError
 from evalmatrix.messages import Chat
@@ -41,8 +42,11 @@ class FunctionAdapter(Adapter):
 
 
 class _FunctionConnection(Connection):
+    _end: StreamEnd | None = None
+
     async def play(self, messages: list[Chat]) -> None:
-        yielded = Yielded(self.session)
+        self._end = StreamEnd(self._end)
+        yielded = Yielded(self.session, self._end, messages[-1]["content"] if messages else None)
         try:
             answer = await self.call(self.instance, messages, each=yielded.take)
         finally:

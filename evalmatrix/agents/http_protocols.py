@@ -1,5 +1,6 @@
 """The streaming protocols of providers and frameworks. Each is joined into the steps that the one reader takes."""
 
+import re
 from dataclasses import replace
 from typing import Any
 from uuid import uuid4
@@ -10,6 +11,7 @@ from evalmatrix.agents.http_unread import is_thought
 from evalmatrix.messages.calls import CallJoiner, ReportedCall, ReportedResult
 from evalmatrix.messages.dialects import calls_of
 from evalmatrix.messages.responses import choice_message
+from evalmatrix.messages.values import filled
 from evalmatrix.text import as_text, parsed
 
 # Vercel's older lines, as the events that have replaced them: the type, and the key of a value that is no object.
@@ -26,6 +28,8 @@ _VERCEL_LINES = {
     **dict.fromkeys("gij", ("reasoning", "data")),
     **dict.fromkeys("28hk", ("data", "data")),
 }
+_VERCEL_WORDS = re.compile(r"data-(?:message|text|answer|reply|response)")
+_LANGGRAPH = re.compile(r"messages/(partial|complete|metadata)(?:\|.*)?")  # a subgraph's name may follow
 
 
 class Steps:
@@ -92,12 +96,13 @@ class Protocols:
         self.has_ended = False
         self._parts: dict[Any, dict[str, Any]] = {}  # of the current Anthropic message or OpenAI response
         self._arguments: dict[Any, str] = {}
+        self._running: set[Any] = set()  # the calls that have only a preliminary output
 
     def take(self, event: Event) -> Event | None:
         """None if no protocol has the event. Otherwise the rest of it, which may hold an error, usage or an ending."""
         if event.get("event") == VERCEL_LINE:
             return self._vercel_line(event)
-        for read in (self._chat, self._anthropic, self._responses, self._vercel):
+        for read in (self._chat, self._anthropic, self._responses, self._vercel, self._langgraph):
             if (rest := read(event)) is not None:
                 return rest
         return None
@@ -230,6 +235,21 @@ class Protocols:
         self.has_spoken |= item.get("type") == "message"
         return old
 
+    def _langgraph(self, event: Event) -> Event | None:
+        """LangGraph's server, which sends all of a message so far each time."""
+        if not (stage := _LANGGRAPH.fullmatch(str(event.get("event") or event.get("type")))):
+            return None
+        for message in () if stage[1] == "metadata" else event["data"]:
+            kind = "ai" if message.get("type") == "AIMessageChunk" else message.get("type")
+            if kind not in ("human", "system"):
+                self._put(("message", message.get("id")), message | {"type": kind})
+                self.has_spoken = True
+                # No event ends the stream, but a model that tells of itself also tells why it stopped.
+                told = filled(message.get("response_metadata") or {})
+                is_over = not told or any(key.endswith(("reason", "status")) for key in told)
+                self.is_open = stage[1] == "partial" and not is_over
+        return {}
+
     def _vercel_line(self, line: Event) -> Event:
         if line["code"] not in _VERCEL_LINES:
             raise AgentError(f"its stream has a line of the unknown kind {line['code'][:20]!r}")
@@ -262,16 +282,30 @@ class Protocols:
                 piece = event.get("inputTextDelta") or event.get("argsTextDelta") or ""
                 call.arguments = (call.arguments or "") + piece
             case {"type": "tool-output-available", "toolCallId": call_id}:
-                if not event.get("preliminary"):
+                if event.get("preliminary"):
+                    self._running.add(call_id)
+                else:
+                    self._running.discard(call_id)
                     output = event.get("output", event.get("result"))
                     self._steps.add({"role": "tool", "tool_call_id": call_id, "content": as_text(output)})
             case {"type": "tool-output-error" | "tool-output-denied", "toolCallId": call_id}:
+                self._running.discard(call_id)
                 self._steps.add(ReportedResult(event.get("errorText", "denied"), True, call_id))
             case {"type": "tool-approval-request"}:
                 raise AgentError("it waits for an approval, which a simulated user cannot give")
+            case {"type": str() as kind, "data": data} if _VERCEL_WORDS.fullmatch(kind):
+                keys = data if isinstance(data, dict) else {"text": data}
+                texts = [key for key in ("text", "message", "content") if isinstance(keys.get(key), str)]
+                if len(texts) != 1 or keys.get("role", "assistant") != "assistant":
+                    return None
+                words = {"type": "message", "role": "assistant", "content": keys[texts[0]]}
+                self._put(("data", event.get("id") or uuid4()), words)  # a part replaces the one with its id
+                return {"data": _without(keys, *texts)}
+            case {"type": "finish" | "finish-step", "finishReason": "unknown"}:
+                return {"error": "its model's stream ended with no finish reason"}
             case {"type": "finish"} if self.is_open or self.has_ended or self.has_spoken:
                 self._end()
-                return event
+                return {"error": "a tool gave only a preliminary output"} if self._running else event
             case _:
                 return None
         return {}

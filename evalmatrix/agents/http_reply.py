@@ -26,6 +26,7 @@ from evalmatrix.agents.http_unread import (
     without_calls,
 )
 from evalmatrix.agents.reply import UNREADABLE, joined_text, said
+from evalmatrix.agents.stream_end import StreamEnd
 from evalmatrix.messages import from_chat
 from evalmatrix.messages.failures import is_error_text
 from evalmatrix.messages.responses import Response, read_response, read_usage
@@ -34,8 +35,6 @@ from evalmatrix.spec.agent import HttpAgent
 from evalmatrix.text import as_text, parsed
 
 _BOOKKEEPING = ("type", "event", "kind", "role", "status", "model", "object", "created", "timestamp", "time")
-# Of AG-UI, Agno and Bedrock.
-_STARTS, _ENDS = {"RUN_STARTED", "RunStarted", "messageStart"}, {"RUN_FINISHED", "RunCompleted", "messageStop"}
 _BETWEEN_MESSAGES = re.compile(r"(?i)tool|message.?start")
 _BEFORE_AN_ERROR = re.compile(r"(?<![:\n])\n+|(?<![:\s])(?=\[ERROR\]|\{.error.:)")  # after a colon, it is quoted
 _FIRST_ITEM = re.compile(r"(?<!choices)(?<!candidates)\[0\]")  # those two are alternatives
@@ -53,6 +52,7 @@ class HttpReply:
         self.asked = ""  # by the user, in this turn
         self._listed: list[Any] = []  # at the path of the calls
         self._before = (earlier.asked, earlier._listed) if earlier else ("", [])
+        self._end: StreamEnd = StreamEnd(earlier._end if earlier else None)
         self._texts: list[str] = []
         self._starts: set[int] = set()  # the places in those where another message begins
         self._usage: dict[str, Any] = {}
@@ -111,19 +111,18 @@ class HttpReply:
         """An event that cannot be read fails the turn, once all the others have been taken for the audit."""
         protocols, problems = Protocols(self._steps, promises_finish=promises_finish), list[AgentError]()
         events = list(map((thinking := Thinking()).marked, stream.events))
-        path, says_more, is_running = self._declared.reply or _only_text(events), False, False
+        path = self._declared.reply or _only_text(events)
         for event in events:
             if any(map(_BETWEEN_MESSAGES.search, kinds_of(event))):
                 self._starts.add(len(self._texts))
             try:
                 if (rest := protocols.take(event)) is None:
+                    self._end.see(event)
                     self._note(event)
                     is_for_path = self._declared.reply or (path and not protocols.has_spoken and _may_speak(event))
                     self._add_by_paths(event, path if is_for_path else "`null`", streamed=True)
-                    says_more = event.get("done") is False or (says_more and event.get("done") is not True)
-                    names = {*kinds_of(event), *event}
-                    is_running = bool(names & _STARTS) or (is_running and not names & _ENDS)
                 else:
+                    self._end.see_protocol(is_open=protocols.is_open)
                     self._note(rest)
                     self._keep(self.add_calls(rest, streamed=True) if "choices" in rest else rest)
             except AgentError as error:
@@ -131,14 +130,18 @@ class HttpReply:
             except UNREADABLE:
                 problems.append(AgentError(f"its stream has an event that cannot be read: {outline(event)}"))
         self.found_reply |= protocols.has_spoken
-        is_unfinished = (protocols.is_open or says_more or is_running) and (
-            protocols.needs_own_end or not stream.is_done
+        if stream.is_done:
+            self._end.see_done()
+        is_unfinished = self._end.is_early("".join(self._texts)) or (
+            protocols.is_open and (protocols.needs_own_end or not stream.is_done)
         )
         says_more = not stream.is_done and any(is_under_way(event, streamed=True) for event in events[-1:])
         self.is_cut = stream.is_cut or is_unfinished or says_more or thinking.is_open
         self._note_caught_error()
         if problems:
             raise problems[0]
+        if stream.problem:
+            raise AgentError(stream.problem)
 
     @property
     def usage(self) -> Any:

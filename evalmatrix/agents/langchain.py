@@ -9,10 +9,11 @@ from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage, convert_to_messages
+from langchain_core.runnables.base import RunnableBindingBase
 
 from evalmatrix.agents.base import AgentError
 from evalmatrix.agents.framework import FrameworkAdapter, FrameworkConnection
-from evalmatrix.agents.reply import said, tool_result, value_text
+from evalmatrix.agents.reply import ANSWER_KEYS, direct_answers, said, tool_result, value_text
 from evalmatrix.errors import InputError
 from evalmatrix.messages import Chat
 from evalmatrix.messages.calls import ReportedCall, arguments_that_ran, call_id
@@ -21,7 +22,6 @@ from evalmatrix.messages.failures import why_broken
 from evalmatrix.messages.responses import closing
 from evalmatrix.text import parsed
 
-_ANSWER_KEYS = ("output", "answer", "response", "final_answer")
 _LONGEST_LABEL = 20  # characters: a classifier is often given just enough tokens for its answer
 
 
@@ -115,7 +115,7 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
         """Takes an answer that is no AIMessage: structured output, or whatever else the run ended on."""
         ending = list(takewhile(lambda message: not _is_agents(message), reversed(messages)))[::-1]
         words = str(messages[-1].text) if messages and not ending else None
-        keys = ("structured_response",) if words else ("structured_response", *_ANSWER_KEYS)
+        keys = ("structured_response",) if words else ("structured_response", *ANSWER_KEYS)
         rest: dict[str, Any] = {
             key: value
             for key, value in changed.items()
@@ -130,11 +130,7 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
                 "content": str(ending[-1].text),
             }  # a critic's, or a colleague's
         else:
-            self._steps += [
-                said(str(m.text) or m.content)
-                for m in ending
-                if m.type != "system" and getattr(m, "status", "") != "error"
-            ]
+            self._steps += direct_answers(ending)
         failure = why_broken(changed)
         for place, (text, cause) in enumerate(reversed(self._endings)):  # a parser or a node may have dropped it
             is_reply = len(text) > _LONGEST_LABEL and (not place or text in (words or ""))
@@ -196,10 +192,10 @@ class _Connection(FrameworkConnection):
         """The turn's new messages, and the other keys of the state that it set."""
         graph = self.adapter.agent
         # A checkpointer holds the state under the thread's id. Without one, we carry it from turn to turn.
-        given = {"messages": [asked]} if graph.checkpointer else _with(self._state, asked)
+        given = {"messages": [asked]} if _unwrapped(graph).checkpointer else _with(self._state, asked)
         context = {} if self.instance is None else {"context": self.instance}
         old: dict[Any, Any] | None = None
-        new: list[Any] = []
+        new: dict[Any, Any] = {}
         written: set[str] = set()
         async for mode, state in graph.astream(given, config, stream_mode=["values", "updates"], **context):
             if "__interrupt__" in state:
@@ -211,9 +207,9 @@ class _Connection(FrameworkConnection):
                 continue
             self._state, by_id = state, {getattr(m, "id", None) or id(m): m for m in state["messages"]}
             old = by_id if old is None else old  # the first state is the input
-            new = convert_to_messages([message for key, message in by_id.items() if key not in old])
-            self._recorder.see(new, final=False)
-        return new, {key: self._state.get(key) for key in written}
+            new = _turn_so_far(new, {key: message for key, message in by_id.items() if key not in old})
+            self._recorder.see(convert_to_messages(new.values()), final=False)
+        return convert_to_messages(new.values()), {key: self._state.get(key) for key in written}
 
     async def _run_chain(self, asked: Any, config: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         chain, history = self.adapter.agent, self._state["messages"]
@@ -229,7 +225,7 @@ class _Connection(FrameworkConnection):
             changed = {key: value for key, value in output.items() if key not in given or value != given[key]}
             retrieved = [key for key, value in changed.items() if key == "context" or _holds_documents(value)]
             changed = {key: value for key, value in changed.items() if key not in retrieved}
-            keys = ("messages", *_ANSWER_KEYS, *(changed if retrieved and len(changed) == 1 else ()))
+            keys = ("messages", *ANSWER_KEYS, *(changed if retrieved and len(changed) == 1 else ()))
             output = next((changed.pop(key) for key in keys if key in changed), changed)
         if not isinstance(output, list):
             output = [output if isinstance(output, BaseMessage) else AIMessage(value_text(output))]
@@ -244,7 +240,7 @@ class LangChainAdapter(FrameworkAdapter):
 
     def __init__(self, agent: Any, what: str, **settings: Any) -> None:
         super().__init__(agent, what, **settings)
-        keys = list(agent.channels if _is_graph(agent) else agent.get_input_schema().model_fields)
+        keys = list(_unwrapped(agent).channels if _is_graph(agent) else agent.get_input_schema().model_fields)
         self.takes = next((key for key in ("messages", "input") if key in keys), None)
         if self.takes != "messages" if _is_graph(agent) else not self.takes and keys != ["root"]:
             raise InputError(f"{what} takes no `messages`: call it from a function that fills in its own input")
@@ -280,13 +276,30 @@ def _is_agents(message: Any) -> bool:
 
 
 def _is_graph(agent: Any) -> bool:
-    return hasattr(agent, "channels") and hasattr(agent, "nodes")
+    return hasattr(_unwrapped(agent), "channels") and hasattr(_unwrapped(agent), "nodes")
+
+
+def _unwrapped(runnable: Any) -> Any:
+    """What `with_retry` and `bind` wrap."""
+    return _unwrapped(runnable.bound) if isinstance(runnable, RunnableBindingBase) else runnable
+
+
+def _turn_so_far(before: dict[Any, Any], now: dict[Any, Any]) -> dict[Any, Any]:
+    """The turn's messages by their ids, with those that have left the state, as when a summary takes their place."""
+    last = next(reversed(before), None)
+    is_replaced = last not in now and any(_is_agents(m) for key, m in now.items() if key not in before)
+    draft = last if is_replaced and _is_agents(before.get(last)) else None  # which a guardrail took back
+    kept = {key: m for key, m in before.items() if key in now or (key != draft and getattr(m, "id", None))}
+    # A summary stands before the messages that it spared, and nobody said it.
+    spared = max((place for place, key in enumerate(now) if key in before), default=0)
+    summaries = [key for key in list(now)[:spared] if key not in before and isinstance(now[key], HumanMessage)]
+    return kept | {key: message for key, message in now.items() if key not in summaries}
 
 
 def _parts(runnable: Any) -> Iterator[Any]:
     """The runnable, and the nodes of its graph and subgraphs."""
     yield runnable
-    for node in runnable.nodes.values() if _is_graph(runnable) else ():
+    for node in _unwrapped(runnable).nodes.values() if _is_graph(runnable) else ():
         yield from _parts(node.bound)
 
 

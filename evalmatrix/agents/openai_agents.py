@@ -127,7 +127,7 @@ class _Recorder(RunHooks):  # type: ignore[misc]
             del messages[-1:]  # the final output
         if calls or messages:
             words = "\n".join("".join(part.get("text", "") for part in parts) for parts in messages)
-            self._connection.session.record(said(words, calls))
+            self._connection.session.record(said(words, calls, finish_reason=self.status if speaks else None))
             self.unanswered.update(call.id for call in calls if not call.result)
 
     async def on_tool_end(self, context: Any, agent: Any, tool: Any, result: Any) -> None:

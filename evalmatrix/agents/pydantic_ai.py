@@ -47,7 +47,7 @@ class _Connection(FrameworkConnection):
             goes_on = any(part.part_kind == "tool-call" for part in parts)
             end = len(parts) if goes_on else max(n for n, part in enumerate(parts) if part.part_kind in _CALLS)
             words = "".join(part.content for part in parts[:end] if part.part_kind == "text")
-            self.session.record(said(words, calls))
+            self.session.record(said(words, calls, finish_reason=response.finish_reason))
             self._unanswered.update(call.id for call in calls)
             self._record_results(parts)
 

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from evalmatrix.agents.http_unread import failure_in, is_under_way
 from evalmatrix.errors import InputError
 from evalmatrix.messages import Chat, Message, calls_with_results
-from evalmatrix.messages.calls import ReportedCall, ReportedResult
+from evalmatrix.messages.calls import ReportedCall, ReportedResult, read_fragment
 from evalmatrix.messages.failures import why_broken
 from evalmatrix.messages.leftovers import Leftovers
 from evalmatrix.messages.responses import Response, closing, read_response, read_words, transcript_of
@@ -18,6 +19,7 @@ from evalmatrix.text import as_text
 
 MAX_TURN_CHARACTERS = 1_000_000
 UNREADABLE = (AttributeError, LookupError, RecursionError, TypeError, ValueError)
+ANSWER_KEYS = ("output", "answer", "response", "final_answer", "reply")
 _NO_RESULT = "(no result: the turn failed)"
 
 
@@ -60,18 +62,48 @@ def grows(pieces: Sequence[str]) -> bool:
 
 
 def steps_returned(answer: Any) -> Sequence[Any]:
-    """One step, a list of them, or a graph's state that has them under `messages`."""
+    """One step, a list of them, a graph's state that has them under `messages`, or a dict with one key for words."""
     match answer:
         case {"messages": list() as messages} if messages and not answer.keys() & {"role", "content", "choices"}:
             rest = {key: value for key, value in answer.items() if key != "messages"}
             structured = rest.pop("structured_response", None)
-            failure = why_broken(rest)
             # Other texts in a state may be what the user is shown, so they are left to the check for unread speech.
-            ending = closing(failure, rest)
-            if structured is None and getattr(messages[-1], "type", None) == "tool" and not failure:
-                structured = messages[-1].content  # of a `return_direct` tool
-            return [*messages, *([] if structured is None else [said(structured)]), ending]
+            return [*messages, *([] if structured is None else [said(structured)]), closing(why_broken(rest), rest)]
+        case dict() if not answer.keys() & {"role", "type", "content", "parts", "choices", "candidates"}:
+            keys = [key for key in ANSWER_KEYS if isinstance(answer.get(key), str) and answer[key]]
+            call = read_fragment(answer)  # whose `output` or `response` is its result
+            if len(keys) == 1 and not (call.name and call.arguments is not None):
+                return _plain_steps(dict(answer), keys[0])
     return answer if isinstance(answer, list | tuple) else [answer]
+
+
+def _plain_steps(rest: dict[str, Any], key: str) -> list[Any]:
+    words, calls = rest.pop(key), rest.pop("tool_calls", None)
+    steps: list[Any] = [{"role": "assistant", "tool_calls": calls}] if calls else []
+    if key == "output" and "input" in rest:  # LangChain's `AgentExecutor`, which repeats what it was given
+        rest.pop("chat_history", None)
+    with suppress(AttributeError, KeyError, TypeError, ValueError):  # in any other form, they are left unread
+        pairs = rest["intermediate_steps"]
+        steps += [ReportedCall(None, call.tool, call.tool_input, tool_result(None, result)) for call, result in pairs]
+        del rest["intermediate_steps"]
+    return [*steps, words, closing(failure_in(rest) or ("incomplete" if is_under_way(rest) else None), rest)]
+
+
+def direct_answers(ending: Iterable[Any]) -> list[Chat]:
+    """The user is shown the LangChain messages that a run ends on, such as the result of a `return_direct` tool."""
+    return [
+        said(str(m.text) or m.content) for m in ending if m.type != "system" and getattr(m, "status", "") != "error"
+    ]
+
+
+def closing_results(steps: Sequence[Any]) -> list[Any]:
+    """LangChain's tool messages at the end of a turn that did not break, straight after their calls."""
+    if any(isinstance(step, Response) and step.ending != "complete" for step in steps):
+        return []
+    latest = [step for step in reversed(steps) if not isinstance(step, Response) or step.items]
+    results = list(takewhile(lambda step: getattr(step, "type", None) == "tool" and hasattr(step, "text"), latest))
+    before = as_data(latest[len(results)]) if 0 < len(results) < len(latest) else None
+    return results[::-1] if isinstance(before, Mapping) and before.get("tool_calls") else []
 
 
 def responses_in(steps: Sequence[Any], history: Sequence[Message]) -> list[Response]:

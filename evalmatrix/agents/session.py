@@ -9,7 +9,15 @@ from operator import add
 from statistics import median
 from typing import Any
 
-from evalmatrix.agents.reply import MAX_TURN_CHARACTERS, grows, joined_text, last_user_step, steps_returned
+from evalmatrix.agents.reply import (
+    MAX_TURN_CHARACTERS,
+    closing_results,
+    direct_answers,
+    grows,
+    joined_text,
+    last_user_step,
+    steps_returned,
+)
 from evalmatrix.errors import InputError
 from evalmatrix.messages.failures import is_error_text
 from evalmatrix.messages.responses import Response
@@ -78,6 +86,7 @@ class Session:
             self._steps = [*items[:start], *(step for step in self._steps if step not in new), *new]
             if not is_clear:
                 raise InputError("its list of texts may be tokens, words or messages: return one text, or messages")
+        self._steps += direct_answers(closing_results(self._steps))
 
     def take_steps(self) -> list[Any]:
         self.record()

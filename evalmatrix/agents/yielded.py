@@ -15,9 +15,11 @@ from evalmatrix.agents.http_unread import (
     is_under_way,
     kinds_of,
 )
-from evalmatrix.agents.reply import MAX_TURN_CHARACTERS
+from evalmatrix.agents.reply import MAX_TURN_CHARACTERS, steps_returned
 from evalmatrix.agents.session import Session
+from evalmatrix.agents.stream_end import StreamEnd
 from evalmatrix.errors import InputError
+from evalmatrix.llm.reply import MAX_REPLY_BYTES
 from evalmatrix.messages.calls import call_id, read_fragment
 from evalmatrix.messages.responses import Response, closing, read_usage
 from evalmatrix.messages.unread import Unread
@@ -28,35 +30,76 @@ _TEXT_KEYS = ("content", "text", "delta", "token", "chunk", "data")
 _KIND_KEYS = ("type", "event")
 _PIECE_KIND = re.compile(r"text|token|chunk|content|delta|message|stream", re.IGNORECASE)
 _SIGNAL_KIND = re.compile(
-    r"ping|heartbeat|start|done|end|complete|finish|status|progress|sources?|citations?|usage|meta(data)?"
+    r"ping|heartbeat|status|progress|sources?|citations?|usage|meta(data)?"
+    r"|((run|message|stream)[_-])?(start(ed)?|done|end|completed?|finish(ed)?)"
 )
 _WIRE = re.compile(
-    r"""(?:event:[^\r\n]*[\r\n]+)?data: ?(?:[{"]|\[DONE\])|(?:data|event):.*\n\r?\n\Z|[0-9a-k]:["{\[].*\n\Z""",
+    r"""(?:event:[^\r\n]*[\r\n]+)?data: ?(?:[{"]|\[DONE\])|(?:data|event|id):.*\n\r?\n\Z|[0-9a-k]:["{\[].*\n\Z""",
     re.DOTALL,
 )
 
 
 class Yielded:
-    def __init__(self, session: Session) -> None:
-        self._session, self._events = session, 0
+    def __init__(self, session: Session, end: StreamEnd, asked: str | None) -> None:
+        self._session, self._end, self._asked, self._events = session, end, asked, 0
         self._asides: list[Response] = []  # they wait for the end, so as not to part the pieces of a word
         self._says_more, self._has_repeats, self._thinking = False, False, Thinking()
+        self._wire: list[str] = []  # read together, since one line does not show how its server writes them
+        self._wire_size, self._has_yielded, self._last_words = 0, False, ""
+        self._state: dict[str, Any] = {}
+        self._messages: dict[Any, Any] = {}  # of that state, by their ids
         self._begin()
 
     def take(self, item: Any) -> None:
+        self._has_yielded = True
+        if (lines := _on_the_wire(item)) is not None:
+            self._wire.append(lines)
+            self._wire_size += len(lines)
+            if self._wire_size > MAX_REPLY_BYTES:
+                raise InputError(f"it streamed more than the limit of {MAX_REPLY_BYTES:,} characters")
+            if lines.rstrip().endswith("[DONE]"):  # another stream may follow
+                self._read_wire()
+            return
+        self._read_wire()
         if isinstance(item, tuple) and len(item) == 2 and isinstance(item[1], dict) and "langgraph_node" in item[1]:
             self._take_from_graph(*item)
-        elif (events := _events_on_the_wire(item)) is not None:
-            for event in events:
-                self._take(event, event)
+        elif (updates := _updates_in(item)) is not None:
+            self._take_updates(updates)
         else:
-            self._take(item, _as_event(item))
+            event = _json_line(item)
+            self._take(event or item, event or _as_event(item))
 
     def finish(self) -> None:
-        self._flush()
-        if self._says_more or self._thinking.is_open:
-            self._asides.append(Response([], "cut_off", "its stream stopped before the end"))
-        self._session.record(*self._asides)
+        try:
+            self._read_wire()
+        finally:
+            self._flush()
+            if self._messages:
+                self._session.record(*steps_returned(self._state | {"messages": list(self._messages.values())}))
+            is_early = self._has_yielded and self._end.is_early(self._last_words)
+            if self._says_more or self._thinking.is_open or is_early:
+                self._asides.append(Response([], "cut_off", "its stream stopped before the end"))
+            self._session.record(*self._asides)
+
+    def _read_wire(self) -> None:
+        text, self._wire = "".join(self._wire), []
+        if not text or not (stream := Body().stream(text)):
+            return
+        for event in stream.events:
+            self._take(event, event)
+        if stream.is_done:
+            self._end.see_done()
+        if stream.is_cut or stream.problem:
+            self._asides.append(closing(stream.problem or "its stream has an event that is cut short", {}))
+
+    def _take_updates(self, updates: list[dict[str, Any]]) -> None:
+        """LangGraph's `values` and `updates` streams, which add up to a state. Either may repeat the history."""
+        self._count_event()
+        for update in updates:
+            self._state |= update
+            messages = update.get("messages", [])
+            asked = [n + 1 for n, m in enumerate(messages) if m.type == "human" and m.content == self._asked]
+            self._messages |= {m.id or id(m): m for m in messages[max(asked, default=0) :] if m.type != "remove"}
 
     def _flush(self) -> None:
         """Hands what has been joined so far to the session."""
@@ -101,16 +144,21 @@ class Yielded:
             ):
                 return  # a repeat that an SDK adds to its stream
             rest = event if event.get("choices") == [] else self._protocols.take(event)
-            if rest is None and self._take_own(self._thinking.marked(event)):
-                return
+            if rest is not None:
+                self._end.see_protocol(is_open=self._protocols.is_open)
+            else:
+                self._end.see(event)
+                if self._take_own(self._thinking.marked(event)):
+                    return
         if rest is None:
             if item is not None:
                 self._flush()
+            self._last_words = item if isinstance(item, str) else ""
             self._session.record_streamed(item)
             return
         self._count_event()
         failure, usage = failure_in(rest), read_usage(rest.get("usage"))
-        unread = rest if any(Unread([]).calls(rest, "")) else {}
+        unread = rest if "data" in rest or any(Unread([]).calls(rest, "")) else {}
         if failure or usage or unread:
             self._rests.append(
                 Response([], "failed" if failure else "complete", failure, usage, rest.get("model"), unread)
@@ -136,7 +184,10 @@ class Yielded:
         elif len(texts) == 1 and all(map(_PIECE_KIND.search, kinds)) and is_speech(event) and not _holds_data(rest):
             self._flush()
             self._session.record_streamed(event[texts[0]])
-            self._says_more = event.get("done") is False or is_under_way(event | {"status": None}, streamed=True)
+            self._last_words = event[texts[0]] or self._last_words
+            self._says_more = is_under_way(event | {"status": None}, streamed=True)
+        elif any(kind.startswith("data-") for kind in kinds):  # Vercel's, for the page to show as it likes
+            pass
         elif rest.keys() - _KIND_KEYS or not all(map(_PIECE_KIND.search, kinds)):
             return False
         self._count_event()
@@ -146,17 +197,34 @@ class Yielded:
         return True
 
 
-def _events_on_the_wire(item: Any) -> list[Event] | None:
-    """From the generator behind an endpoint, used without its server."""
+def _on_the_wire(item: Any) -> str | None:
+    """The lines from the generator behind an endpoint, used without its server."""
     if isinstance(item, dict) and isinstance(item.get("data"), str) and item.keys() <= {"data", "event", "id", "retry"}:
         lines = "".join(f"data: {line}\n" for line in item["data"].split("\n"))  # as sse-starlette sends it
-        item = f"event: {item.get('event', 'message')}\n{lines}\n"
-    if not isinstance(item, str):
+        return f"event: {item.get('event', 'message')}\n{lines}\n"
+    if not isinstance(item, str) or not _WIRE.match(item):
         return None
-    if item.startswith("{") and isinstance(event := parsed(item), dict):
-        return [event] if item.endswith("\n") or event.keys() & _KIND_KEYS else None  # or else structured output
-    stream = Body().stream(item) if _WIRE.match(item) else None
-    return stream.events if stream and not stream.is_cut else None
+    ended = item if item.endswith(("\n\n", "\n\r\n")) else f"{item.rstrip()}\n\n"
+    return ended if Body().stream(item) else None
+
+
+def _json_line(item: Any) -> Event | None:
+    if isinstance(item, str) and item.startswith("{") and isinstance(event := parsed(item), dict):
+        return event if item.endswith("\n") or event.keys() & _KIND_KEYS else None  # or else structured output
+    return None
+
+
+def _updates_in(item: Any) -> list[dict[str, Any]] | None:
+    """A graph's state, which has the user's words, or what each node wrote to it."""
+
+    def kinds(update: Any) -> list[Any]:
+        messages = update.get("messages") if isinstance(update, dict) else None
+        return [getattr(message, "type", None) for message in messages] if isinstance(messages, list) else []
+
+    if not isinstance(item, dict) or not item:
+        return None
+    updates = [item] if "human" in kinds(item) else [update for update in item.values() if update is not None]
+    return updates if all(kinds(update) and all(kinds(update)) for update in updates) else None
 
 
 def _holds_data(rest: Event) -> bool:
@@ -166,11 +234,11 @@ def _holds_data(rest: Event) -> bool:
 
 def _as_event(item: Any) -> Event | None:
     """As it was sent: Gemini's SDK renames the keys, and every SDK adds those that were absent."""
-    if isinstance(item, str):
+    if isinstance(item, str) or (getattr(item, "type", None) == "tool" and hasattr(item, "tool_call_id")):
         return None
     if hasattr(item, "model_dump") and hasattr(item, "candidates"):
         item = item.model_dump(mode="json", by_alias=True, exclude_none=True)
-    data = as_data(item)
+    data = item._asdict() if hasattr(item, "_asdict") else as_data(item)  # LangGraph's SDK yields named tuples
     return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else None
 
 
