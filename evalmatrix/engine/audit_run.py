@@ -1,0 +1,230 @@
+"""A stored run as the input of an audit: which of its results stand, and which are decided again."""
+
+from contextlib import suppress
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from evalmatrix.engine.audit_input import REWARD, AuditInput, Subject, as_stored, checked_tools, scenario_as_stored
+from evalmatrix.engine.provenance import CheckData, function_digests, readers_of_truth
+from evalmatrix.engine.rejudge import goal_result
+from evalmatrix.engine.selection import selected
+from evalmatrix.engine.standards import Standards
+from evalmatrix.engine.stored import (
+    JudgeOptions,
+    folder_of,
+    stored_scenarios,
+    with_stored_judge,
+)
+from evalmatrix.errors import InputError, suggest
+from evalmatrix.options import AuditOptions
+from evalmatrix.records import Conversation, PlannedCase, Run, RunDetails
+from evalmatrix.secrets import MASK
+from evalmatrix.spec.changes import check_name, edited, with_edited_data
+from evalmatrix.spec.criterion import GOAL, Criterion
+from evalmatrix.spec.scenario import Scenario
+from evalmatrix.text import as_text
+from evalmatrix.usercode.imports import resolve
+
+if TYPE_CHECKING:
+    from evalmatrix.results.snapshot import Snapshot
+
+# Not `shard`: an audit is no part of that run.
+_INHERITED = ("briefs", "filters", "overrides", "until_decided", "tasks")
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """What becomes of one scenario's results."""
+
+    scenario: Scenario  # as it is now
+    standing: set[str]  # the ids whose results carry over
+    added: set[str]  # the criteria that are new or changed
+    ever_added: list[str]  # with those of the audits before
+
+    @property
+    def to_decide(self) -> Scenario:
+        update: dict[str, Any] = {"goal": None, "goal_check": None} if GOAL in self.standing else {}
+        update["criteria"] = [c for c in self.scenario.criteria if c.id not in self.standing]
+        update["scores"] = {id_: score for id_, score in self.scenario.scores.items() if id_ not in self.standing}
+        return self.scenario.model_copy(update=update)
+
+
+def from_run(
+    results: "Snapshot", standards: Standards | None, truth: str | None, options: JudgeOptions, choice: AuditOptions
+) -> AuditInput:
+    """Under new criteria the judged goal carries over. So does a check, unless it or its code has changed."""
+    run = results.run
+    _refuse_unsuitable(run, standards)
+    resolved: dict[str, Any] = run.resolved | ({"ground_truth": truth} if truth else {})
+    planner = _Planner(run, standards, options, has_new_truth=bool(truth))
+    plans = {name: planner.plan(old) for name, old in stored_scenarios(resolved).items()}
+    to_decide = [plan.to_decide for plan in plans.values()]
+    cases = _chosen_cases(results, choice)
+    return AuditInput(
+        name=run.experiment,
+        options=with_stored_judge(options, run.resolved) if any(s.is_judged for s in to_decide) else options,
+        resolved=_under(standards, resolved, plans, _listed_tools(run)) if standards else resolved,
+        details=RunDetails(
+            **{key: run.details[key] for key in _INHERITED},
+            source=run.run_id,
+            functions=planner.functions,
+            check_data=planner.check_data,
+            added={name: plan.ever_added for name, plan in plans.items() if plan.ever_added},
+        ),
+        planned=cases,
+        subjects=(planner.subject(c, plans[c.scenario]) for c in results.records(case.case_id for case in cases)),
+        scenario_of=lambda conversation: plans[conversation.scenario].scenario,
+        to_decide=to_decide,
+        folder=planner.folder,
+    )
+
+
+class _Planner:
+    """`functions` and `check_data` start as the run's digests, and follow the checks that are run again."""
+
+    def __init__(self, run: Run, standards: Standards | None, options: JudgeOptions, *, has_new_truth: bool) -> None:
+        self._run, self._standards, self._judge, self._has_new_truth = run, standards, options.judge, has_new_truth
+        self._named = {c.id for c in standards.criteria} if standards else set()
+        self.folder = (standards and standards.folder) or folder_of(run.resolved)
+        self.functions, self.check_data = dict(run.details.functions), dict(run.details.check_data)
+
+    def plan(self, old: Scenario) -> _Plan:
+        scenario = self._standards.applied_to(old) if self._standards else old
+        self._import_named_checks(scenario)
+        standing = self._standing(old, scenario, self._outdated(old, scenario))
+        added = _added(old, scenario)
+        return _Plan(scenario, standing, added, sorted({*added, *self._run.details.added.get(old.name, ())}))
+
+    def subject(self, stored: Conversation, plan: _Plan) -> Subject:
+        carried = [r for r in (*stored.criteria, goal_result(stored)) if r.criterion_id in plan.standing]
+        if self._standards:
+            unchanged = {c.id for c in plan.scenario.criteria if not c.check} - plan.added
+            carried += [r for r in stored.criteria if r.overridden_from and r.criterion_id in unchanged]
+        if stored.redacted is None:  # format 1 did not record it
+            masked = any(MASK in as_text(message.to_chat()) for message in stored.messages)
+            stored.redacted = masked or bool(self._run.resolved.get("redact"))
+        return Subject(stored, plan.scenario, carried, plan.standing, plan.ever_added)
+
+    def _import_named_checks(self, scenario: Scenario) -> None:
+        """One that is named again must not stand unread."""
+        named = self._standards.criteria if self._standards else []
+        for check in (c.check for c in scenario.criteria if c.check and c.check.python and c in named):
+            resolve(check.python, self.folder, f"scenario {scenario.name!r}")
+
+    def _outdated(self, old: Scenario, scenario: Scenario) -> set[str]:
+        """The ids of the Python checks and scores whose code or data has changed."""
+        ids = {check_name(old.name, id_): id_ for id_ in scenario.functions}
+        today, data_today = _digests_today(scenario, self.folder), CheckData([scenario], self.folder).digests()
+        # Without a digest of the code as it was, only a check that is named again is run again.
+        outdated = {name for name in today.keys() - self.functions.keys() if ids[name] in self._named}
+        outdated |= {*edited(self.functions, today), *with_edited_data(self.check_data, data_today)}
+        if old.ground_truth != scenario.ground_truth:
+            outdated |= {check_name(old.name, id_) for id_ in readers_of_truth(scenario, self.folder)}
+        self.functions |= {name: today[name] for name in outdated}
+        self.check_data |= {key: digest for key, digest in data_today.items() if key in self.check_data}
+        return {ids[name] for name in outdated}
+
+    def _standing(self, old: Scenario, scenario: Scenario, outdated: set[str]) -> set[str]:
+        before = _exact(old)
+        ids = {id_ for id_, check in _exact(scenario).items() if check == before.get(id_)}
+        keeps_rubrics = self._judge is None and not self._has_new_truth
+        ids |= {
+            id_
+            for id_, score in scenario.scores.items()
+            if score.is_given_like(old.scores.get(id_)) and (score.python or keeps_rubrics)
+        }
+        return (ids - outdated) | ({GOAL} if self._keeps_judged_goal(old, scenario) else set())
+
+    def _keeps_judged_goal(self, old: Scenario, scenario: Scenario) -> bool:
+        judge = self._run.resolved.get("judge") or self._run.resolved.get("model")
+        has_new_judge = self._judge and self._judge.name != (judge["name"] if isinstance(judge, dict) else judge)
+        has_new_basis = self._has_new_truth or (old.goal, old.ground_truth) != (scenario.goal, scenario.ground_truth)
+        return bool(self._standards) and not (has_new_judge or has_new_basis or old.goal_check or scenario.goal_check)
+
+
+def _added(old: Scenario, scenario: Scenario) -> set[str]:
+    was = {c.id: as_stored([c]) for c in old.criteria}
+    has_new_goal = (old.goal, _exact(old).get(GOAL)) != (scenario.goal, _exact(scenario).get(GOAL))
+    return {c.id for c in scenario.criteria if was.get(c.id) != as_stored([c])} | ({GOAL} if has_new_goal else set())
+
+
+def _under(
+    standards: Standards, resolved: dict[str, Any], plans: dict[str, _Plan], tools: list[str] | None
+) -> dict[str, Any]:
+    """The run's experiment as the audit stores it."""
+    truth = standards.ground_truth or resolved.get("ground_truth")
+    if truth and not all((plan.scenario.ground_truth or "").startswith(truth) for plan in plans.values()):
+        truth = None  # it is no longer shared
+    written = [scenario_as_stored(s, plans[s["name"]].scenario, standards.shared, truth) for s in resolved["scenarios"]]
+    for each in (each for each in written if each["name"] in standards.own):
+        each["min_pass_rate"] = standards.own[each["name"]].min_pass_rate
+    held: dict[str, Any] = {
+        "scenarios": written,
+        "criteria": as_stored(standards.shared),
+        "scores": {},
+        "ground_truth": truth,
+    }
+    if standards.experiment:
+        held["min_pass_rate"] = standards.experiment.min_pass_rate
+    return resolved | held | {"tools": tools or checked_tools(standards.criteria)}
+
+
+def _chosen_cases(results: "Snapshot", choice: AuditOptions) -> list[PlannedCase]:
+    cases = results.coverage[[item.name for item in fields(PlannedCase)]].to_dict("records")
+    stated = results.fields_by_case if choice.get("filters") else {}
+    names = ("agent", "persona", "scenario", "attempt")
+    chosen = selected(cases, lambda c: stated.get(c["case_id"], {}) | {name: c[name] for name in names}, choice)
+    return [PlannedCase(**{str(key): value for key, value in case.items()}) for case in chosen]
+
+
+def _exact(scenario: Scenario) -> dict[str, Any]:
+    """By id, what is decided without a judge."""
+    found = {c.id: as_stored([c]) for c in scenario.criteria if c.check or c.id == REWARD.id}
+    return found | ({GOAL: as_stored([scenario.goal_check])} if scenario.goal_check else {})
+
+
+def _digests_today(scenario: Scenario, folder: Path) -> dict[str, str]:
+    """Of the Python checks that can be imported. A lambda cannot, nor can the checks of a store from elsewhere."""
+    digests: dict[str, str] = {}
+    alone: list[dict[str, Any]] = [{"goal_check": scenario.goal_check}]
+    alone += [{"criteria": [c]} for c in scenario.criteria if c.check and c.check.python]
+    alone += [{"scores": {name: score}} for name, score in scenario.scores.items() if score.python]
+    bare = scenario.model_copy(update={"criteria": [], "goal_check": None, "scores": {}})
+    for update in alone:
+        with suppress(InputError):
+            digests |= function_digests([bare.model_copy(update=update)], folder)
+    return digests
+
+
+def _listed_tools(run: Run) -> list[str] | None:
+    """An audit's `tools` may be only those that its criteria named."""
+    return run.resolved.get("tools") if run.kind != "audit" else None
+
+
+def _refuse_unsuitable(run: Run, standards: Standards | None) -> None:
+    if run.kind == "explore":
+        raise InputError(
+            f"run {run.run_id} is a search, which plays most where the agent fails, so an audit of it would give a "
+            "false pass rate. Audit a run of `evalmatrix run`"
+        )
+    if standards and (tools := _listed_tools(run)):
+        _refuse_unlisted(standards.criteria, tools)
+    if standards and standards.experiment:
+        _refuse_renamed(stored_scenarios(run.resolved), standards)
+
+
+def _refuse_renamed(stored: dict[str, Scenario], standards: Standards) -> None:
+    """Under the shared criteria alone, a scenario that was only renamed would lose its own."""
+    added = [scenario for name, scenario in standards.own.items() if name not in stored]
+    for name, old in ((name, old) for name, old in stored.items() if name not in standards.own):
+        for new in (new for new in added if (new.goal, new.script) == (old.goal, old.script)):
+            raise InputError(
+                f"the run's scenario {name!r} is now called {new.name!r}: give it its old name to audit it"
+            )
+
+
+def _refuse_unlisted(criteria: list[Criterion], tools: list[str]) -> None:
+    """A prohibition must not pass because its tool is misspelt."""
+    for name in set(checked_tools(criteria)) - set(tools):
+        raise InputError(f"the criteria check {name!r}, which is not among the run's tools. {suggest(name, tools)}")
