@@ -1,12 +1,10 @@
 """A stored run as the input of an audit: which of its results stand, and which are decided again."""
 
-from contextlib import suppress
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from evalmatrix.engine.audit_input import REWARD, AuditInput, Subject, as_stored, checked_tools, scenario_as_stored
-from evalmatrix.engine.provenance import CheckData, function_digests, readers_of_truth
+from evalmatrix.engine.provenance import CheckData, importable_digests, readers_of_truth
 from evalmatrix.engine.rejudge import goal_result
 from evalmatrix.engine.selection import selected
 from evalmatrix.engine.standards import Standards
@@ -57,8 +55,10 @@ def from_run(
     run = results.run
     _refuse_unsuitable(run, standards)
     resolved: dict[str, Any] = run.resolved | ({"ground_truth": truth} if truth else {})
-    planner = _Planner(run, standards, options, has_new_truth=bool(truth))
-    plans = {name: planner.plan(old) for name, old in stored_scenarios(resolved).items()}
+    before = stored_scenarios(resolved)
+    scenarios = [standards.applied_to(old) if standards else old for old in before.values()]
+    planner = _Planner(run, scenarios, standards, options, has_new_truth=bool(truth))
+    plans = {scenario.name: planner.plan(before[scenario.name], scenario) for scenario in scenarios}
     to_decide = [plan.to_decide for plan in plans.values()]
     cases = _chosen_cases(results, choice)
     return AuditInput(
@@ -83,14 +83,25 @@ def from_run(
 class _Planner:
     """`functions` and `check_data` start as the run's digests, and follow the checks that are run again."""
 
-    def __init__(self, run: Run, standards: Standards | None, options: JudgeOptions, *, has_new_truth: bool) -> None:
+    def __init__(
+        self,
+        run: Run,
+        scenarios: list[Scenario],
+        standards: Standards | None,
+        options: JudgeOptions,
+        *,
+        has_new_truth: bool,
+    ) -> None:
         self._run, self._standards, self._judge, self._has_new_truth = run, standards, options.judge, has_new_truth
         self._named = {c.id for c in standards.criteria} if standards else set()
         self.folder = (standards and standards.folder) or folder_of(run.resolved)
         self.functions, self.check_data = dict(run.details.functions), dict(run.details.check_data)
+        self._code_today = importable_digests(scenarios, self.folder)
+        data_today = CheckData(scenarios, self.folder).digests()
+        self._edited = {*edited(self.functions, self._code_today), *with_edited_data(self.check_data, data_today)}
+        self.check_data |= {key: digest for key, digest in data_today.items() if key in self.check_data}
 
-    def plan(self, old: Scenario) -> _Plan:
-        scenario = self._standards.applied_to(old) if self._standards else old
+    def plan(self, old: Scenario, scenario: Scenario) -> _Plan:
         self._import_named_checks(scenario)
         standing = self._standing(old, scenario, self._outdated(old, scenario))
         added = _added(old, scenario)
@@ -114,16 +125,15 @@ class _Planner:
 
     def _outdated(self, old: Scenario, scenario: Scenario) -> set[str]:
         """The ids of the Python checks and scores whose code or data has changed."""
-        ids = {check_name(old.name, id_): id_ for id_ in scenario.functions}
-        today, data_today = _digests_today(scenario, self.folder), CheckData([scenario], self.folder).digests()
-        # Without a digest of the code as it was, only a check that is named again is run again.
-        outdated = {name for name in today.keys() - self.functions.keys() if ids[name] in self._named}
-        outdated |= {*edited(self.functions, today), *with_edited_data(self.check_data, data_today)}
-        if old.ground_truth != scenario.ground_truth:
-            outdated |= {check_name(old.name, id_) for id_ in readers_of_truth(scenario, self.folder)}
-        self.functions |= {name: today[name] for name in outdated}
-        self.check_data |= {key: digest for key, digest in data_today.items() if key in self.check_data}
-        return {ids[name] for name in outdated}
+        outdated = readers_of_truth(scenario, self.folder) if old.ground_truth != scenario.ground_truth else set()
+        for id_ in scenario.functions:
+            name = check_name(old.name, id_)
+            # Without a digest of the code as it was, only a check that is named again is run again.
+            is_unseen = name not in self.functions and id_ in self._named
+            if name in self._code_today and (id_ in outdated or name in self._edited or is_unseen):
+                outdated.add(id_)
+                self.functions[name] = self._code_today[name]
+        return outdated
 
     def _standing(self, old: Scenario, scenario: Scenario, outdated: set[str]) -> set[str]:
         before = _exact(old)
@@ -182,19 +192,6 @@ def _exact(scenario: Scenario) -> dict[str, Any]:
     """By id, what is decided without a judge."""
     found = {c.id: as_stored([c]) for c in scenario.criteria if c.check or c.id == REWARD.id}
     return found | ({GOAL: as_stored([scenario.goal_check])} if scenario.goal_check else {})
-
-
-def _digests_today(scenario: Scenario, folder: Path) -> dict[str, str]:
-    """Of the Python checks that can be imported. A lambda cannot, nor can the checks of a store from elsewhere."""
-    digests: dict[str, str] = {}
-    alone: list[dict[str, Any]] = [{"goal_check": scenario.goal_check}]
-    alone += [{"criteria": [c]} for c in scenario.criteria if c.check and c.check.python]
-    alone += [{"scores": {name: score}} for name, score in scenario.scores.items() if score.python]
-    bare = scenario.model_copy(update={"criteria": [], "goal_check": None, "scores": {}})
-    for update in alone:
-        with suppress(InputError):
-            digests |= function_digests([bare.model_copy(update=update)], folder)
-    return digests
 
 
 def _listed_tools(run: Run) -> list[str] | None:

@@ -64,6 +64,23 @@ def function_digests(scenarios: Iterable[Scenario], folder: Path, **roles: Model
     return {name: digests[target if isinstance(target, str) else id(target)] for name, target in code.items()}
 
 
+def importable_digests(scenarios: Iterable[Scenario], folder: Path) -> dict[str, str]:
+    """Of the Python checks that can be imported. A lambda cannot, nor can the checks of a store from elsewhere."""
+    return {
+        check_name(scenario.name, id_): check_fingerprint(code)
+        for scenario in scenarios
+        for id_, code in _importable(scenario, folder).items()
+    }
+
+
+def _importable(scenario: Scenario, folder: Path) -> dict[str, Any]:
+    found = {}
+    for id_, check in scenario.functions.items():
+        with suppress(InputError):  # an audit needs no code for a check whose result it keeps
+            found[id_] = resolve(check.python, folder, "check")
+    return found
+
+
 class CheckData:
     """The data of Python checks: files such as a list of forbidden words, and the scenario's `setup`."""
 

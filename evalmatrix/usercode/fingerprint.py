@@ -11,7 +11,7 @@ import sys
 import textwrap
 from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from importlib.util import resolve_name
 from pathlib import Path
 from tempfile import gettempdir
@@ -19,6 +19,7 @@ from types import CodeType
 from typing import Any
 
 from evalmatrix.text import short_digest
+from evalmatrix.usercode.host import once_per_call
 from evalmatrix.usercode.reads import file_digest, files_named, is_users_own, settings_among, variables_named
 
 # Keys, addresses and generated names differ from one process to the next, and change no behaviour.
@@ -39,10 +40,12 @@ def fingerprint(target: Any) -> str:
     return _digest(_parts(target, set()))
 
 
+@once_per_call
 def code_of(target: Any) -> str:
     return "\n".join(_parts(target, set()))
 
 
+@once_per_call
 def check_fingerprint(target: Any) -> str:
     """With all that it was built with, such as a list of words or a limit: unlike an agent, a check keeps no state."""
     variables = settings_among(variables_named(code := code_of(target)))
@@ -230,7 +233,7 @@ def _globals(names: list[str], namespace: dict[str, Any], seen: set[Any]) -> Ite
 def _assignments(name: str, namespace: dict[str, Any], seen: set[Any]) -> list[str]:
     """The statements that set or fill a global, here or where it was imported from, with all that those refer to."""
     try:
-        statements = ast.parse(inspect.getsource(sys.modules[namespace["__name__"]])).body
+        statements = _statements(inspect.getsource(sys.modules[namespace["__name__"]]))
     except (KeyError, OSError, TypeError, SyntaxError):
         return []
     if (key := (id(namespace), name)) in seen:
@@ -256,6 +259,11 @@ def _assignments(name: str, namespace: dict[str, Any], seen: set[Any]) -> list[s
                 home = Path(namespace.get("__file__") or "_").absolute().parent
                 found += sorted({file_digest(Path(file)) for file in files_named(source, home)})
     return found
+
+
+@lru_cache(maxsize=32)
+def _statements(source: str) -> list[ast.stmt]:
+    return ast.parse(source).body
 
 
 def _changes(statement: ast.stmt, name: str, namespace: dict[str, Any]) -> bool:

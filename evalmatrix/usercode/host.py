@@ -24,6 +24,7 @@ from evalmatrix.secrets import active_hook, forget, remember_environment
 from evalmatrix.usercode.logs import start_cleaning_logs, stop_cleaning_logs
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 
 LIBRARY_FOLDERS = [
     *(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")),
@@ -84,6 +85,7 @@ class _Call:
 
     def __init__(self) -> None:
         self.folders: set[Path] = set()
+        self.known: dict[tuple[Any, int], tuple[Any, Any]] = {}
 
 
 _lock = threading.RLock()
@@ -152,6 +154,19 @@ def _scope() -> Iterator[None]:
                 loan.give_back()
         active_hook.reset(no_hook)
         _current.reset(token)
+
+
+def once_per_call(function: Callable[[Any], T]) -> Callable[[Any], T]:
+    """Remembers the result for each object until the public call ends, since code may be edited before the next."""
+
+    @wraps(function)
+    def remembering(target: Any) -> T:
+        known = call.known if (call := _current.get()) and call in _calls else {}
+        if (key := (function, id(target))) not in known:
+            known[key] = target, function(target)  # the object is kept, so that no other takes its id
+        return cast(T, known[key][1])
+
+    return remembering
 
 
 def enter_folder(folder: Path) -> None:
