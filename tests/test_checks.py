@@ -337,3 +337,29 @@ def test_a_call_whose_failure_is_reported_a_turn_later_achieves_nothing():
     assert check("must_happen", {"tool": "refund"}, asked, answered).status == "broken"
     result = check("must_happen", {"tool": "refund"}, asked, "Bye")
     assert (result.status, result.turn) == ("met", 1)
+
+
+def test_a_parameter_whose_with_was_forgotten_does_not_pass_for_a_value():
+    forgotten = [
+        lambda messages, most: len(messages) == most,
+        lambda messages, words: messages[-1]["content"] in words,
+        lambda messages, words: any(word == "Hello" for word in words),
+        lambda messages, amount: f"EUR {amount}" in messages[-1]["content"],
+        lambda messages, lenient: not lenient,
+    ]
+    for result in check_all("must_not_happen", [({"python": rule}, "Hello") for rule in forgotten]):
+        assert (result.status, "`with`" in result.reason) == ("unknown", True)
+
+
+def test_the_scenario_may_have_any_name():
+    def first_line(scenario):
+        return isinstance(scenario, em.Scenario) and scenario.script[0]
+
+    rules = [
+        lambda messages, s: bool(s and f"{s}"),
+        lambda messages, task: bool(task and task.setup),
+        lambda messages, given: first_line(given) == messages[0]["content"],
+        lambda messages, spec: "setup" in dict(spec),
+        lambda messages, _, bot: callable(bot),
+    ]
+    assert {r.status for r in check_all("must_hold", [({"python": rule}, "Hello") for rule in rules])} == {"met"}

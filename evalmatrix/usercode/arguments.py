@@ -5,16 +5,38 @@ positional parameter takes the next one offered. Any other parameter takes the o
 """
 
 import inspect
+import re
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from contextlib import suppress
+from functools import lru_cache, partial
+from types import CodeType
+from typing import Any, NoReturn
 
 from evalmatrix.errors import InputError
+from evalmatrix.spec.scenario import Scenario
+
+_OF_A_SCENARIO = re.compile(r"s|sc|scn|scen|case|\w*scenario")
+
+
+class _Unasked(Scenario):
+    """The scenario, for a parameter that may be meant for a value. As one, it would equal and hold nothing."""
+
+    _parameter: str = ""
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise TypeError(f"`{self._parameter}` got the scenario: give it a value under `with`, or name it `scenario`")
+
+    __eq__ = __contains__ = __iter__ = __bool__ = __str__ = _refuse
 
 
 def with_arguments(function: Callable[..., Any], /, *given: Any, **offered: Any) -> Callable[[], Any]:
     """The function with the given arguments, and with those offered that it takes."""
     by_position, by_name = _taken(function, len(given), list(offered))
+    if "scenario" in by_position and isinstance(offered["scenario"], Scenario):
+        name = positional_parameters(function)[len(given) + by_position.index("scenario")].name
+        if not _OF_A_SCENARIO.fullmatch(name) and not _is_used_as_object(_code_in(function), name):
+            offered["scenario"] = unasked = _Unasked.model_construct(**vars(offered["scenario"]))
+            unasked._parameter = name
     return partial(function, *given, *map(offered.get, by_position), **{name: offered[name] for name in by_name})
 
 
@@ -41,6 +63,25 @@ def required_count(function: Callable[..., Any]) -> int:
 
 def positional_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
     return [p for p in _parameters(function) if _is_positional(p)]
+
+
+def is_read_whole(name: str, source: str) -> bool:
+    """Whether the code takes the attributes of this variable without naming them."""
+    return bool(re.search(rf"\b(?:getattr|vars|dict)\({name}[,)]|\b{name}\.(?:model_dump|dict|json|__dict__)", source))
+
+
+def _code_in(function: Any) -> CodeType | None:
+    function = inspect.unwrap(getattr(function, "func", function))
+    return getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+
+
+@lru_cache(maxsize=1024)
+def _is_used_as_object(code: CodeType | None, name: str) -> bool:
+    with suppress(OSError, TypeError):
+        source = inspect.getsource(code)  # type: ignore[arg-type]
+        keys = "|".join(Scenario.model_fields)
+        return is_read_whole(name, source) or bool(re.search(rf"\b{name}\.(?:{keys})\b", source))
+    return False
 
 
 def _taken(function: Callable[..., Any], given: int, offered: Sequence[str]) -> tuple[list[str], list[str]]:
