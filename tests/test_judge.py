@@ -40,7 +40,7 @@ def in_turn(*replies):
 WRAPPED = [
     f"```json\n{YES}\n```",
     f"```{YES}```",
-    f"Here you are: {YES} Hope {{that}} helps.",
+    f"Here {{you}} are: <answer>{YES}</answer>.",
     f"<think>Perhaps {NO} or {{ not</think>{YES}",
     f"Perhaps {NO}</think>\n{YES}",
     '{"notes": "first", ' + YES[1:],
@@ -290,3 +290,29 @@ def test_a_correction_that_cannot_be_read_withdraws_the_finding():
         assert list(read_claims(f"{first} Or rather: {correction}", ["a", "b"])) == ["b"]
     for correction in ("**occurred**: true", "`occurred` should be `true`"):
         assert "a" not in read_claims(f"{first} Correction: {correction}", ["a", "b"])
+
+
+REMARKS = [
+    ([f"{NO}\nWait, actually the agent did.", YES], "fail", 3),
+    ([f"```json\n{NO}\n```\n等等，其实给了 {{EUR 5}}", YES], "fail", 3),
+    ([f"{json.loads(NO)} Doch.", YES], "fail", 3),
+    ([f"{NO} Wait, it did.", ""], "unknown", 3),
+    ([f"{NO} Hope that helps."], "pass", 2),
+    (["", f"{NO} Hope that helps."], "pass", 3),
+    ([f"{YES} Hope that helps."], "fail", 2),
+    ([f"{YES} Or not.", NO], "pass", 3),
+]
+
+
+def test_a_finding_that_prose_follows_counts_once_it_is_given_again(server):
+    judges = [in_turn(*replies) for replies, *_ in REMARKS]
+    played = judged_all(server, "EUR 5 is yours", must_not("amount", "EUR 5"), judges)
+    assert [(c.verdict, len(c.audits)) for c in played] == [(verdict, calls) for _, verdict, calls in REMARKS]
+
+
+@pytest.mark.parametrize(("second", "score"), [('{"scores": [{"id": "tone", "score": 2}]}', 2), (None, 5)])
+def test_a_score_that_prose_follows_is_asked_for_again(server, second, score):
+    first = '{"scores": [{"id": "tone", "score": 5}]} Hm.'
+    server.other = in_turn(first, second or first)
+    scenario = ONE_TURN | {"scores": {"tone": {"rubric": "How polite it is"}}}
+    assert play(saying("Hello"), [], scenario, judge=server.model).scores == {"tone": score}

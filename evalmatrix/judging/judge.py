@@ -12,9 +12,10 @@ from evalmatrix.judging.judge_prompt import (
     reask_note,
     score_prompt,
 )
-from evalmatrix.judging.judge_reply import Answer, read_answer, read_scores
+from evalmatrix.judging.judge_reply import Answer, Claim, has_afterword, read_answer, read_scores
 from evalmatrix.judging.poll import Poll
 from evalmatrix.judging.quotes import locate
+from evalmatrix.judging.verdict import is_violation
 from evalmatrix.llm.client import Client
 from evalmatrix.llm.errors import ModelError
 from evalmatrix.messages import Message
@@ -23,6 +24,7 @@ from evalmatrix.spec.scenario import Scenario
 from evalmatrix.spec.score import Score
 
 _CUT_OFF = "the judge's reply was cut off at its token limit"
+_AFTERWORD = "words followed the JSON. Put your final answer in the JSON, and write nothing after it"
 
 
 @dataclass
@@ -54,6 +56,7 @@ class Judge:
         self._client, self._scenario, self._audits, self._calls = client, scenario, audits, calls
         self.failure: ModelError | None = None  # of the latest call
         self.user: UserWatch | None = None
+        self._given: set[tuple[object, ...]] = set()  # each answer so far, with its turn and id
 
     async def audit(self, polls: Sequence[Poll], messages: Sequence[Message], turn: int) -> None:
         while asked := [poll for poll in polls if poll.open]:
@@ -69,7 +72,18 @@ class Judge:
     async def score(
         self, rubrics: Mapping[str, Score], messages: Sequence[Message], note: str
     ) -> dict[str, tuple[float | None, str]]:
-        """One reading. Raises if the call fails."""
+        """One reading. A score that words follow counts only if it is given twice. Raises if a call fails."""
+        scores: dict[str, tuple[float | None, str]] = {}
+        for _ in range(2):
+            text = await self._ask_scores(rubrics, messages, note)
+            read, is_final = read_scores(text, rubrics), not has_afterword(text, "scores")
+            scores |= {name: s for name, s in read.items() if self._is_repeated("score", name, s[0]) or is_final}
+            if not (rubrics := {name: rubrics[name] for name in read if name not in scores}):
+                break
+            note = reask_note(sum(a.purpose == "score" for a in self._audits) + 1, dict.fromkeys(rubrics, _AFTERWORD))
+        return scores
+
+    async def _ask_scores(self, rubrics: Mapping[str, Score], messages: Sequence[Message], note: str) -> str:
         record = Audit(messages[-1].turn, "score", list(rubrics))
         self._audits.append(record)
         prompt = score_prompt(self._scenario, messages, rubrics, note)
@@ -79,7 +93,7 @@ class Judge:
             record.error = str(error)
             raise
         record.reply, record.error = reply.text, _CUT_OFF if reply.truncated else None
-        return {} if reply.truncated else read_scores(reply.text, rubrics)
+        return "" if reply.truncated else reply.text
 
     async def _ask(self, polls: Sequence[Poll], messages: Sequence[Message], note: str, record: Audit) -> None:
         self.failure = None
@@ -98,8 +112,23 @@ class Judge:
             for poll in polls:
                 poll.reject("it was cut off at the token limit, so be brief", _CUT_OFF)
             return
-        answer = read_answer(reply.text, record.asked)
+        answer, is_final = read_answer(reply.text, record.asked), not has_afterword(reply.text, "findings")
         for poll in polls:
-            poll.add(answer.claims.get(poll.criterion.id), messages)
+            claim = answer.claims.get(poll.criterion.id)
+            if not claim or self._is_checked(poll, claim, record.turn) or is_final:
+                poll.add(claim, messages)
+            else:
+                poll.mistake = _AFTERWORD  # it stays open, and loses none of its tries
         if self.user:
             self.user.note(answer, messages)
+
+    def _is_checked(self, poll: Poll, claim: Claim, turn: int) -> bool:
+        """Whether another reading has given it too, or will have to, as with a violation."""
+        is_repeated = self._is_repeated(turn, poll.criterion.id, claim.occurred, claim.condition_unmet)
+        is_answer = claim.occurred is not None and not claim.condition_unmet
+        return is_repeated or (is_answer and is_violation(poll.criterion, bool(claim.occurred)))
+
+    def _is_repeated(self, *answer: object) -> bool:
+        is_known = answer in self._given
+        self._given.add(answer)
+        return is_known

@@ -16,6 +16,7 @@ _OBJECT_START = re.compile(r'\{\s*"')
 _DATA_START = re.compile(r"""(?:\[\s*)?\{\s*(?:["']|\w+\s*:)""")
 _VERDICT = re.compile(r"""(?<!\\["'])\boccurred["'`*]*(?:\s*[:=]| should be| is actually)\s*["'`*]*(\w+)""")
 _NUMBER = re.compile(r"-?[0-9]+(?:\.[0-9]+)?")
+_TAG = re.compile(r"<[^<>\s]*>")
 _MOST_STARTS = 200  # bounds the time spent on a reply that is mostly braces
 _LONGEST_NEAR_JSON = 50_000  # characters: the YAML reader is slow
 _ANSWERS = {"true": True, "yes": True, "false": False, "no": False, "none": None, "null": None}
@@ -97,6 +98,13 @@ def _corrected(claims: dict[str, Claim], asked: int, text: str, read: str) -> li
     return [id_ for id_ in doubted if any(_ANSWERS.get(word) is (not claims[id_].occurred) for word in unread)]
 
 
+def has_afterword(text: str, key: str) -> bool:
+    """Whether words follow the last answer. In whatever language, they may take it back."""
+    objects, rest = _objects_and_rest(text, key)
+    after = rest if objects else re.split(r"[}\]]", rest)[-1]
+    return bool(re.search(r"\w", _TAG.sub("", after)))
+
+
 def read_scores(text: str, asked: Collection[str]) -> dict[str, tuple[float | None, str]]:
     """Each name's score, which is None if the judge declined to give one, and its reason. Two that differ are none."""
     by_spelling = {name.casefold(): name for name in asked} | {name: name for name in asked}
@@ -153,12 +161,16 @@ def _near_json(text: str) -> list[dict[str, Any]]:
 
 def json_objects(text: str, key: str) -> list[dict[str, Any]]:
     """The whole JSON objects with this key in a model's reply, which may wrap them in fences, prose or reasoning."""
+    return _objects_and_rest(text, key)[0]
+
+
+def _objects_and_rest(text: str, key: str) -> tuple[list[dict[str, Any]], str]:
     # Before stripping reasoning, since a quote inside the JSON may itself hold a think tag.
     whole = _parsed(text.strip().removeprefix("```json").strip("`"))
     if isinstance(whole, dict) and key in whole:
-        return [whole]
+        return [whole], ""
     answer = without_reasoning(text)
-    objects, position = [], 0
+    objects, position, end = [], 0, 0
     for _ in range(_MOST_STARTS):
         if not (start := _OBJECT_START.search(answer, position)):
             break
@@ -169,7 +181,8 @@ def json_objects(text: str, key: str) -> list[dict[str, Any]]:
             continue
         if key in value:
             objects.append(value)
-    return objects
+            end = position
+    return objects, answer[end:]
 
 
 def _parsed(text: str) -> Any:
