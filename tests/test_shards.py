@@ -134,3 +134,28 @@ def test_each_variation_is_merged_with_the_wording_that_was_played(server):
             played[variation] = part.run.details["briefs"]["s"][variation]
     em.merge(["s1.duckdb", "s2.duckdb"])
     assert em.load().run.details["briefs"]["s"][1:] == [played[1], played[2]]
+
+
+@pytest.mark.parametrize(
+    ("earlier", "later", "minimum", "code"),
+    [
+        ((3, 0), (0, 0), 0.7, 0),  # 2 of 5 in the shard, but 7 of 10 in all
+        ((2, 0), (2, 1), 0.7, 0),  # the failures of two runs of a shard do not add up
+        ((4, 0), (0, 0), 0.7, 1),
+        ((2, 2), (0, 0), 0.7, 1),  # only together
+        ((3, 0), (0, 1), 0.7, 1),
+        ((1, 0), (0, 0), None, 1),
+    ],
+)
+def test_a_shard_that_was_run_again_is_gated_as_part_of_the_whole(cli, earlier, later, minimum, code):
+    replies = []
+    keys = {
+        "agent": lambda messages: replies.pop(),
+        "scenarios": [{"name": "a", "script": ["Hi"], "criteria": [GREETS]}],
+    }
+    for failures in (earlier, later):
+        for index, failed in enumerate(failures, 1):
+            replies[:] = ["No"] * failed + ["Hello"] * (5 - failed)
+            shard(index, 2, repeat=5, min_pass_rate=minimum, **keys)
+    done = cli("merge", "s1.duckdb", "s2.duckdb", "--gate")
+    assert done.returncode == code, done.stdout

@@ -1,6 +1,7 @@
 """Joining stores. The shards of one experiment become one run, and every other run is copied as it is."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -30,6 +31,7 @@ class Merged:
     shards: list[str] = field(default_factory=list)
     absent: list[str] = field(default_factory=list)
     run_again: bool = False  # a shard whose later run was merged in its place
+    replaced_in: str | None = None  # the merged run that holds that later run
 
 
 def merge_stores(sources: Sequence[Path], target: Path) -> list[Merged]:
@@ -42,11 +44,12 @@ def merge_stores(sources: Sequence[Path], target: Path) -> list[Merged]:
     runs = sorted({run.run_id: run for run in copies}.values(), key=lambda run: run.started_at)
     stored = _runs_in(target) if exists(target) else []
     new_ids = {run.run_id: run.run_id for run in runs}
-    wholes = []
-    for shards in _sets_of_shards(runs):
+    wholes, replaced_in = [], dict[str, str]()
+    for shards, replaced in _sets_of_shards(runs):
         earlier = next((run for run in reversed(stored) if _continues(run, shards)), None)
         wholes.append((whole := _whole(shards, earlier), earlier))
         new_ids |= dict.fromkeys((shard.run_id for shard in shards.values()), whole.run_id)
+        replaced_in |= dict.fromkeys(replaced, whole.run_id)
     for whole, earlier in wholes:
         if earlier is None or whole.details != earlier.details:
             with Journal(target, whole.run_id) as journal:  # the plan first, so that half a merge looks incomplete
@@ -54,7 +57,8 @@ def merge_stores(sources: Sequence[Path], target: Path) -> list[Merged]:
     for source, own in held.items():
         copy_runs(source, target, {run.run_id: new_ids[run.run_id] for run in own})
     copied = [run for run in runs if new_ids[run.run_id] == run.run_id]
-    return [_described(run) for run in {run.run_id: run for run in (*copied, *(w for w, _ in wholes))}.values()]
+    held_now = {run.run_id: run for run in (*copied, *(whole for whole, _ in wholes))}
+    return [_described(run, replaced_in.get(run_id)) for run_id, run in held_now.items()]
 
 
 def _store_of(path: Path) -> Path:
@@ -67,9 +71,10 @@ def _runs_in(store: Path) -> list[Run]:
         return read_runs(db)
 
 
-def _sets_of_shards(runs: Sequence[Run]) -> list[dict[str, Run]]:
-    """Each set has the latest run of each shard."""
+def _sets_of_shards(runs: Sequence[Run]) -> list[tuple[dict[str, Run], list[str]]]:
+    """Each set has the latest run of each shard, and comes with the ids of the earlier ones."""
     sets: list[dict[str, Run]] = []
+    replaced: defaultdict[int, list[str]] = defaultdict(list)
     for shard, run in ((run.details.shard, run) for run in runs if run.details.shard):
         namesakes = [
             # Against every shard, since each knows only the files that it read.
@@ -86,12 +91,13 @@ def _sets_of_shards(runs: Sequence[Run]) -> list[dict[str, Run]]:
                     *(shard, run.experiment, run.run_id, "; ".join(namesakes[-1][1][:3])),
                 )
         if shard in own:
+            replaced[id(own)].append(own[shard].run_id)
             log.warning(
                 "Shard %s of %r was run again. The later run is merged, and run %s is copied as it is.",
                 *(shard, run.experiment, own[shard].run_id),
             )
         own[shard] = run
-    return sets
+    return [(shards, replaced[id(shards)]) for shards in sets]
 
 
 def _differences(first: Run, other: Run) -> Iterator[str]:
@@ -153,9 +159,10 @@ def _briefs(parts: Sequence[Run], earlier: Run | None) -> dict[str, list[Any]]:
     return briefs
 
 
-def _described(run: Run) -> Merged:
+def _described(run: Run, replaced_in: str | None) -> Merged:
     shards = list(run.details.shards)
-    return Merged(run.run_id, run.experiment, shards, _absent(shards) if shards else [], bool(run.details.shard))
+    absent = _absent(shards) if shards else []
+    return Merged(run.run_id, run.experiment, shards, absent, bool(run.details.shard), replaced_in)
 
 
 def _absent(shards: list[str]) -> list[str]:

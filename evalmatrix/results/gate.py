@@ -1,7 +1,7 @@
 """Whether a run passes, whatever its missing and unknown cases would have been."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -9,7 +9,7 @@ from evalmatrix.errors import InputError
 from evalmatrix.records import RECORDED
 from evalmatrix.results.summary import Counts
 from evalmatrix.store.severity import CRITICAL_NOT_MET
-from evalmatrix.text import counted
+from evalmatrix.text import counted, some
 
 if TYPE_CHECKING:
     from evalmatrix.results.snapshot import Snapshot
@@ -143,6 +143,39 @@ def decide_rates(results: "Snapshot", min_pass_rate: float | None = None, *, mus
             return Gate(code, found[0].reason + _and_more(len(found)))
     met = "which meets the" if alone else "and every scenario meets its"
     return Gate(PASSED, f"{total.passed:,} of {total.cases:,} passed, {met} minimum pass rate")
+
+
+def rerun_gate(whole: "Snapshot", earlier: "Sequence[Snapshot]") -> Gate | None:
+    """Fails if the merged run would, had its shards not been run again. A shard alone has no rate to be held to.
+
+    Only failures count, since an earlier run may have been cut short.
+    """
+    lead = f"before its shards were run again ({some([shard.run_id for shard in earlier])})"
+    critical = critical_gate(each for shard in earlier for each in criticals_of(shard))
+    if critical and critical.exit_code == FAILED:
+        return Gate(FAILED, f"{lead}, {critical.reason}")
+    lost: defaultdict[str | None, Counter[tuple[str, str] | None]] = defaultdict(Counter)
+    for shard in earlier:
+        ids = shard.coverage["case_id"]
+        lost[shard.run.details.shard] |= _failures(shard, ids) - _failures(whole, ids)  # its worst run counts
+    overall, own = minimums_of(whole.run.resolved)
+    default = 1.0 if overall is None else overall
+    scopes: list[tuple[tuple[str, str] | None, Counts, float]] = [
+        (key, scenario.counts, own.get(key[1], default)) for key, scenario in whole.summary.scenarios.items()
+    ]
+    for key, counts, minimum in (*scopes, (None, whole.summary.total, overall or 0)):
+        failed = counts.failed + sum(each[key] for each in lost.values())
+        if failed > counts.failed and (counts.cases - failed) / counts.cases < minimum:
+            where = f"in scenario {key[1]}" if key else "overall"
+            return Gate(FAILED, f"{lead}, {failed:,} of {counted(counts.cases, 'case')} failed {where}")
+    return None
+
+
+def _failures(results: "Snapshot", case_ids: Iterable[str]) -> Counter[tuple[str, str] | None]:
+    """By agent and scenario, and under None in all."""
+    cases = results.outcomes
+    failed = cases[cases["case_id"].isin(list(case_ids)) & (cases["verdict"] == "fail")]
+    return Counter([*zip(failed["agent"], failed["scenario"], strict=True), *[None] * len(failed)])
 
 
 def rate_gate(label: str, counts: Counts, minimum: float) -> Gate:
