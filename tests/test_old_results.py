@@ -560,3 +560,102 @@ def test_what_a_check_reads_from_its_scenario_counts_as_a_criterion():
     base, new = run("coupon"), run("voucher", reuse="latest")
     assert (verdicts(base), verdicts(new)) == (["pass"] * 2, ["fail"] * 2)
     assert new.compare(base).changed_criteria == ["ground_truth", "listed"]
+
+
+READERS = """
+def agent(messages): return "A voucher"
+def said(messages, word): return word in messages[-1]["content"]
+def by_setup(messages, s): return said(messages, s.setup["word"])
+def by_context(messages, s): return said(messages, getattr(s, "context"))
+def by_tags(messages, s): return said(messages, s.tags[0])
+def by_dump(messages, s): return said(messages, s.model_dump()["tags"][0])
+def by_goal_check(messages, s): return said(messages, s.goal_check.says)
+def by_nothing(messages, s, agent): return agent.__name__ != "agent"
+def length(messages, s): return len(s.setup["word"])
+"""
+
+
+def test_a_check_does_not_stand_when_a_key_that_it_reads_has_changed():
+    names = ("by_setup", "by_context", "by_tags", "by_dump", "by_goal_check", "by_nothing")
+
+    def write(word, tag):
+        keys = {"setup": {"word": word, "api_key": "sk-" + "a1" * 12}, "context": word, "tags": [tag]}
+        keys |= {"goal_check": {"says": tag}, "scores": {"size": {"python": "bot:length"}}}
+        scenario = scripted(*(never(name, python=f"bot:{name}") for name in names), **keys)
+        write_experiment(READERS, scenarios=[scenario], on_violation="continue")
+
+    def statuses(results):
+        return [result.status for result in next(iter(results.records())).criteria]
+
+    write("coupon", "coupon")
+    base = em.run(".")
+    assert statuses(base) == statuses(em.audit(base, ".")) == ["met"] * 6
+    write("voucher", "voucher")
+    audited = em.audit(base, ".")
+    assert statuses(audited) == statuses(em.audit(audited, ".")) == [*["unknown"] * 4, "broken", "met"]
+    (conversation,) = audited.records()
+    assert ("`setup` has changed" in conversation.criteria[0].reason, conversation.scores["size"]) == (True, None)
+    write("coupon", "voucher")
+    reused = em.run(".", reuse=base.run_id)
+    assert statuses(reused) == ["met", "met", "broken", "broken", "broken", "met"]
+    assert reused.compare(base).changed_criteria == ["by_dump", "by_goal_check", "by_tags"]
+
+
+GIFT_RULE = "def gift(text): return 'coupon' in text\n"
+GIFT_CLASS = "class Gift(Base):\n    def breaks(self, text): return 'coupon' in text\n"
+# By name: the code before the check, what the check returns, and another module.
+UNNAMED = {
+    "attribute": ("import attribute_rules as rules", "getattr(rules, 'gi' + 'ft')(text)", GIFT_RULE),
+    "handed": ("import handed_rules\ndef of(m): return vars(m)['gift']", "of(handed_rules)(text)", GIFT_RULE),
+    "scope": (GIFT_RULE, "globals()['gi' + 'ft'](text)", ""),
+    "subclass": ("class Base: pass\n" + GIFT_CLASS, "Base.__subclasses__()[0]().breaks(text)", ""),
+    "instances": (
+        "RULES, Base = {}, object\ndef rule(kind): RULES.setdefault('en', []).append(kind())\n@rule\n" + GIFT_CLASS,
+        "RULES['en'][0].breaks(text)",
+        "",
+    ),
+    "registry": (
+        "class Rules:\n    def add(self, rule): self.all = {rule}\nRULES = Rules()\n@RULES.add\n" + GIFT_RULE,
+        "any(rule(text) for rule in RULES.all)",
+        "",
+    ),
+    "hooked": (
+        "class Base:\n    all = []\n    def __init_subclass__(cls): Base.all.append(cls)\n" + GIFT_CLASS,
+        "Base.all[0]().breaks(text)",
+        "",
+    ),
+    "loaded": ("import importlib", "importlib.import_module(f'loaded_{\"rules\"}').gift(text)", GIFT_RULE),
+    "further": ("import importlib", "importlib.import_module('further_rules').gift(text)", "from deep import gift"),
+}
+
+
+def test_code_that_a_check_reaches_without_naming_it_counts_and_the_agent_does_not():
+    files = {"deep.py": GIFT_RULE}
+    for name, (before, answer, rules) in UNNAMED.items():
+        check = f"def check(messages):\n    text = messages[-1]['content']\n    return bot.ON and {answer}"
+        files |= {f"{name}.py": f"import bot\n{before}\n{check}", f"{name}_rules.py": rules}
+    scenarios = [scripted(never(name, python=f"{name}:check"), name=name) for name in UNNAMED]
+    write_experiment("ON = True\ndef agent(messages): return 'A voucher'", scenarios=scenarios)
+    write_files(files)
+    base = em.run(".")
+    write_files({"bot.py": "ON = True\ndef agent(messages): return 'One voucher'"})
+    assert base.compare(em.run(".")).changed_criteria == []
+    write_files({name: text.replace("coupon", "voucher") for name, text in files.items()})
+    assert base.compare(em.run(".")).changed_criteria == sorted(UNNAMED)
+    assert (verdicts(base), verdicts(em.audit(base, "."))) == (["pass"] * len(UNNAMED), ["fail"] * len(UNNAMED))
+
+
+@pytest.mark.parametrize("command", ["[sys.executable, '-S', 'tool.py']", "['sh', '-c', 'echo x >> out.txt']"])
+def test_a_file_that_the_agents_own_process_writes_does_not_block_a_resume(command):
+    code = (
+        "import subprocess, sys\n"
+        f"def agent(messages):\n    before = open('out.txt').read()\n    subprocess.run({command})\n"
+        "    return open('prompt.txt').read() + open('out.txt').read()"
+    )
+    write_experiment(code, scenarios=[scripted()], repeat=2)
+    tool = "open('prompt.txt').read()\nprint('x', file=open('out.txt', 'a'))"
+    write_files({"tool.py": tool, "out.txt": "", "prompt.txt": "Hi"})
+    assert em.run(".").run_id == em.run(".", resume=True).run_id
+    write_files({"prompt.txt": "Bye"})
+    with pytest.raises(em.InputError, match=r"prompt\.txt was edited"):
+        em.run(".", resume=True)

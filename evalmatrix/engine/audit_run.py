@@ -1,10 +1,11 @@
 """A stored run as the input of an audit: which of its results stand, and which are decided again."""
 
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from evalmatrix.engine.audit_input import REWARD, AuditInput, Subject, as_stored, checked_tools, scenario_as_stored
-from evalmatrix.engine.provenance import CheckData, importable_digests, readers_of_truth
+from evalmatrix.engine.provenance import CheckData, changed_keys, importable_digests, key_digests, keys_read
 from evalmatrix.engine.rejudge import goal_result
 from evalmatrix.engine.selection import selected
 from evalmatrix.engine.standards import Standards
@@ -15,6 +16,7 @@ from evalmatrix.engine.stored import (
     with_stored_judge,
 )
 from evalmatrix.errors import InputError, suggest
+from evalmatrix.judging.checks import UnreadableError
 from evalmatrix.options import AuditOptions
 from evalmatrix.records import Conversation, PlannedCase, Run, RunDetails
 from evalmatrix.secrets import MASK
@@ -36,6 +38,7 @@ class _Plan:
     """What becomes of one scenario's results."""
 
     scenario: Scenario  # as it is now
+    runnable: Scenario  # the same, but that a check which cannot be run says why
     standing: set[str]  # the ids whose results carry over
     added: set[str]  # the criteria that are new or changed
     ever_added: list[str]  # with those of the audits before
@@ -74,7 +77,7 @@ def from_run(
         ),
         planned=cases,
         subjects=(planner.subject(c, plans[c.scenario]) for c in results.records(case.case_id for case in cases)),
-        scenario_of=lambda conversation: plans[conversation.scenario].scenario,
+        scenario_of=lambda conversation: plans[conversation.scenario].runnable,
         to_decide=to_decide,
         folder=planner.folder,
     )
@@ -97,15 +100,22 @@ class _Planner:
         self.folder = (standards and standards.folder) or folder_of(run.resolved)
         self.functions, self.check_data = dict(run.details.functions), dict(run.details.check_data)
         self._code_today = importable_digests(scenarios, self.folder)
-        data_today = CheckData(scenarios, self.folder).digests()
+        data_today = CheckData(scenarios, self.folder).file_digests()
         self._edited = {*edited(self.functions, self._code_today), *with_edited_data(self.check_data, data_today)}
         self.check_data |= {key: digest for key, digest in data_today.items() if key in self.check_data}
 
     def plan(self, old: Scenario, scenario: Scenario) -> _Plan:
         self._import_named_checks(scenario)
-        standing = self._standing(old, scenario, self._outdated(old, scenario))
+        written = self._standards.as_written(scenario) if self._standards else scenario
+        read = keys_read(scenario, self.folder)
+        standing = self._standing(old, scenario, self._outdated(old, written, read))
+        # A conversation says nothing about a `setup` that it was not played with.
+        unplayed = {id_: changed_keys(scenario, written, keys) for id_, keys in read.items() if id_ not in standing}
+        for id_, keys in unplayed.items():
+            self.check_data |= key_digests(scenario, id_, sorted(read[id_] - keys - {"ground_truth"}))
         added = _added(old, scenario)
-        return _Plan(scenario, standing, added, sorted({*added, *self._run.details.added.get(old.name, ())}))
+        ever_added = sorted({*added, *self._run.details.added.get(old.name, ())})
+        return _Plan(scenario, _undecidable(scenario, unplayed), standing, added, ever_added)
 
     def subject(self, stored: Conversation, plan: _Plan) -> Subject:
         carried = [r for r in (*stored.criteria, goal_result(stored)) if r.criterion_id in plan.standing]
@@ -115,7 +125,7 @@ class _Planner:
         if stored.redacted is None:  # format 1 did not record it
             masked = any(MASK in as_text(message.to_chat()) for message in stored.messages)
             stored.redacted = masked or bool(self._run.resolved.get("redact"))
-        return Subject(stored, plan.scenario, carried, plan.standing, plan.ever_added)
+        return Subject(stored, plan.runnable, carried, plan.standing, plan.ever_added)
 
     def _import_named_checks(self, scenario: Scenario) -> None:
         """One that is named again must not stand unread."""
@@ -123,14 +133,16 @@ class _Planner:
         for check in (c.check for c in scenario.criteria if c.check and c.check.python and c in named):
             resolve(check.python, self.folder, f"scenario {scenario.name!r}")
 
-    def _outdated(self, old: Scenario, scenario: Scenario) -> set[str]:
+    def _outdated(self, old: Scenario, written: Scenario, read: dict[str, set[str]]) -> set[str]:
         """The ids of the Python checks and scores whose code or data has changed."""
-        outdated = readers_of_truth(scenario, self.folder) if old.ground_truth != scenario.ground_truth else set()
-        for id_ in scenario.functions:
+        outdated = set()
+        for id_, keys in read.items():
             name = check_name(old.name, id_)
+            # The stored value may differ only by masking, which the digest of the true one shows.
+            differing = key_digests(written, id_, changed_keys(old, written, keys))
+            has_new_keys = not differing.items() <= self.check_data.items()
             # Without a digest of the code as it was, only a check that is named again is run again.
-            is_unseen = name not in self.functions and id_ in self._named
-            if name in self._code_today and (id_ in outdated or name in self._edited or is_unseen):
+            if has_new_keys or name in self._edited or (name not in self.functions and id_ in self._named):
                 outdated.add(id_)
                 self.functions[name] = self._code_today[name]
         return outdated
@@ -151,6 +163,25 @@ class _Planner:
         has_new_judge = self._judge and self._judge.name != (judge["name"] if isinstance(judge, dict) else judge)
         has_new_basis = self._has_new_truth or (old.goal, old.ground_truth) != (scenario.goal, scenario.ground_truth)
         return bool(self._standards) and not (has_new_judge or has_new_basis or old.goal_check or scenario.goal_check)
+
+
+def _undecidable(scenario: Scenario, changed: dict[str, set[str]]) -> Scenario:
+    """With a function that gives no answer in place of each that reads a changed key."""
+
+    def refuse(key: str, *_: Any) -> NoReturn:
+        raise UnreadableError(f"the scenario's `{key}` has changed since the conversation was played: run it again")
+
+    def replaced(id_: str, given: Any) -> Any:
+        keys = changed.get(id_)
+        return given.model_copy(update={"python": partial(refuse, min(keys)), "with_": {}}) if keys else given
+
+    return scenario.model_copy(
+        update={
+            "criteria": [c.model_copy(update={"check": replaced(c.id, c.check)}) for c in scenario.criteria],
+            "scores": {name: replaced(name, score) for name, score in scenario.scores.items()},
+            "goal_check": replaced(GOAL, scenario.goal_check),
+        }
+    )
 
 
 def _added(old: Scenario, scenario: Scenario) -> set[str]:

@@ -1,6 +1,7 @@
 """What a run was made with, and whether that has changed since."""
 
 import platform
+import re
 import subprocess
 from collections.abc import Iterable
 from contextlib import suppress
@@ -13,8 +14,11 @@ from evalmatrix.records import Run, RunDetails
 from evalmatrix.spec.changes import changes, check_name, edited
 from evalmatrix.spec.model import Model
 from evalmatrix.spec.scenario import Scenario
+from evalmatrix.spec.strict import name_of
 from evalmatrix.text import as_text, short_digest
+from evalmatrix.usercode.arguments import is_read_whole, positional_parameters
 from evalmatrix.usercode.fingerprint import check_fingerprint, code_of, data_files, fingerprint
+from evalmatrix.usercode.host import once_per_call
 from evalmatrix.usercode.imports import resolve
 from evalmatrix.usercode.reads import divides_a_run, file_digest, modified_at
 
@@ -81,30 +85,60 @@ def _importable(scenario: Scenario, folder: Path) -> dict[str, Any]:
     return found
 
 
+def keys_read(scenario: Scenario, folder: Path) -> dict[str, set[str]]:
+    """By id, the scenario's keys with which the answer of a Python check may change."""
+    return {id_: _keys_read_by(code) for id_, code in _importable(scenario, folder).items()}
+
+
+@once_per_call
+def _keys_read_by(check: Any) -> set[str]:
+    code = re.sub(r"getattr\((\w+), '(\w+)'", r"\1.\2", code_of(check))
+    keys = Scenario.model_fields.keys() - {"name"}
+    named = keys & set(re.findall(r"\.(\w+)", code)) | ({"ground_truth"} if "ground_truth" in code else set())
+    names = {"scenario", *(parameter.name for parameter in positional_parameters(check)[1:2])} - {"agent"}
+    is_whole = any(is_read_whole(name, code) for name in names)
+    return named | (keys - {"locks", "min_pass_rate"} if is_whole else set())
+
+
+def changed_keys(old: Scenario, new: Scenario, keys: Iterable[str]) -> set[str]:
+    return {key for key in keys if _value(old, key) != _value(new, key)}
+
+
+def key_digests(scenario: Scenario, id_: str, keys: Iterable[str]) -> dict[str, str]:
+    """Of the keys that one check reads, under their names among a run's `check_data`."""
+    return {f"{check_name(scenario.name, id_)}: {key}": short_digest(as_text(_value(scenario, key))) for key in keys}
+
+
+def _value(scenario: Scenario, key: str) -> Any:
+    return scenario.model_dump(mode="json", include={key}, fallback=name_of, warnings=False)[key]
+
+
 class CheckData:
-    """The data of Python checks: files such as a list of forbidden words, and the scenario's `setup`."""
+    """The data of Python checks: files such as a list of forbidden words, and the keys of the scenario."""
 
     def __init__(self, scenarios: Iterable[Scenario], folder: Path) -> None:
         self._files: dict[str, list[Path]] = {}
-        self._setups: dict[str, str] = {}
+        self._keys: dict[str, str] = {}
         known: dict[tuple[Any, str], list[Path]] = {}
-        reads_setup: dict[tuple[Any, str], bool] = {}
         for scenario in scenarios:
-            for id_, check in scenario.functions.items():
+            checks = scenario.functions
+            for id_, code in _importable(scenario, folder).items():
+                check = checks[id_]
                 key = check.python if isinstance(check.python, str) else id(check.python), repr(check.with_)
-                with suppress(InputError):  # an audit needs no code for a check whose result it keeps
-                    if key not in known:
-                        known[key] = data_files(code := resolve(check.python, folder, "check"), check.with_, folder)
-                        reads_setup[key] = ".setup" in code_of(code)
-                    if reads_setup[key]:
-                        self._setups[f"{check_name(scenario.name, id_)}: setup"] = short_digest(as_text(scenario.setup))
-                    self._files[check_name(scenario.name, id_)] = known[key]
+                if key not in known:
+                    known[key] = data_files(code, check.with_, folder)
+                self._files[check_name(scenario.name, id_)] = known[key]
+                # A comparison names the ground truth by itself.
+                self._keys |= key_digests(scenario, id_, sorted(_keys_read_by(code) - {"ground_truth"}))
         self._at_start = {file: modified_at(file) for files in known.values() for file in files}
 
     def digests(self) -> dict[str, str]:
+        return self._keys | self.file_digests()
+
+    def file_digests(self) -> dict[str, str]:
         """By check. A file that has been written to since is the agent's state, and is left out."""
         now = {file: file_digest(file) for file, then in self._at_start.items() if modified_at(file) == then}
-        return self._setups | {
+        return {
             f"{name}: {file.name}": now[file] for name, files in self._files.items() for file in files if file in now
         }
 
@@ -125,13 +159,3 @@ def _git_commit(folder: Path) -> str | None:
 
 def code_digest(source: str) -> str | None:
     return short_digest(source) if source else None
-
-
-def readers_of_truth(scenario: Scenario, folder: Path) -> set[str]:
-    """The ids of the Python checks whose answer may change with the ground truth."""
-    ids = set()
-    for id_, check in scenario.functions.items():
-        with suppress(InputError):
-            if "ground_truth" in code_of(resolve(check.python, folder, "check")):
-                ids.add(id_)
-    return ids

@@ -11,11 +11,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from evalmatrix.engine.case_runner import Sink
-from evalmatrix.engine.provenance import edited_settings, readers_of_truth
+from evalmatrix.engine.provenance import changed_keys, edited_settings, keys_read
 from evalmatrix.engine.rejudge import goal_result, judge_finished
 from evalmatrix.engine.resume import is_played_again
 from evalmatrix.engine.scheduler import Job
 from evalmatrix.engine.setup import Setup
+from evalmatrix.engine.stored import stored_scenarios
 from evalmatrix.errors import InputError
 from evalmatrix.records import Conversation, Run, cost_of, new_id
 from evalmatrix.spec.changes import Change, changes, check_name, edited
@@ -150,14 +151,15 @@ class Reuse:
             yield f"{files[0]} was edited, so no conversation is reused"
 
     def _doubt_checks(self, old: Run, new: Run) -> None:
-        """Adds the Python checks that read a changed ground truth, or whose file was edited."""
+        """Adds the Python checks that read a changed key of their scenario, or whose file was edited."""
         files = [name for name in edited(old.details.files, new.details.files) if name.endswith(".py")]
         modules = tuple(f"{name.removesuffix('.py').replace('/', '.')}:" for name in files)
-        has_new_truth = any("ground_truth" in change.path for change in changes(old.resolved, new.resolved))
+        before, now = stored_scenarios(old.resolved), stored_scenarios(new.resolved)
         for name, scenario in self._setup.scenarios.items():
             outdated = self._edits.criteria[name]
             outdated |= {id_ for id_, check in scenario.functions.items() if str(check.python).startswith(modules)}
-            outdated |= readers_of_truth(scenario, self._setup.experiment.folder) if has_new_truth else set()
+            read = keys_read(scenario, self._setup.experiment.folder) if name in before else {}
+            outdated |= {id_ for id_, keys in read.items() if changed_keys(before[name], now[name], keys)}
 
     def _only_checks_use(self, file: str) -> bool:
         """Whether it is a module that checks are named in, and that no other code mentions."""

@@ -51,6 +51,11 @@ class Standards:
         )
         return scenario.model_copy(update=update | ({"scores": self.experiment.scores} if self.experiment else {}))
 
+    def as_written(self, applied: Scenario) -> Scenario:
+        """Also with the experiment's other keys, such as `setup`, which the conversations were not played with."""
+        held = {key: getattr(applied, key) for key in (*_OF_A_SCENARIO, "goal")}
+        return self.own.get(applied.name, applied).model_copy(update=held)
+
 
 def with_own_truth(scenario: Scenario, conversation: Conversation) -> Scenario:
     """With the ground truth that a log gave for this one conversation."""

@@ -48,6 +48,7 @@ def _scenario(written: dict[str, Any], resolved: dict[str, Any]) -> Scenario:
         "scores": {name: Score.model_construct(**data) for name, data in stored_scores(resolved, written).items()},
         "goal_check": check(written.get("goal_check")),
         "ground_truth": "\n\n".join(truths) or None,
+        **{key: written.get(key) or resolved.get(key) for key in ("max_turns", "variations")},
     }
     return Scenario.model_construct(**written | parts)
 

@@ -13,9 +13,10 @@ from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from importlib.util import resolve_name
+from itertools import pairwise
 from pathlib import Path
 from tempfile import gettempdir
-from types import CodeType
+from types import CodeType, MappingProxyType
 from typing import Any
 
 from evalmatrix.text import short_digest
@@ -30,6 +31,13 @@ _GENERATED = re.compile(
 _READING = re.compile(r"\b(?:open|read_\w+)\(")
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _DEEPEST = 3
+_OWN_SCOPE = re.compile(r"\b(?:globals\(\)|modules\[__name__\])|(?<![\w.])(?:eval|exec)\(")
+# Each gives the start of a module's name, which is empty if all of it is computed.
+_IMPORT_CALL = re.compile(r"""\b(?:import_module\(|__import__\(|sys\.modules\[(?!__name__))(?:f?["']([\w.]*))?""")
+_MODULE_FILE = re.compile(r"""["'](\w[\w/]*)\.py["']""")
+_IMPORT = re.compile(r"^\s*(?:from \.*([\w.]*) )?import (.+)", re.MULTILINE)
+
+_Seen = dict[Any, Any]  # the values that a walk has met
 
 
 class _Held(str):
@@ -37,12 +45,23 @@ class _Held(str):
 
 
 def fingerprint(target: Any) -> str:
-    return _digest(_parts(target, set()))
+    return _digest(_parts(target, {}))
 
 
 @once_per_call
 def code_of(target: Any) -> str:
-    return "\n".join(_parts(target, set()))
+    """Of a check, with what it may reach without naming it. An agent is told by its files as well."""
+    seen: _Seen = {}
+    parts, done = list(_parts(target, seen)), 0
+    while reached := list(seen.values())[done:]:
+        code, done = "\n".join(parts), len(seen)
+        unnamed = [each for value in reached for each in _unnamed(value, code, seen)]
+        parts += sorted(part for each in unnamed for part in _whole(each, seen))  # a set has no order
+    functions = (value for value in seen.values() if inspect.isfunction(value) and _is_own_code(value))
+    files: dict[Path, str] = {}
+    for function in functions:
+        _add_imported(_source(function.__code__), Path(function.__code__.co_filename).parent, files)
+    return "\n".join([*parts, *sorted(set(files.values()))])
 
 
 @once_per_call
@@ -74,7 +93,7 @@ def data_files(target: Any, arguments: Any, folder: Path) -> list[Path]:
 
 def setting_digests(target: Any) -> dict[str, str]:
     """Of an object's code, and of each value that it was built with, so that those it changes can be left out."""
-    code = _digest(part for part in _parts(target, set()) if not isinstance(part, _Held))
+    code = _digest(part for part in _parts(target, {}) if not isinstance(part, _Held))
     return {"code": code} | {f"`{name}`": _digest(values) for name, values in _given(target, _DEEPEST) if values}
 
 
@@ -131,13 +150,13 @@ def _parameters_of_maker(function: Any) -> tuple[str, ...]:
     return tuple(inspect.signature(maker).parameters)
 
 
-def _parts(value: Any, seen: set[Any]) -> Iterator[str]:
+def _parts(value: Any, seen: _Seen) -> Iterator[str]:
     if _is_constant(value):
         yield _Held(repr(value))
         return
     if id(value) in seen:
         return
-    seen.add(id(value))
+    seen[id(value)] = value
     if isinstance(value, partial):
         value = (value.func, *value.args, *value.keywords.values())
     if inspect.ismethod(value):
@@ -164,13 +183,12 @@ def _settings(holder: Any) -> Iterator[str]:
     return (_Held(f"{key}={value}") for key, value in list(items.items()) if isinstance(value, str))
 
 
-def _code_parts(code: Any, seen: set[Any]) -> Iterator[str]:
-    home = getattr(code, "__globals__", {}).get("__name__") or getattr(code, "__module__", None)  # `wraps` copies this
-    if (module := sys.modules.get(home or "")) and not _is_own(module):
+def _code_parts(code: Any, seen: _Seen) -> Iterator[str]:
+    if not _is_own_code(code):
         return
     yield _source(getattr(code, "__code__", code))
     if inspect.isclass(code):
-        if module:
+        if module := sys.modules.get(code.__module__):
             yield from _globals(sorted(set(re.findall(r"\w+", _class_attributes(code)))), vars(module), seen)
         for member in (
             *code.__bases__,
@@ -184,6 +202,84 @@ def _code_parts(code: Any, seen: set[Any]) -> Iterator[str]:
                 yield from _parts(cell.cell_contents, seen)
         yield from _globals(sorted(_names(code.__code__) | _names_of_defaults(code)), code.__globals__, seen)
         yield from _local_imports(code)
+
+
+def _unnamed(value: Any, code: str, seen: _Seen) -> Iterator[Any]:
+    """The modules, classes and functions that a check's `code` can get at through a value."""
+    if inspect.isfunction(value):
+        if _is_own_code(value):
+            if _OWN_SCOPE.search(_source(value.__code__)):
+                yield sys.modules.get(value.__globals__.get("__name__", ""))
+            names = _passed_on(value.__code__)
+            for module in filter(inspect.ismodule, list(seen.values())):
+                if any(value.__globals__.get(n) is module or module.__name__.endswith(f".{n}") for n in names):
+                    yield module
+        yield from _held(getattr(value, "registry", None), code)  # of `singledispatch`
+    elif inspect.isclass(value):
+        if _is_own_code(value):
+            yield from type.__subclasses__(value) if "__subclasses__" in code else ()
+            yield from _held([each for name, each in vars(value).items() if not name.startswith("__")], code)
+    elif not inspect.ismodule(value):
+        yield from _held(getattr(value, "__dict__", None) if callable(value) and _is_own_code(value) else value, code)
+
+
+def _held(registry: Any, code: str) -> Iterator[Any]:
+    """The code in a registry of any shape. An object whose methods are not called is data, and may be state."""
+    level, met = [registry], set[int]()
+    for _ in range(_DEEPEST + 2):
+        values, level = {id(each): each for each in level if id(each) not in met and not _is_constant(each)}, []
+        met.update(values)
+        for value in values.values():
+            if isinstance(value, dict | MappingProxyType):
+                level += list(value.values())
+            elif isinstance(value, list | tuple | set | frozenset):
+                level += list(value)
+            elif inspect.ismodule(value) or isinstance(value, partial) or (callable(value) and _is_own_code(value)):
+                yield value
+            elif _is_own_code(kind := type(value)):
+                level += list(getattr(value, "__dict__", {}).values())
+                if id(kind) not in met and any(f".{name}(" in code for name in dir(kind)):
+                    yield kind
+                met.add(id(kind))
+
+
+def _whole(value: Any, seen: _Seen) -> Iterator[str]:
+    """Where a name is computed, any of a module's may be meant."""
+    if not inspect.ismodule(value):
+        yield from _parts(value, seen)
+    elif _is_own(value) and (key := (id(value), None)) not in seen:
+        members = {name: each for name, each in vars(value).items() if not name.startswith("__")}
+        inner = f"{value.__name__}."
+        seen[key] = [each for each in members.values() if inspect.ismodule(each) and each.__name__.startswith(inner)]
+        # A notebook's variables come and go.
+        names = [name for name, each in members.items() if callable(each) or value.__name__ != "__main__"]
+        yield from _globals(sorted(names), vars(value), seen)
+
+
+def _passed_on(code: CodeType) -> set[str]:
+    """The names that it uses for more than one attribute, such as `rules` in `getattr(rules, name)`."""
+    names = {
+        step.argval
+        for step, then in pairwise(each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
+        if step.opname in ("LOAD_GLOBAL", "LOAD_ATTR")
+        and (then.opname not in ("LOAD_ATTR", "LOAD_METHOD") or then.argval == "__dict__")
+    }
+    return names.union(*(_passed_on(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+
+
+def _add_imported(source: str, home: Path, files: dict[Path, str]) -> None:
+    """Adds the text of the user's modules that the code may import as it runs, and of those that they import."""
+    patterns = [start.lstrip(".").replace(".", "/") + "*" for start in _IMPORT_CALL.findall(source)]
+    patterns += _MODULE_FILE.findall(source)
+    for package, names in _IMPORT.findall(source):
+        modules = [package, *(f"{package}.{name}" for name in re.findall(r"\w[\w.]*", names))]
+        patterns += [module.strip(".").replace(".", "/") for module in modules if module]
+    for pattern in patterns:
+        for base in (home,) if pattern == "*" else (home, *home.parents[:2], Path.cwd()):
+            for file in (*base.glob(f"{pattern}.py"), *base.glob(f"{pattern}/*.py")):
+                if file not in files and file.is_file() and is_users_own(str(file)):
+                    files[file] = file.read_text(encoding="utf-8", errors="replace")
+                    _add_imported(files[file], file.parent, files)
 
 
 def _names_of_defaults(function: Any) -> set[str]:
@@ -212,12 +308,13 @@ def _local_imports(function: Any) -> Iterator[str]:
             yield from (file_digest(file) for file in files if file.is_file() and is_users_own(str(file)))
 
 
-def _globals(names: list[str], namespace: dict[str, Any], seen: set[Any]) -> Iterator[str]:
+def _globals(names: list[str], namespace: dict[str, Any], seen: _Seen) -> Iterator[str]:
     for name in (name for name in names if name in namespace):
         value = namespace[name]
         if inspect.ismodule(value):
-            if _is_own(value) and id(value) not in seen:
-                yield from _globals(names, vars(value), seen | {id(value)})
+            if _is_own(value) and (key := (id(value), *names, None)) not in seen:
+                seen[key] = value
+                yield from _globals(names, vars(value), seen)
         elif callable(value):
             yield from _parts(value, seen)
             if getattr(value, "__qualname__", None) != name:  # it was built, as in `scan = Scanner(["word"])`
@@ -230,7 +327,7 @@ def _globals(names: list[str], namespace: dict[str, Any], seen: set[Any]) -> Ite
                 yield from _parts(function, seen)
 
 
-def _assignments(name: str, namespace: dict[str, Any], seen: set[Any]) -> list[str]:
+def _assignments(name: str, namespace: dict[str, Any], seen: _Seen) -> list[str]:
     """The statements that set or fill a global, here or where it was imported from, with all that those refer to."""
     try:
         statements = _statements(inspect.getsource(sys.modules[namespace["__name__"]]))
@@ -238,7 +335,7 @@ def _assignments(name: str, namespace: dict[str, Any], seen: set[Any]) -> list[s
         return []
     if (key := (id(namespace), name)) in seen:
         return [name]
-    seen.add(key)
+    seen[key] = namespace.get(name)
     found = []
     for statement in (part for whole in statements for part in (whole.body if isinstance(whole, ast.Try) else [whole])):
         if isinstance(statement, ast.ImportFrom):
@@ -303,6 +400,12 @@ def _is_constant(value: Any) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_constant, value))
     return isinstance(value, str | bytes | int | float | re.Pattern | None)
+
+
+def _is_own_code(code: Any) -> bool:
+    home = code.__globals__.get("__name__") if inspect.isfunction(code) else None  # `wraps` copies `__module__`
+    home = home or getattr(code, "__module__", None)
+    return not (module := sys.modules.get(home or "")) or _is_own(module)
 
 
 def _is_own(module: Any) -> bool:
