@@ -643,19 +643,3 @@ def test_code_that_a_check_reaches_without_naming_it_counts_and_the_agent_does_n
     write_files({name: text.replace("coupon", "voucher") for name, text in files.items()})
     assert base.compare(em.run(".")).changed_criteria == sorted(UNNAMED)
     assert (verdicts(base), verdicts(em.audit(base, "."))) == (["pass"] * len(UNNAMED), ["fail"] * len(UNNAMED))
-
-
-@pytest.mark.parametrize("command", ["[sys.executable, '-S', 'tool.py']", "['sh', '-c', 'echo x >> out.txt']"])
-def test_a_file_that_the_agents_own_process_writes_does_not_block_a_resume(command):
-    code = (
-        "import subprocess, sys\n"
-        f"def agent(messages):\n    before = open('out.txt').read()\n    subprocess.run({command})\n"
-        "    return open('prompt.txt').read() + open('out.txt').read()"
-    )
-    write_experiment(code, scenarios=[scripted()], repeat=2)
-    tool = "open('prompt.txt').read()\nprint('x', file=open('out.txt', 'a'))"
-    write_files({"tool.py": tool, "out.txt": "", "prompt.txt": "Hi"})
-    assert em.run(".").run_id == em.run(".", resume=True).run_id
-    write_files({"prompt.txt": "Bye"})
-    with pytest.raises(em.InputError, match=r"prompt\.txt was edited"):
-        em.run(".", resume=True)

@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from evalmatrix.engine.audit_input import AuditInput
 from evalmatrix.engine.estimate import RoleEstimate, audit_estimate, audit_use
-from evalmatrix.engine.recorded import AuditInput
 from evalmatrix.engine.standards import with_own_truth
 from evalmatrix.judging.redaction import Redactor
 from evalmatrix.messages import Message

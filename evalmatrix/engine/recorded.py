@@ -38,8 +38,6 @@ from evalmatrix.store.reader import past_replays
 if TYPE_CHECKING:
     from evalmatrix.results.snapshot import Snapshot
 
-__all__ = ["AuditInput", "AuditSource", "open_input"]
-
 
 class AuditSource(Source):
     def __init__(

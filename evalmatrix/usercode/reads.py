@@ -45,8 +45,6 @@ _INCIDENTAL = re.compile(
 _SWITCH = re.compile(r"(?i)true|false|yes|no|on|off|0|1")
 _SETTING = re.compile(r"(?i)(?:^|_)(?:model|prompt|instructions?|temperature)(?:_(?:name|id|version|file|path))?$")
 _STATE_SUFFIXES = (".db", ".sqlite", ".sqlite3", ".json", ".jsonl", ".csv", ".log")  # which another process may write
-_SCRIPT_SUFFIXES = (".py", ".sh", ".js")
-_PATH = re.compile(r"[\w./-]+")
 _DOTENV = ".env"
 # Files in these are the machine's, unless the experiment is there too.
 _SYSTEM = ("proc", "sys", "dev", "etc", "usr", "var", "run", "lib", "nix", "snap", "System", "Library", "private")
@@ -64,21 +62,9 @@ _EVENTS = {
     "glob.glob",
     "pathlib.Path.glob",
     "pathlib.Path.rglob",
-    "subprocess.Popen",
-    "os.system",
 }
 _is_ours = ContextVar("is_ours", default=False)
 _watching: "weakref.WeakSet[FileReads]" = weakref.WeakSet()
-
-
-@contextmanager
-def _unwatched() -> Iterator[None]:
-    """Our own reading is not the user's."""
-    token = _is_ours.set(True)
-    try:
-        yield
-    finally:
-        _is_ours.reset(token)
 
 
 class FileReads:
@@ -93,9 +79,6 @@ class FileReads:
         self._searched: set[str] = set()
         self._variables: set[str] = set()
         self._guessed: dict[str, int | None] = {}
-        self._modified: dict[str, int | None] = {}  # of each file, when it was first read
-        self._scripts: set[str] = set()
-        self._handed_on: set[str] = set()  # the names of the files that the code's own processes may write
         machines = (os.path.join(name, "") for name in _MACHINES)
         self._foreign = (*_NOT_OWN, *(name for name in machines if not self._folder.startswith(name)))
         imported = modules_from([folder.resolve()], list(sys.modules)).values()
@@ -140,7 +123,7 @@ class FileReads:
                 self._variables.add(name[1:])
             elif name != _DOTENV:
                 self._seen.add(path := os.path.normpath(os.path.join(self._folder, name)))
-                self.digests[name], self._modified[path] = file_digest(Path(path)), modified_at(path)
+                self.digests[name] = file_digest(Path(path))
 
     def current(self) -> dict[str, str]:
         while modules := [name for name in self.digests if name.endswith(".py") and name not in self._searched]:
@@ -149,10 +132,6 @@ class FileReads:
         for path, modified in list(self._guessed.items()):
             if modified_at(path) != modified:
                 del self._guessed[path]
-                self._written(path)
-        for path, modified in list(self._modified.items()) if self._handed_on else ():
-            if os.path.basename(path) in self._handed_on and modified_at(path) != modified:
-                del self._modified[path]
                 self._written(path)
         for name in sorted(self._variables):
             self.digests.setdefault(f"${name}", short_digest(ascii(os.environ.get(name)))[:8])
@@ -175,17 +154,6 @@ class FileReads:
                 if not path.endswith(_STATE_SUFFIXES):
                     self._guessed.pop(path, None)  # so a later change is an edit, unless the code is seen to write it
                 self._read(path)
-
-    @_unwatched()
-    def started(self, command: str) -> None:
-        """Another process writes unseen. So a file that its command or script names is state if it changes."""
-        for word in _PATH.findall(command):
-            if not word.endswith(_SCRIPT_SUFFIXES):
-                self._handed_on.update([os.path.basename(word)] if "." in word else [])
-            elif word not in self._scripts:
-                self._scripts.add(word)
-                for script in filter(os.path.isfile, {word, os.path.join(self._folder, word)}):
-                    self.started(Path(script).read_text(errors="replace"))
 
     def listed(self, path: str) -> None:
         """A folder in which a new file is a change too."""
@@ -211,7 +179,7 @@ class FileReads:
         name = self._name(path)
         if _is_hidden(name) or path.startswith(self._ignored) or not os.path.isfile(path):
             return False
-        self.digests[name], self._modified[path] = file_digest(Path(path)), modified_at(path)
+        self.digests[name] = file_digest(Path(path))
         if path.endswith(".py"):
             self.note_variables(Path(path).read_text(errors="replace"))
         return True
@@ -270,6 +238,16 @@ def joined_digests(parts: Iterable[Mapping[str, str]]) -> dict[str, str]:
         for name, digest in part.items():
             joined[name] = digest if joined.get(name, digest) == digest else "mixed"
     return joined
+
+
+@contextmanager
+def _unwatched() -> Iterator[None]:
+    """Our own reading is not the user's."""
+    token = _is_ours.set(True)
+    try:
+        yield
+    finally:
+        _is_ours.reset(token)
 
 
 @_unwatched()
@@ -343,10 +321,6 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     if event not in _EVENTS or not _watching or _is_ours.get():
         return
     with suppress(OSError, TypeError, ValueError, RuntimeError):  # an error here would fail the user's own call
-        if event in ("subprocess.Popen", "os.system"):
-            for reads in list(_watching):
-                reads.started(str(arguments[event == "subprocess.Popen"]))
-            return
         path = os.path.abspath(os.fsdecode(arguments[event == "os.rename"]))
         for reads in list(_watching):
             if event.endswith("glob"):
