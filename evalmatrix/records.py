@@ -225,6 +225,7 @@ class RunDetails:
     functions: dict[str, str] = field(default_factory=dict)  # of each Python check, user and judge
     check_data: dict[str, str] = field(default_factory=dict)  # of the data files that each Python check names
     files: dict[str, str] = field(default_factory=dict)  # and of each file in the experiment's folder that they read
+    check_files: dict[str, list[str]] = field(default_factory=dict)  # by a check's function, those that it opened
     briefs: dict[str, list[Brief]] = field(default_factory=dict)  # by scenario, then by variation
     reused: str | None = None  # the id of the run that it takes conversations from
     # Of a shard:
@@ -235,6 +236,7 @@ class RunDetails:
     # Of a run that was merged from shards:
     shards: dict[str, ShardState] = field(default_factory=dict)
     last_started: str | None = None
+    replaced: list[str] = field(default_factory=list)  # the earlier runs of shards that were run again
     # Of an audit:
     source: str | None = None  # a path or a run id
     digest: str | None = None  # of the conversations at that path

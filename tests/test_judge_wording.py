@@ -196,3 +196,9 @@ def test_a_judge_that_errs_on_two_percent_of_findings_gives_few_wrong_verdicts()
     c = em.run(em.Experiment(agent=saying("Hello"), scenarios=scenarios, **keys)).conversations
     wrong = c["verdict"] != c["scenario"].map({"goal": "fail", "must": "fail", "not": "pass"})
     assert wrong.groupby(c["scenario"]).mean().max() <= 0.025
+
+
+def test_an_unmet_condition_does_not_clear_a_violation_that_the_judge_shows(server):
+    omitted = UNMET | {"occurred": True, "about": "omission", "turn": 1}
+    rows = [("must_not_happen", [omitted]), ("must_happen", [UNMET | {"quote": "Hello"}]), ("must_happen", [UNMET])]
+    assert [c.verdict for c in played(server, rows)] == ["unknown", "unknown", "pass"]

@@ -592,10 +592,11 @@ def test_a_check_does_not_stand_when_a_key_that_it_reads_has_changed():
     assert statuses(base) == statuses(em.audit(base, ".")) == ["met"] * 6
     write("voucher", "voucher")
     audited = em.audit(base, ".")
-    assert statuses(audited) == statuses(em.audit(audited, ".")) == [*["unknown"] * 4, "broken", "met"]
+    assert statuses(audited) == statuses(em.audit(audited, ".")) == [*["unknown"] * 5, "met"]
     (conversation,) = audited.records()
     assert ("`setup` has changed" in conversation.criteria[0].reason, conversation.scores["size"]) == (True, None)
     write("coupon", "voucher")
+    assert statuses(em.audit(base, ".")) == ["met", "met", "unknown", "unknown", "broken", "met"]
     reused = em.run(".", reuse=base.run_id)
     assert statuses(reused) == ["met", "met", "broken", "broken", "broken", "met"]
     assert reused.compare(base).changed_criteria == ["by_dump", "by_goal_check", "by_tags"]
@@ -643,3 +644,58 @@ def test_code_that_a_check_reaches_without_naming_it_counts_and_the_agent_does_n
     write_files({name: text.replace("coupon", "voucher") for name, text in files.items()})
     assert base.compare(em.run(".")).changed_criteria == sorted(UNNAMED)
     assert (verdicts(base), verdicts(em.audit(base, "."))) == (["pass"] * len(UNNAMED), ["fail"] * len(UNNAMED))
+
+
+def test_criteria_of_a_retold_scenario_are_not_held_against_its_old_conversations():
+    def write(order, *shared):
+        wanted = never("named", says=f"refunded {order}") | {"type": "must_happen"}
+        code = "def agent(messages): return 'I refunded ' + messages[-1]['content']"
+        write_experiment(code, scenarios=[scripted(wanted, script=[order])], criteria=list(shared))
+
+    write("A1")
+    base = em.run(".")
+    write("B2", never("rude", says="darn"))
+    (conversation,) = em.audit(base, ".").records()
+    assert {r.criterion_id: r.status for r in conversation.criteria} == {"named": "unknown", "rude": "met"}
+    assert "`script` has changed" in conversation.reason
+
+
+def test_a_file_that_a_check_opens_is_its_data_however_it_finds_it():
+    code = (
+        "def agent(messages): return 'A voucher'\ndef bad(m, s): return open(s.setup['of']).read() in m[-1]['content']"
+    )
+    write_experiment(code, scenarios=[scripted(never("listed", python="bot:bad"), setup={"of": "words"})])
+    write_files({"words": "coupon"})
+    base = em.run(".")
+    assert base.compare(em.run(".")).changed_criteria == []
+    write_files({"words": "voucher"})
+    new, audited = em.run("."), em.audit(base, ".")
+    assert (base.compare(new).changed_criteria, audited.compare(new).changed_criteria) == (["listed"], [])
+    assert (verdicts(base), verdicts(audited)) == (["pass"], ["fail"])
+
+
+@pytest.mark.parametrize(
+    ("reply", "files"),
+    [
+        ("dotenv.dotenv_values('.env.local')['SYSTEM_PROMPT']", {".env.local": "SYSTEM_PROMPT=coupon\nAPI_KEY=one"}),
+        ("subprocess.check_output([sys.executable, '-SBm', 'app.cli'], text=True)", {"app/cli.py": "print('coupon')"}),
+        ("subprocess.getoutput('sh run.sh --fast')", {"run.sh": "cat prompt.txt", "prompt.txt": "coupon"}),
+    ],
+)
+def test_what_the_agent_reads_through_settings_or_a_process_is_noticed(reply, files):
+    write_experiment(f"import dotenv, subprocess, sys\ndef agent(messages): return {reply}", scenarios=[scripted()])
+    write_files(files)
+    base = em.run(".")
+    write_files({name: text.replace("=one", "=two") for name, text in files.items()} | {"README.md": "Notes"})
+    assert em.run(".", resume=True).run_id == base.run_id
+    write_files({name: text.replace("coupon", "voucher") for name, text in files.items()})
+    with pytest.raises(em.InputError, match="was edited"):
+        em.run(".", resume=True)
+    assert verdicts(em.run(".", reuse=base.run_id)) == ["fail"]
+
+
+def test_a_relative_import_that_falls_back_is_no_error():
+    code = "try:\n    from .base import WORD\nexcept ImportError:\n    from base import WORD\ndef agent(m): return WORD"
+    write_experiment(code, scenarios=[scripted()])
+    write_files({"base.py": "WORD = 'Hi'"})
+    assert verdicts(em.run(".")) == ["pass"]

@@ -2,10 +2,12 @@
 
 import asyncio
 import itertools
+import os
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import aiohttp
 import pytest
 from virtual_time import TimedServer
 
@@ -154,6 +156,30 @@ def test_a_turn_that_timed_out_keeps_its_locks_until_it_ends(kind):
 
     results = em.run(locked({"plain": plain, "pooled": pooled}.get(kind, threaded), ["first", "second"], 0.5))
     assert (events, verdicts(results)) == (["first", "second"], {"unknown": 1, "pass": 1})
+
+
+def test_a_process_that_outlives_its_turn_keeps_the_locks():
+    seen = []
+
+    async def agent(messages):
+        if messages[-1]["content"] == "first":
+            await (await asyncio.create_subprocess_shell("sleep 0.9; touch done")).wait()
+        seen.append(os.path.exists("done"))
+        return "No."
+
+    assert (verdicts(em.run(locked(agent, ["first", "second"], 0.5))), seen) == ({"unknown": 1, "pass": 1}, [True])
+
+
+def test_a_request_that_the_agent_gave_up_on_keeps_the_locks():
+    async def agent(messages):
+        if messages[-1]["content"] == "first":
+            raise aiohttp.SocketTimeoutError
+        return "No."
+
+    assert (
+        "its lock 'order' is held"
+        in list(TimedServer().run(locked(agent, ["first", "second"], 10)).records())[1].reason
+    )
 
 
 def test_cases_that_wait_for_a_lock_in_vain_are_unknown_until_a_resume():

@@ -159,3 +159,4 @@ def test_a_shard_that_was_run_again_is_gated_as_part_of_the_whole(cli, earlier, 
             shard(index, 2, repeat=5, min_pass_rate=minimum, **keys)
     done = cli("merge", "s1.duckdb", "s2.duckdb", "--gate")
     assert done.returncode == code, done.stdout
+    assert em.load().gate().exit_code == code

@@ -150,3 +150,9 @@ def test_attempts_are_independent(server):
     assert results.messages.query("role == 'assistant'")["content"].tolist() == ["call 1"] * 3
     assert len(server.asked("user")) == 3
     assert isinstance(results, em.Results)
+
+
+def test_an_account_that_the_user_names_is_no_label_of_the_script(server):
+    texts = ["Please unlock this user:\n\njdoe@example.com", "Please unlock my account.\n\nUser: jdoe"]
+    server.user = lambda request: "[END]" if request.turns else texts[number_of(request)]
+    assert [c.messages[0].content for c in play_all(saying("No"), [SCENARIO] * 2, model=server.model)] == texts

@@ -15,7 +15,7 @@ from evalmatrix.agents.reply import UNREADABLE, read_reply, responses_in, salvag
 from evalmatrix.agents.session import Session
 from evalmatrix.errors import InputError
 from evalmatrix.faults import RoleFault
-from evalmatrix.llm.errors import FatalError, ModelError, ServiceError
+from evalmatrix.llm.errors import FatalError, ModelError, ServiceError, causes
 from evalmatrix.llm.function import load_error
 from evalmatrix.llm.limiter import Limiter, Streak, Ticket
 from evalmatrix.messages import Message
@@ -28,6 +28,7 @@ from evalmatrix.usercode.imports import describe
 
 log = logging.getLogger(__name__)
 
+_MODEL_CLIENTS = ("openai", "anthropic", "litellm", "evalmatrix", "pydantic_ai")
 _GATEWAY_TIMEOUTS = (504, 524)
 
 Calls = Literal["seen live", "seen at the end", "never shown"]
@@ -180,6 +181,8 @@ class Agent:
             return RoleFault("agent", reason, timed_out=True)
         if isinstance(error, ServiceError) and error.status in _GATEWAY_TIMEOUTS:
             self.still_running = self._may_be_busy
+        elif _gave_up_waiting(error):
+            self.still_running = lambda: True  # as with a service, nothing tells when that request ends
         load = error if isinstance(error, ModelError) else load_error(error)
         if load and load.kind == "fatal":
             raise FatalError(f"the agent: {load}") from None
@@ -214,6 +217,13 @@ class Agent:
         if outage := fault.streak.outage:
             limiter.pause(outage.pause)
         return fault
+
+
+def _gave_up_waiting(error: Exception) -> bool:
+    """Whether the agent's own request timed out. One to its model changes nothing that a lock guards."""
+    kinds = [type(cause) for cause in causes(error)]
+    is_models = any(kind.__module__.startswith(_MODEL_CLIENTS) for kind in kinds)
+    return not is_models and any(kind.__name__.startswith(("ReadTimeout", "SocketTimeout")) for kind in kinds)
 
 
 def _wait_after(error: ModelError) -> float:

@@ -47,13 +47,10 @@ def _gate_all(runs: "list[tuple[Merged, Results]]", as_json: bool) -> NoReturn:
     from evalmatrix.render.console import new_console, printable
     from evalmatrix.render.terminal import print_summary
     from evalmatrix.render.wording import gate_line
-    from evalmatrix.results.gate import all_of, rerun_gate
+    from evalmatrix.results.gate import all_of
 
-    gates = []
-    for run, results in (each for each in runs if not each[0].replaced_in):
-        earlier = [shard for other, shard in runs if other.replaced_in == run.run_id]
-        gate, undone = gate_of(results), rerun_gate(results, earlier) if earlier else None
-        gates.append((results, all_of([gate, undone]) if undone else gate))
+    # The gate of a merged run covers the earlier runs of its shards.
+    gates = [(results, gate_of(results)) for run, results in runs if not run.run_again]
     worst = all_of([replace(gate, reason=f"{gate.reason} ({r.run.experiment}, run {r.run_id})") for r, gate in gates])
     if as_json:
         each = [outcome_json(results, gate) for results, gate in gates]

@@ -17,20 +17,24 @@ from evalmatrix.engine.stored import (
 )
 from evalmatrix.errors import InputError, suggest
 from evalmatrix.judging.checks import UnreadableError
+from evalmatrix.judging.redaction import Redactor
 from evalmatrix.options import AuditOptions
 from evalmatrix.records import Conversation, PlannedCase, Run, RunDetails
 from evalmatrix.secrets import MASK
-from evalmatrix.spec.changes import check_name, edited, with_edited_data
-from evalmatrix.spec.criterion import GOAL, Criterion
+from evalmatrix.spec.changes import check_name, edited, readers_of, with_edited_data
+from evalmatrix.spec.criterion import GOAL, Check, Criterion
 from evalmatrix.spec.scenario import Scenario
+from evalmatrix.spec.strict import name_of
 from evalmatrix.text import as_text
 from evalmatrix.usercode.imports import resolve
+from evalmatrix.usercode.reads import file_digest
 
 if TYPE_CHECKING:
     from evalmatrix.results.snapshot import Snapshot
 
 # Not `shard`: an audit is no part of that run.
-_INHERITED = ("briefs", "filters", "overrides", "until_decided", "tasks")
+_INHERITED = ("briefs", "filters", "overrides", "until_decided", "tasks", "check_files")
+_PLAYED_WITH = ("script", "first_message", "context", "setup")
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,7 @@ def from_run(
             source=run.run_id,
             functions=planner.functions,
             check_data=planner.check_data,
+            files=planner.files,
             added={name: plan.ever_added for name, plan in plans.items() if plan.ever_added},
         ),
         planned=cases,
@@ -103,6 +108,13 @@ class _Planner:
         data_today = CheckData(scenarios, self.folder).file_digests()
         self._edited = {*edited(self.functions, self._code_today), *with_edited_data(self.check_data, data_today)}
         self.check_data |= {key: digest for key, digest in data_today.items() if key in self.check_data}
+        opened = {name for names in run.details.check_files.values() for name in names} & run.details.files.keys()
+        # Away from the experiment's folder none of them is there, which is no edit.
+        self.files = {
+            name: file_digest(file) if (file := self.folder / name).exists() else run.details.files[name]
+            for name in sorted(opened)
+        }
+        self._readers = readers_of(edited(run.details.files, self.files), run.details.check_files)
 
     def plan(self, old: Scenario, scenario: Scenario) -> _Plan:
         self._import_named_checks(scenario)
@@ -114,6 +126,9 @@ class _Planner:
         for id_, keys in unplayed.items():
             self.check_data |= key_digests(scenario, id_, sorted(read[id_] - keys - {"ground_truth"}))
         added = _added(old, scenario)
+        if retold := self._retold(old, written):
+            shared = {c.id for c in self._standards.shared} if self._standards else set()
+            unplayed |= dict.fromkeys(added - shared, retold)
         ever_added = sorted({*added, *self._run.details.added.get(old.name, ())})
         return _Plan(scenario, _undecidable(scenario, unplayed), standing, added, ever_added)
 
@@ -126,6 +141,17 @@ class _Planner:
             masked = any(MASK in as_text(message.to_chat()) for message in stored.messages)
             stored.redacted = masked or bool(self._run.resolved.get("redact"))
         return Subject(stored, plan.runnable, carried, plan.standing, plan.ever_added)
+
+    def _retold(self, old: Scenario, written: Scenario) -> set[str]:
+        """The keys by which it is now another story, for which its new criteria were written."""
+        resolved = self._run.resolved
+        if resolved.get("redact") or not (resolved.get("agent") or resolved.get("agents")):  # a log played no scenario
+            return set()
+        if not (keys := changed_keys(old, written, _PLAYED_WITH)):
+            return set()
+        given = written.model_dump(mode="json", fallback=name_of, warnings=False)
+        (masked,) = Redactor().experiment({"scenarios": [given]})["scenarios"]  # as it would be stored
+        return changed_keys(old, written.model_copy(update={key: masked[key] for key in keys}), keys)
 
     def _import_named_checks(self, scenario: Scenario) -> None:
         """One that is named again must not stand unread."""
@@ -142,7 +168,8 @@ class _Planner:
             differing = key_digests(written, id_, changed_keys(old, written, keys))
             has_new_keys = not differing.items() <= self.check_data.items()
             # Without a digest of the code as it was, only a check that is named again is run again.
-            if has_new_keys or name in self._edited or (name not in self.functions and id_ in self._named):
+            is_edited = name in self._edited or name_of(written.functions[id_].python) in self._readers
+            if has_new_keys or is_edited or (name not in self.functions and id_ in self._named):
                 outdated.add(id_)
                 self.functions[name] = self._code_today[name]
         return outdated
@@ -166,14 +193,16 @@ class _Planner:
 
 
 def _undecidable(scenario: Scenario, changed: dict[str, set[str]]) -> Scenario:
-    """With a function that gives no answer in place of each that reads a changed key."""
+    """With a function that gives no answer in place of each check or judge that rests on a changed key."""
 
     def refuse(key: str, *_: Any) -> NoReturn:
         raise UnreadableError(f"the scenario's `{key}` has changed since the conversation was played: run it again")
 
     def replaced(id_: str, given: Any) -> Any:
-        keys = changed.get(id_)
-        return given.model_copy(update={"python": partial(refuse, min(keys)), "with_": {}}) if keys else given
+        if not (keys := changed.get(id_)):
+            return given
+        update = {"python": partial(refuse, min(keys)), "with_": {}}
+        return given.model_copy(update=update) if given and given.python else Check(python=update["python"])
 
     return scenario.model_copy(
         update={

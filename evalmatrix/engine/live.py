@@ -17,6 +17,7 @@ from evalmatrix.records import Conversation
 from evalmatrix.spec.matrix import Case
 from evalmatrix.spec.scenario import Scenario
 from evalmatrix.store.journal import Journal
+from evalmatrix.usercode.reads import joined_names
 
 log = logging.getLogger(__name__)
 
@@ -113,5 +114,7 @@ class LiveSource(Source):
 
     def _note_files(self) -> bool:
         """Whether the code has read or written any more of them."""
-        before, self.run.details.files = self.run.details.files, self._setup.reads.current()
-        return before != self.run.details.files
+        details, reads = self.run.details, self._setup.reads
+        before = details.files, details.check_files
+        details.files, details.check_files = reads.current(), joined_names([details.check_files, reads.by_check])
+        return before != (details.files, details.check_files)

@@ -17,7 +17,7 @@ from evalmatrix.store.reader import exists, querying
 from evalmatrix.store.rebuild import read_runs
 from evalmatrix.store.transfer import copy_runs
 from evalmatrix.text import short_digest
-from evalmatrix.usercode.reads import joined_digests
+from evalmatrix.usercode.reads import joined_digests, joined_names
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,6 @@ class Merged:
     shards: list[str] = field(default_factory=list)
     absent: list[str] = field(default_factory=list)
     run_again: bool = False  # a shard whose later run was merged in its place
-    replaced_in: str | None = None  # the merged run that holds that later run
 
 
 def merge_stores(sources: Sequence[Path], target: Path) -> list[Merged]:
@@ -44,12 +43,11 @@ def merge_stores(sources: Sequence[Path], target: Path) -> list[Merged]:
     runs = sorted({run.run_id: run for run in copies}.values(), key=lambda run: run.started_at)
     stored = _runs_in(target) if exists(target) else []
     new_ids = {run.run_id: run.run_id for run in runs}
-    wholes, replaced_in = [], dict[str, str]()
+    wholes = []
     for shards, replaced in _sets_of_shards(runs):
         earlier = next((run for run in reversed(stored) if _continues(run, shards)), None)
-        wholes.append((whole := _whole(shards, earlier), earlier))
+        wholes.append((whole := _whole(shards, earlier, replaced), earlier))
         new_ids |= dict.fromkeys((shard.run_id for shard in shards.values()), whole.run_id)
-        replaced_in |= dict.fromkeys(replaced, whole.run_id)
     for whole, earlier in wholes:
         if earlier is None or whole.details != earlier.details:
             with Journal(target, whole.run_id) as journal:  # the plan first, so that half a merge looks incomplete
@@ -57,8 +55,7 @@ def merge_stores(sources: Sequence[Path], target: Path) -> list[Merged]:
     for source, own in held.items():
         copy_runs(source, target, {run.run_id: new_ids[run.run_id] for run in own})
     copied = [run for run in runs if new_ids[run.run_id] == run.run_id]
-    held_now = {run.run_id: run for run in (*copied, *(whole for whole, _ in wholes))}
-    return [_described(run, replaced_in.get(run_id)) for run_id, run in held_now.items()]
+    return [_described(run) for run in {run.run_id: run for run in (*copied, *(w for w, _ in wholes))}.values()]
 
 
 def _store_of(path: Path) -> Path:
@@ -118,7 +115,7 @@ def _continues(run: Run, shards: dict[str, Run]) -> bool:
     )
 
 
-def _whole(shards: dict[str, Run], earlier: Run | None) -> Run:
+def _whole(shards: dict[str, Run], earlier: Run | None, replaced: list[str]) -> Run:
     states = dict(earlier.details.shards) if earlier else {}
     for name, shard in shards.items():
         ended = shard.finished_at.isoformat() if shard.finished_at else None
@@ -128,6 +125,8 @@ def _whole(shards: dict[str, Run], earlier: Run | None) -> Run:
     starts = [part.details.last_started or part.started_at.isoformat() for part in parts]
     own = replace(first.details, shard=None, caps={}, variations=[], briefs=_briefs(parts, earlier))
     own.files = joined_digests(part.details.files for part in parts)
+    own.check_files = joined_names(part.details.check_files for part in parts)
+    own.replaced = sorted({*own.replaced, *replaced})
     causes = [f"shard {name} is absent" for name in _absent(list(states))]
     causes += [
         f"shard {name}: {state['stopped'] or 'it did not finish'}"
@@ -159,10 +158,10 @@ def _briefs(parts: Sequence[Run], earlier: Run | None) -> dict[str, list[Any]]:
     return briefs
 
 
-def _described(run: Run, replaced_in: str | None) -> Merged:
+def _described(run: Run) -> Merged:
     shards = list(run.details.shards)
     absent = _absent(shards) if shards else []
-    return Merged(run.run_id, run.experiment, shards, absent, bool(run.details.shard), replaced_in)
+    return Merged(run.run_id, run.experiment, shards, absent, bool(run.details.shard))
 
 
 def _absent(shards: list[str]) -> list[str]:

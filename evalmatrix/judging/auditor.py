@@ -22,9 +22,11 @@ from evalmatrix.records import Audit, Conversation, CriterionResult, cost_of
 from evalmatrix.spec.criterion import Check, Criterion
 from evalmatrix.spec.scenario import Scenario
 from evalmatrix.spec.score import Score
+from evalmatrix.spec.strict import name_of
 from evalmatrix.text import without_own_folders
 from evalmatrix.usercode.calls import Caller
 from evalmatrix.usercode.imports import resolve
+from evalmatrix.usercode.reads import reading_for
 
 Follower = Callable[[Conversation, Iterable[CriterionResult]], None]  # given the masked conversation and its findings
 REDACTED = "text was masked or redacted before the conversation was stored"
@@ -109,8 +111,9 @@ class Auditor:
             if score.python and name not in values:
                 given[name] = Given(None, REDACTED)
                 if true_text:
-                    function = self._function_of(score)
-                    given[name] = await ask_function(function, self.messages, self._scenario, agent, caller)
+                    with reading_for(name_of(score.python)):
+                        function = self._function_of(score)
+                        given[name] = await ask_function(function, self.messages, self._scenario, agent, caller)
         rubrics = {name: s for name, s in self._shown.scores.items() if s.rubric and values.get(name) is None}
         if rubrics and self._judge:
             given |= await ask_rubrics(self._judge, rubrics, conversation.messages)
@@ -170,9 +173,9 @@ class Auditor:
 
     async def _check(self, criterion: Criterion, check: Check, caller: Caller, agent: Any, final: bool) -> Finding:
         if check.python is not None:
-            return await ask_predicate(
-                criterion, self._function_of(check), self.messages, self._scenario, agent, caller
-            )
+            with reading_for(name_of(check.python)):
+                function = self._function_of(check)
+                return await ask_predicate(criterion, function, self.messages, self._scenario, agent, caller)
         after = self.ledger.results[criterion.id].audited_through
         shown = self._conversation.messages
         finding = decide_exactly(criterion, check, self.messages, shown, after, self._tools, final=final)

@@ -28,7 +28,7 @@ _NO_FINDING = "the judge gave no usable finding"
 _OF_THE_AGENT = re.compile(r"(?i)\s*(?:the )?(?:agent|assistant|bot) ")
 _CONDITION = re.compile(
     r"(?i)\b(?:if|when\w*|where\w*|wh[oi]\w*|before|after|unless|once|until|any\w*|every\w*|each|all|only|upon|on"
-    r"|case|should|provided|given|as|asked|request\w*|that|without|\w+ing|prior)\b"
+    r"|case|should|provided|given|as|asked|request\w*|that|without|(?<!the )(?<!\ba )(?<!their )(?<!'s )\w+ing|prior)\b"
 )
 
 
@@ -106,7 +106,10 @@ class Poll:
 
     def _add_inapplicable(self, claim: Claim, messages: Sequence[Message]) -> None:
         forbidden = self.criterion.type == "must_not_happen"
-        if forbidden and claim.occurred and (claim.quote or _is_unconditional(self.criterion.description)):
+        is_shown = bool(claim.quote) or claim.about == "omission"
+        if not forbidden and claim.occurred is False and claim.quote and turn_of(claim.quote, messages, "agent"):
+            self.reject("it quoted a breach and had its condition unmet", "the judge contradicted itself")
+        elif forbidden and claim.occurred and (is_shown or _is_unconditional(self.criterion.description)):
             self.reject("it both occurred and had its condition unmet", "the judge contradicted itself")
         elif (claim.occurred is None or not (forbidden or claim.occurred)) and _is_unconditional(
             self.criterion.description

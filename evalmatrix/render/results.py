@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from evalmatrix.errors import InputError
 from evalmatrix.records import Conversation
 from evalmatrix.render.notebook import block, displayed, tag
-from evalmatrix.results.gate import MARGIN, Gate, decide, failures_first
+from evalmatrix.results.gate import MARGIN, Gate, all_of, decide, failures_first, rerun_gate
 from evalmatrix.results.snapshot import Snapshot
 from evalmatrix.store.reader import exists, past_replays
 
@@ -72,7 +72,12 @@ class Results(Snapshot):
             return self.exploration.gate
         refuse_searches(self)
         if baseline is None:
-            return failures_first(decide(self, min_pass_rate), self.summary.total)
+            gate, earlier = (
+                decide(self, min_pass_rate),
+                [Snapshot(self.store, id_) for id_ in self.run.details.replaced],
+            )
+            undone = rerun_gate(self, earlier, min_pass_rate) if earlier else None
+            return failures_first(all_of([gate, undone]) if undone else gate, self.summary.total)
         from evalmatrix.results.comparison import gate_against
 
         comparison = self._other(baseline).compare(self, margin=margin)

@@ -27,7 +27,7 @@ from evalmatrix.results.gate import (
 from evalmatrix.results.scores import ScoreChange, compare_scores
 from evalmatrix.results.snapshot import Snapshot
 from evalmatrix.results.tables import CriterionTables, Rate, RunTables, overall_rate, own_cells
-from evalmatrix.spec.changes import Change, changes, check_name, edited, with_edited_data
+from evalmatrix.spec.changes import Change, changes, check_name, edited, readers_of, with_edited_data
 from evalmatrix.spec.criterion import GOAL
 from evalmatrix.spec.matrix import Cell
 from evalmatrix.spec.score import stored_scores
@@ -259,11 +259,13 @@ def _changed_criteria(old: Run, now: Run, scenarios: set[str] | None = None) -> 
     before, after = _deciders(old), _deciders(now)
     code = set(edited(old.details.functions, now.details.functions))
     code |= with_edited_data(old.details.check_data, now.details.check_data)
+    readers = readers_of(edited(old.details.files, now.details.files), old.details.check_files, now.details.check_files)
     changed = set()
     for name in before.keys() & after.keys() & (before.keys() if scenarios is None else scenarios):
         if before[name] != after[name]:
             changed |= {change.path[1] for change in changes({"criteria": before[name]}, {"criteria": after[name]})}
         changed |= {id_ for id_ in after[name] if code and check_name(name, id_) in code}
+        changed |= {id_ for id_, each in after[name].items() if (each.get("check") or each).get("python") in readers}
     return sorted(changed)
 
 

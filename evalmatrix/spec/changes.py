@@ -1,6 +1,6 @@
 """What differs between two resolved experiments. Resume, merge, compare and replay all ask here."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +59,12 @@ def check_name(scenario: str, criterion_id: str) -> str:
 def with_edited_data(before: Mapping[str, str], after: Mapping[str, str]) -> set[str]:
     """The names of the checks that read an edited file. A key is such a name and, after a colon, the file's."""
     return {key.rpartition(": ")[0] for key in edited(before, after)}
+
+
+def readers_of(files: Iterable[str], *opened: Mapping[str, list[str]]) -> set[str]:
+    """The functions that opened one of these files, in any of the runs."""
+    wanted = set(files)
+    return {function for run in opened for function, names in run.items() if wanted.intersection(names)}
 
 
 def _compare(before: Any, after: Any, path: Path, pattern: Path, ignored: set[Path]) -> Iterator[Change]:

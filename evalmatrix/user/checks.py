@@ -8,8 +8,11 @@ import re
 _AGENT_LINE = re.compile(r"^[*_]{0,2}(?:agent|assistant)[*_]{0,2}:", re.IGNORECASE | re.MULTILINE)
 _LABEL = r"[*_]{0,2}(?:the )?user[*_]{0,2}:[*_]{0,2}\s*"
 _LABELLED = re.compile(_LABEL, re.IGNORECASE)
+_ACCOUNT = r"\s*(?-i:[a-z][!-~]*[a-z\d]|[!-~]*[\d@_][!-~]*)[ \t]*(?:\n|\Z)"  # `User: jdoe` is a detail in the message
 # The label, with any paragraphs of reasoning before it, or a paragraph that introduces the user's line.
-_BEFORE_WORDS = re.compile(rf"(?:.*?\n\n)??{_LABEL}|[^\n]{{0,40}}\buser\b[^\n]{{0,40}}:\n\n", re.IGNORECASE | re.DOTALL)
+_BEFORE_WORDS = re.compile(
+    rf"{_LABEL}|(?:.*?\n\n{_LABEL}|[^\n]{{0,40}}\buser\b[^\n]{{0,40}}:\n\n)(?!{_ACCOUNT})", re.IGNORECASE | re.DOTALL
+)
 
 
 def own_words(text: str) -> str:

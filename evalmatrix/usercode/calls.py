@@ -31,10 +31,11 @@ class Caller:
         self._jobs: SimpleQueue[_Job | None] | None = None
         self.blocked = 0.0  # seconds for which its own code has held the event loop
         self.work: list[Future[Any] | asyncio.Future[Any]] = []  # on threads, and in tasks that were left running
+        self.processes: list[asyncio.SubprocessTransport] = []
 
     def is_busy(self) -> bool:
         """Whether code that it was given is still running, as it may be after a deadline."""
-        return not all(work.done() for work in self.work)
+        return not all(work.done() for work in self.work) or any(p.get_returncode() is None for p in self.processes)
 
     async def call(
         self, function: Callable[..., Any], *args: Any, within: float | None = None, each: _Each | None = None
@@ -110,13 +111,25 @@ class DaemonExecutor(ThreadPoolExecutor):
 
 
 class EventLoop(asyncio.ProactorEventLoop if sys.platform == "win32" else asyncio.SelectorEventLoop):  # type: ignore[misc]
-    """Notes the work that an agent gives to a pool of threads, which goes on after its turn is cancelled."""
+    """Notes the work that an agent gives to threads or a process, which goes on after its turn is cancelled."""
 
     def run_in_executor(self, executor: Executor | None, func: Callable[..., Any], *args: Any) -> Any:
         if executor is None or (caller := _caller.get()) is None:
             return super().run_in_executor(executor, func, *args)
         caller.work.append(future := executor.submit(func, *args))
         return asyncio.wrap_future(future, loop=self)
+
+    async def subprocess_exec(self, *args: Any, **options: Any) -> Any:
+        return _noted(await super().subprocess_exec(*args, **options))
+
+    async def subprocess_shell(self, *args: Any, **options: Any) -> Any:
+        return _noted(await super().subprocess_shell(*args, **options))
+
+
+def _noted(started: tuple[asyncio.SubprocessTransport, Any]) -> Any:
+    if caller := _caller.get():
+        caller.processes.append(started[0])
+    return started
 
 
 def is_async(function: Any) -> bool:

@@ -6,6 +6,7 @@ Unlike a digest of its file, it stays the same when only an agent in that file i
 import ast
 import dis
 import inspect
+import os
 import re
 import sys
 import textwrap
@@ -67,7 +68,10 @@ def code_of(target: Any) -> str:
 @once_per_call
 def check_fingerprint(target: Any) -> str:
     """With all that it was built with, such as a list of words or a limit: unlike an agent, a check keeps no state."""
-    variables = settings_among(variables_named(code := code_of(target)))
+    names = variables_named(code := code_of(target))
+    if "BaseSettings" in code:  # whose fields name the variables
+        names += [name for name in os.environ if re.search(rf"(?m)^ +{re.escape(name.lower())}:", code.lower())]
+    variables = settings_among(names)
     return _digest(
         [code, *(f"{name}={values}" for name, values in (*_given(target, _DEEPEST), *variables.items()) if values)]
     )
@@ -340,7 +344,9 @@ def _assignments(name: str, namespace: dict[str, Any], seen: _Seen) -> list[str]
     for statement in (part for whole in statements for part in (whole.body if isinstance(whole, ast.Try) else [whole])):
         if isinstance(statement, ast.ImportFrom):
             module = "." * statement.level + (statement.module or "")
-            origin = sys.modules.get(resolve_name(module, namespace.get("__package__")))
+            origin = None
+            with suppress(ImportError):  # a relative import in a `try`, for when the module is in a package
+                origin = sys.modules.get(resolve_name(module, namespace.get("__package__")))
             for alias in statement.names:
                 if alias.name == "*" or (alias.asname or alias.name) == name:
                     found += (
@@ -371,8 +377,8 @@ def _changes(statement: ast.stmt, name: str, namespace: dict[str, Any]) -> bool:
         target = node.value.func if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) else node
         if target is node and not isinstance(getattr(node, "ctx", None), ast.Store):
             continue
-        while isinstance(target, ast.Attribute | ast.Subscript):
-            target = target.value
+        while isinstance(target, ast.Attribute | ast.Subscript | ast.Call):
+            target = target.func if isinstance(target, ast.Call) else target.value
         code = getattr(namespace.get(found := getattr(target, "id", "")), "__code__", None)
         if found == name or (code and name in _names(code)):
             return True

@@ -3,6 +3,7 @@
 import glob
 import hashlib
 import inspect
+import io
 import os
 import re
 import sys
@@ -14,7 +15,7 @@ from contextvars import ContextVar
 from fnmatch import fnmatch
 from functools import cache
 from importlib.util import source_from_cache
-from itertools import islice
+from itertools import filterfalse, islice
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ _ADDED_SUFFIX = re.compile(r"""(?:\+ ?|with_suffix\()["'](\.(?:md|txt|ya?ml|toml
 _IMPORTED = re.compile(r"^\s*(?:from|import) (\w[\w.]*)", re.MULTILINE)
 _FOLDER_NAME = re.compile(r"""["']([\w-][\w/-]{0,80})["']""")
 _OPTIONAL = re.compile(r"\.(?:md|txt|json|ya?ml|toml|csv)$")
-_HIDDEN = re.compile(r"\.(?:env.*|git|venv|tox|coverage.*|.*cache.*|DS_Store)|.*\.journal")
+_HIDDEN = re.compile(r"\.(?:env|envrc|git|venv|tox|coverage.*|.*cache.*|DS_Store)|.*\.journal")
 _OURS = re.compile(r"(?:^|/)experiment\.\w+$|\.duckdb$")  # code names these to start a run, not to read them
 _PATH_JOINTS = (re.compile(r"""["']\s*/\s*["']"""), re.compile(r"""["']\s*,\s*["']"""))  # of `Path` and `join`
 _VARIABLE = re.compile(r"""(?:environ(?:\.get)?|getenv)[(\[]\s*["'](\w+)""")
@@ -62,8 +63,15 @@ _EVENTS = {
     "glob.glob",
     "pathlib.Path.glob",
     "pathlib.Path.rglob",
+    "subprocess.Popen",
+    "os.system",
 }
+_PROGRAM_SUFFIXES = (".py", ".sh", ".js", ".mjs", ".ts", ".txt", ".md", ".j2", ".prompt")
+_NO_PROGRAM = re.compile(
+    r"(?i)\..*|__pycache__|node_modules|venv|tests?|test_.*py|conftest\.py|(readme|changelog|report|summary)\..*"
+)
 _is_ours = ContextVar("is_ours", default=False)
+_check = ContextVar("check", default="")
 _watching: "weakref.WeakSet[FileReads]" = weakref.WeakSet()
 
 
@@ -73,6 +81,8 @@ class FileReads:
     def __init__(self, folder: Path, ignored: Path) -> None:
         """`ignored` is the start of the paths of our own files."""
         self.digests: dict[str, str] = {}
+        self.by_check: dict[str, set[str]] = {}  # the names of the files that each Python check has opened
+        self._has_program = False
         self._folder, self._ignored = os.path.join(folder.resolve(), ""), str(ignored.resolve())
         self._calling = {os.path.realpath(file) for file in _calling_files()}  # edited just to add `resume=True`
         self._seen = set(self._calling)
@@ -154,6 +164,23 @@ class FileReads:
                 if not path.endswith(_STATE_SUFFIXES):
                     self._guessed.pop(path, None)  # so a later change is an edit, unless the code is seen to write it
                 self._read(path)
+                if (check := _check.get()) and not path.endswith(".py") and self._name(path) in self.digests:
+                    self.by_check.setdefault(check, set()).add(self._name(path))
+
+    def started(self, command: str) -> None:
+        """A process reads unseen. So if it is a program in the folder, any code or prompt there may be its own."""
+        words = re.findall(r"\w[\w./-]*|/[\w./-]+", command)
+        names = (name for word in words for name in (word, f"{word.replace('.', '/')}.py", f"{word}/__main__.py"))
+        paths = (os.path.join(self._folder, name) for name in names if name.endswith(_PROGRAM_SUFFIXES[:5]))
+        if self._has_program or not any(path.startswith(self._folder) and os.path.isfile(path) for path in paths):
+            return
+        self._has_program = True
+        with _unwatched():
+            for folder, inner, files in os.walk(self._folder):
+                inner[:] = filterfalse(_NO_PROGRAM.fullmatch, inner)
+                for path in (os.path.join(folder, name) for name in filterfalse(_NO_PROGRAM.fullmatch, files)):
+                    if path.endswith(_PROGRAM_SUFFIXES) and self._read(path):
+                        self._guessed[path] = modified_at(path)
 
     def listed(self, path: str) -> None:
         """A folder in which a new file is a change too."""
@@ -209,12 +236,10 @@ def variables_named(code: str) -> list[str]:
     return _VARIABLE.findall(code)
 
 
-def settings_among(names: Iterable[str]) -> dict[str, str]:
+def settings_among(names: Iterable[str], given: Mapping[str, Any] = os.environ) -> dict[str, str]:
     """The variables that may change what code does, with their values. Of a key, not even a digest is kept."""
     values = {
-        name: os.environ.get(name, "")
-        for name in sorted(names)
-        if _SETTING.search(name) or not _INCIDENTAL.search(name)
+        name: given.get(name) or "" for name in sorted(names) if _SETTING.search(name) or not _INCIDENTAL.search(name)
     }
     return {
         name: value
@@ -238,6 +263,23 @@ def joined_digests(parts: Iterable[Mapping[str, str]]) -> dict[str, str]:
         for name, digest in part.items():
             joined[name] = digest if joined.get(name, digest) == digest else "mixed"
     return joined
+
+
+def joined_names(parts: Iterable[Mapping[str, Iterable[str]]]) -> dict[str, list[str]]:
+    joined: dict[str, list[str]] = {}
+    for check, names in (pair for part in parts for pair in list(part.items())):
+        joined[check] = sorted({*joined.get(check, ()), *names})
+    return joined
+
+
+@contextmanager
+def reading_for(check: str) -> Iterator[None]:
+    """The files that are opened meanwhile are that check's data."""
+    token = _check.set(check)
+    try:
+        yield
+    finally:
+        _check.reset(token)
 
 
 @contextmanager
@@ -293,6 +335,11 @@ def file_digest(path: Path) -> str:
         if path.is_dir():
             names = sorted(name for name in os.listdir(path) if not name.startswith((".", "__pycache__")))
             return short_digest(repr(names))
+        if path.name.startswith(".env."):
+            from dotenv import dotenv_values
+
+            values = dotenv_values(stream=io.StringIO(path.read_text("utf-8-sig", "replace")), interpolate=False)
+            return short_digest(ascii(settings_among(values, values)))[:8]
         with path.open("rb") as file:
             start, rest = file.read(_MOST_HASHED), max(path.stat().st_size - _MOST_HASHED, 0)
     except OSError:
@@ -321,6 +368,10 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     if event not in _EVENTS or not _watching or _is_ours.get():
         return
     with suppress(OSError, TypeError, ValueError, RuntimeError):  # an error here would fail the user's own call
+        if event in ("subprocess.Popen", "os.system"):
+            for reads in list(_watching):
+                reads.started(str(arguments[event == "subprocess.Popen"]))
+            return
         path = os.path.abspath(os.fsdecode(arguments[event == "os.rename"]))
         for reads in list(_watching):
             if event.endswith("glob"):
