@@ -32,7 +32,8 @@ READ_KEYS = (*HISTORY_KEYS, *INPUT_KEYS, *OUTPUT_KEYS[:5], *EARLIER_KEYS, *_CALL
 class Exchange:
     messages: list[Message]
     failure: str | None  # why a turn of the agent's did not end normally
-    continued: bool  # it goes on from an earlier part that is not there
+    follows: str | None  # the id of the response from which it goes on
+    response_id: str | None
     leftovers: dict[str, str]
 
 
@@ -69,8 +70,10 @@ def read_exchanges(records: Sequence[dict[str, Any]]) -> Exchange:
         stamp(messages[start:], record, every=False)
     transcript.end_stream()
     transcript.check()
-    continued = bool(_request(records[0]).get("previous_response_id"))
-    return Exchange(messages, transcript.failure, continued, transcript.leftovers())
+    answer = _body(structure_in(records[-1].get("response")))
+    own = answer.get("id") if isinstance(answer, dict) else first(records[-1], ("response_id", "id"))
+    follows, own = (str(id_) if id_ else None for id_ in (_request(records[0]).get("previous_response_id"), own))
+    return Exchange(messages, transcript.failure, follows, own, transcript.leftovers())
 
 
 def _request(record: dict[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,6 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import chain, groupby, pairwise
 from typing import Any
@@ -18,7 +17,6 @@ from evalmatrix.files.exchanges import EARLIER_KEYS, INPUT_KEYS, OUTPUT_KEYS, fi
 from evalmatrix.files.locations import Location
 from evalmatrix.files.log_fields import CLOCKS, DAYS, TIME
 from evalmatrix.files.spool import Spool
-from evalmatrix.messages import Message
 from evalmatrix.messages.dialects import is_message, speaker_of
 from evalmatrix.messages.failures import why_broken
 from evalmatrix.messages.values import leaves, plain_key, structure_in
@@ -31,6 +29,8 @@ SESSION_KEYS = ("conversation_id", "session_id", "thread_id")
 _LABELS = (*TASK_KEYS, "trial", "agent")  # these part rows too, where every row has them
 _OUTCOMES = ("reward", "goal", "finished")
 
+# A span's many attributes allow fewer names than a log's keys: not the system's `thread.id`, nor an MCP session.
+_SESSION_ATTRIBUTE = re.compile(r"(?i)^(?!mcp)(.*\.)?((session|conversation)[._]?id|thread_?id)$")
 # These are matched against plain keys.
 _SESSION = re.compile(
     r"(chat|user|bot|agent|client|external)?"
@@ -49,6 +49,10 @@ _DAY = 86_400
 
 def is_session_key(key: str) -> bool:
     return _SESSION.fullmatch(plain_key(key)) is not None
+
+
+def is_session_attribute(key: str) -> bool:
+    return _SESSION_ATTRIBUTE.search(key) is not None
 
 
 def session_ids(row: dict[str, Any]) -> dict[str, str]:
@@ -240,11 +244,9 @@ def _in_order(rows: list[Row]) -> list[Row]:
         _refuse_unclear_order(rows, columns)
     order = sorted(range(len(rows)), key=ranks.__getitem__)
     if ranks == sorted(ranks, reverse=True):
-        # Rows of one moment are newest first too, if that puts the user's words before the answer.
-        ties = [[speaker_of(rows[index][1]) for index in tie] for _, tie in groupby(order, ranks.__getitem__)]
-        is_backwards = any(tie[0] != "user" and tie[-1] == "user" for tie in ties)
-        if (is_backwards and len(ties) > 1) or not any(map(speaker_of, (row for _, row in rows))):
-            return rows[::-1] if len(ties) > 1 else rows
+        ties = [[rows[index] for index in tie] for _, tie in groupby(order, ranks.__getitem__)]
+        if len(ties) > 1 and not _run_forwards(ties, columns):
+            return rows[::-1]
     elif ranks != sorted(ranks):
         asked = [rank for rank, (_, row) in zip(ranks, rows, strict=True) if speaker_of(row) in ("user", None)]
         if len(set(asked)) < len(asked):
@@ -254,6 +256,20 @@ def _in_order(rows: list[Row]) -> list[Row]:
                 f"or keep the file's order with --map ignore={key}"
             )
     return [rows[index] for index in order]
+
+
+def _run_forwards(ties: list[list[Row]], columns: list[str]) -> bool:
+    """Where the newest rows are first, whether those of one moment show that they are oldest first all the same."""
+    ties = [tie for tie in ties if len(tie) > 1]
+    ends = [(speaker_of(tie[0][1]), speaker_of(tie[-1][1])) for tie in ties]
+    if any(start != "user" == end for start, end in ends):
+        return False
+    if any(start == "user" != end for start, end in ends):
+        return True
+    for key in (key for key in columns if _PERHAPS_ORDER.fullmatch(plain_key(key))):
+        if rises := {a < b for tie in ties for a, b in pairwise(_times(tie, key) or []) if a != b}:
+            return rises == {True}
+    return ("assistant", "tool") in ends and any(tie[0][1].get("tool_calls") for tie in ties)
 
 
 def _refuse_unread_times(rows: list[Row], key: str) -> None:
@@ -326,34 +342,3 @@ def _times(rows: list[Row], key: str) -> list[float] | None:
 
 def _seconds(moment: datetime) -> float:
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
-
-
-def continued(earlier: list[Message], later: list[Message], *, has_own_id: bool) -> list[Message] | None:
-    """One conversation from two records of a session, as when each request is logged with its history so far.
-
-    None if the later one starts afresh, and so is another attempt.
-    """
-    old, new = _as_said(earlier), _as_said(later)
-    if old != new and (old == new[: len(old)] or new == old[: len(new)]):
-        return later if len(new) > len(old) else earlier
-    asked, asks = ([m.content for m in part if m.role == "user"] for part in (earlier, later))
-    last_old, last_new = ([m for m in part if m.turn == len(asked)] for part in (earlier, later))
-    if asked == asks and len(last_old) < len(last_new) and _as_said(last_old) == _as_said(last_new[: len(last_old)]):
-        return [m for m in earlier if m.turn < len(asked)] + last_new  # the next request of one turn
-    shared = next(count for count in reversed(range(max(len(asks), 1))) if not count or asked[-count:] == asks[:count])
-    if not shared and asked[:1] == asks[:1]:
-        return None
-    if not shared and has_own_id:
-        raise InputError(
-            "it shares its session with an earlier record, and has an `id` of its own. If they are one conversation, "
-            "add --map ignore=id; if not, --map ignore= with the session's key"
-        )
-    known = {call.name for message in earlier for call in message.tool_calls}
-    if unseen := {call.name for m in later if m.turn <= shared for call in m.tool_calls} - known:
-        raise InputError(f"its history has a call of {min(unseen)}, which the earlier records of its session lack")
-    rest = (m for m in later if m.turn > shared or (not shared and m.role != "system"))
-    return earlier + [replace(message, turn=message.turn - shared + len(asked)) for message in rest]
-
-
-def _as_said(messages: list[Message]) -> list[tuple[Any, ...]]:
-    return [(m.role, m.content, m.tool_calls) for m in messages if m.role != "system"]

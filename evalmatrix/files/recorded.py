@@ -1,92 +1,64 @@
 """Conversations that took place elsewhere: production logs, benchmark results and fixed data sets.
 
-`records.py` gives a file's records, `titles.py` gives their keys our names, `grouping.py` joins those of one
-conversation, and `exchanges.py` reads them. A new log format is a function that rewords it as such records, like those
-of `tau.py`. A new form of message belongs in `evalmatrix.messages`, where live replies get it too.
+`records.py` gives a file's records, `titles.py` gives their keys our names, `grouping.py` joins the rows of one
+conversation, `exchanges.py` reads them, and `request_log.py` and `sessions.py` join the parts that were read.
+A new log format is a function that rewords it as such records, like those of `tau.py`.
+A new form of message belongs in `evalmatrix.messages`, where live replies get it too.
 """
 
 import hashlib
 import math
-import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from datetime import datetime, timedelta
-from itertools import chain, islice, pairwise
-from operator import attrgetter
+from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from evalmatrix import json_text
 from evalmatrix.errors import InputError, ShapeError
 from evalmatrix.files.documents import files_in
-from evalmatrix.files.exchanges import READ_KEYS, first, history_key, read_exchanges
-from evalmatrix.files.grouping import (
-    ROWS,
-    SESSION_KEYS,
-    TASK_KEYS,
-    continued,
-    grouped,
-    is_session_key,
-    numbers_of,
-    session_ids,
-)
+from evalmatrix.files.exchanges import READ_KEYS, first, read_exchanges
+from evalmatrix.files.grouping import ROWS, SESSION_KEYS, TASK_KEYS, grouped, is_session_key, numbers_of
 from evalmatrix.files.limits import too_deep
 from evalmatrix.files.locations import Location
 from evalmatrix.files.log_fields import fields_of, ground_truth_of, tags_of
+from evalmatrix.files.logged import Entry, LoggedConversation
 from evalmatrix.files.map_advice import keys_of, with_advice
 from evalmatrix.files.rasa import from_tracker, is_tracker
 from evalmatrix.files.records import SUFFIXES, Row, records_in
+from evalmatrix.files.request_log import RequestLog, is_request
+from evalmatrix.files.sessions import Session, Sessions, session_of
 from evalmatrix.files.spool import Spool
 from evalmatrix.files.tau import from_tau_bench
 from evalmatrix.files.titles import Titles
-from evalmatrix.files.traces import from_traces, is_trace
-from evalmatrix.messages import Message
+from evalmatrix.files.traces import Traces, is_trace
 from evalmatrix.text import as_text, short_digest, shorten
 from evalmatrix.usercode.host import host_restored
 
+__all__ = ["Entry", "Log", "LoggedConversation", "load_recorded"]
+
 Record = dict[str, Any]
+Records = Iterator[tuple[Location, list[Any]]]  # for each conversation, where it starts and the records of its turns
 
 _ID_KEYS = ("id", *SESSION_KEYS, "custom_id", "name")
 _READ = frozenset(
     (*READ_KEYS, *TASK_KEYS, *_ID_KEYS, "trial", "agent", "goal", "reward", "finished", "tags", "error", ROWS)
 ) | {"role", "content", "tool_call_id", "is_error", "choices", "answer", "assistant", "reward_losses", "spans"}
 _SHOWN_RECORDS = 50
-_LONGEST_PAUSE = timedelta(hours=1)  # within a conversation that goes on in the next file
 
 
 @dataclass(slots=True)
-class LoggedConversation:
-    name: str  # the task; its trials share it
-    trial: int
-    messages: list[Message]
-    reward: float | None = None
-    goal: str | None = None
-    finished: bool = True  # it ended normally, so what it lacks did not happen
-    agent: str | None = None  # only where the source holds more than one
-    failure: str | None = None  # why the agent's last turn did not end normally
-    cost: float | None = None  # in dollars, if the record states it
-    reward_losses: str | None = None  # what the agent did to lose its reward
-    ground_truth: str | None = None
-    tags: list[str] = field(default_factory=list)
-    fields: dict[str, Any] = field(default_factory=dict)
-    leftovers: dict[str, str] = field(default_factory=dict)
-    numbers: list[float] = field(default_factory=list)  # that its records give their turns
+class _Labels:
+    """What a record says of its place among the others."""
 
-
-@dataclass(slots=True)
-class Entry:
-    """The little of a conversation that stays in memory."""
-
-    name: str
-    trial: int
-    agent: str | None
-    reward: float | None
-    goal: str | None
-    task: str | None  # a digest of what was asked, if the name is only a number
-    place: int
+    location: Location
+    task: str | None  # as in `Entry`
+    has_own_id: bool
+    has_task: bool
+    has_trial: bool
 
 
 class Log:
@@ -97,9 +69,9 @@ class Log:
         self._titles, self._spool, self._digest = Titles(mapped), Spool(), hashlib.sha256()
         self._top: list[Any] = []  # the first records of the file that is being read, as they were written
         self._has_reply = False
-        self._sessions: dict[tuple[str | None, ...], tuple[Path, Entry, list[int]]] = {}  # with the places of its parts
+        self._sessions = Sessions(self._spool)
         try:
-            by_file = {file: self._read_file(file) for file in files_in(path, SUFFIXES)}
+            by_file = self._read_files(files_in(path, SUFFIXES))
             if not self._has_reply:
                 raise ShapeError(
                     f"{path}: holds no reply of an agent's. Replies go under `output`, or among `messages`"
@@ -126,27 +98,63 @@ class Log:
     def conversation(self, entry: Entry) -> LoggedConversation:
         logged: LoggedConversation = self._spool.take(entry.place)
         logged.name, logged.agent = entry.name, entry.agent
+        logged.finished &= not logged.follows
         return logged
 
-    def _records(self, path: Path) -> Iterator[tuple[Location, list[Any]]]:
-        """For each conversation, where it starts and the records of its turns."""
-        self._top = []
-        rows = records_in(path, self._titles.columns)
-        top = list(islice(rows, _SHOWN_RECORDS))
-        if top and is_trace(top[0][1]):
-            return ((location, [record]) for location, record in map(self._titled, from_traces(chain(top, rows))))
-        self._top = [record for _, record in top]
-        return grouped(map(self._titled, chain(top, rows)), self._titles.named)
+    def _read_files(self, files: Sequence[Path]) -> dict[Path, list[Entry]]:
+        by_file: dict[Path, list[Entry]] = {file: [] for file in files}
+        traces = Traces()  # these wait for the last file, which may hold further spans of theirs
+        for file in files:
+            self._top = []
+            rows = records_in(file, self._titles.columns)
+            top = list(islice(rows, _SHOWN_RECORDS))
+            if top and is_trace(top[0][1]):
+                traces.add(file, chain(top, rows))
+                continue
+            self._top = [record for _, record in top]
+            by_file[file] = self._read_file(file, grouped(map(self._titled, chain(top, rows)), self._titles.named))
+        for file in traces.files:
+            self._top = []
+            rebuilt = map(self._titled, traces.records(file))
+            by_file[file] = self._read_file(file, ((location, [record]) for location, record in rebuilt))
+        return by_file
 
     def _titled(self, row: Row) -> Row:
         with _located(row[0]):
             return row[0], self._titles.applied(_reworded(row[1]))
 
-    def _read_file(self, path: Path) -> list[Entry]:
+    def _read_file(self, path: Path, records: Records) -> list[Entry]:
         entries: dict[tuple[str | None, str, int], Entry] = {}
         seen: Counter[tuple[str | None, str]] = Counter()
         stem = Path(path.name.removesuffix(".gz")).stem
-        for number, (location, turns) in enumerate(self._records(path), 1):
+        for logged, session, labels in self._parts(records, stem):
+            with _located(labels.location):
+                if session and (whole := self._sessions.join(session, logged, path, has_own_id=labels.has_own_id)):
+                    self._digest.update(json_text.dumps(whole))
+                    continue
+                earlier = seen[logged.agent, logged.name]
+                seen[logged.agent, logged.name] += 1
+                if earlier and not labels.has_trial:
+                    if labels.has_task:
+                        logged.trial = earlier
+                    else:
+                        logged.name += f" ({earlier + 1})"
+                if (key := (logged.agent, logged.name, logged.trial)) in entries:
+                    raise InputError(f"trial {logged.trial} of {logged.name!r} is in the file twice")
+                self._digest.update(json_text.dumps(logged))
+                goal = logged.goal and sys.intern(logged.goal)
+                entries[key] = Entry(key[1], key[2], key[0], logged.reward, goal, labels.task, self._spool.add(logged))
+                if session:
+                    self._sessions.start(session, entries[key], path)
+        found = list(entries.values())
+        if len(found) == 1 and found[0].name == f"{stem}-1":
+            found[0].name = stem
+        return found
+
+    def _parts(self, records: Records, stem: str) -> Iterator[tuple[LoggedConversation, Session, _Labels]]:
+        """Each is a conversation, or a part of its session's."""
+        requests, has_requests = RequestLog(), False
+        for number, (location, turns) in enumerate(records, 1):
             with _located(location):
                 for turn in (turn for turn in turns if not isinstance(turn, dict)):
                     raise ShapeError(f"expected a conversation, not {shorten(as_text(turn), 40)!r}")
@@ -157,57 +165,15 @@ class Log:
                 task = _task(logged, record) if logged.name == by_place or logged.name.isdigit() else None
                 self._add_fields(logged, turns)
                 self._has_reply = self._has_reply or any(message.role == "assistant" for message in logged.messages)
-                session = _session_of(record)
+                session = session_of(record)
                 has_own_id = record.get("id") is not None and as_text(record["id"]) not in session
-                if session and self._continues_session(session, logged, path, has_own_id):
-                    continue
-                earlier = seen[logged.agent, logged.name]
-                seen[logged.agent, logged.name] += 1
-                if record.get("trial") in (None, "") and earlier:
-                    if first(record, TASK_KEYS) is None:
-                        logged.name += f" ({earlier + 1})"
-                    else:
-                        logged.trial = earlier
-                if (key := (logged.agent, logged.name, logged.trial)) in entries:
-                    raise InputError(f"trial {logged.trial} of {logged.name!r} is in the file twice")
-                self._digest.update(json_text.dumps(logged))
-                goal = logged.goal and sys.intern(logged.goal)
-                entries[key] = Entry(key[1], key[2], key[0], logged.reward, goal, task, self._spool.add(logged))
-                if session:
-                    self._sessions[logged.agent, *session] = path, entries[key], [entries[key].place]
-        found = list(entries.values())
-        if len(found) == 1 and found[0].name == f"{stem}-1":
-            found[0].name = stem
-        return found
-
-    def _continues_session(
-        self, session: tuple[str, ...], part: LoggedConversation, path: Path, has_own_id: bool
-    ) -> bool:
-        """Adds it to the earlier records of its session, if it is a further part of that conversation."""
-        if (found := self._sessions.get((part.agent, *session))) is None:
-            return False
-        file, entry, places = found
-        parts: list[LoggedConversation] = [self._spool.take(entry.place), part]
-        is_timed = all(map(_times, parts))
-        places_of: Callable[[LoggedConversation], list[Any]] = _times if is_timed else attrgetter("numbers")
-        before, after = map(places_of, parts)
-        if before and after and before[0] < after[-1] < before[-1]:  # it belongs between them
-            parts = [*map(self._spool.take, places), part]
-        if all(map(places_of, parts)):
-            parts.sort(key=lambda each: places_of(each)[-1])
-        is_timed &= all(map(_times, parts))
-        pauses = (_times(later)[0] - _times(earlier)[-1] for earlier, later in pairwise(parts))
-        if file != path and not (is_timed and all(timedelta() <= pause < _LONGEST_PAUSE for pause in pauses)):
-            return False  # another file may use the same ids for other conversations
-        whole: LoggedConversation | None = parts[0]
-        for later in parts[1:]:
-            whole = whole and _joined(whole, later, has_own_id=has_own_id)
-        if whole is None:
-            return False
-        self._digest.update(json_text.dumps(whole))
-        places.append(self._spool.add(part))
-        entry.place, entry.reward = self._spool.add(whole), whole.reward
-        return True
+                labels = _Labels(location, task, has_own_id, first(record, TASK_KEYS) is not None, "trial" in record)
+            is_logged = len(turns) == 1 and is_request(record)
+            if has_requests := has_requests or is_logged:  # what follows waits too, to keep the file's order
+                requests.add(logged, session, labels, is_request=is_logged)
+            else:
+                yield logged, session, labels
+        yield from requests.parts()
 
     def _add_fields(self, logged: LoggedConversation, turns: list[Record]) -> None:
         holders = turns[0]["messages"] if ROWS in turns[0] else turns
@@ -251,37 +217,6 @@ def _located(location: Location) -> Iterator[None]:
         raise too_deep(location) from None
 
 
-def _times(logged: LoggedConversation) -> list[datetime]:
-    return [message.sent_at for message in logged.messages if message.sent_at]
-
-
-def _joined(earlier: LoggedConversation, later: LoggedConversation, *, has_own_id: bool) -> LoggedConversation | None:
-    if (messages := continued(earlier.messages, later.messages, has_own_id=has_own_id)) is None:
-        return None
-    whole = replace(
-        earlier if messages is earlier.messages else later,
-        messages=messages,
-        failure=earlier.failure or later.failure,
-        leftovers=earlier.leftovers | later.leftovers,
-        numbers=earlier.numbers + later.numbers,
-        cost=None if earlier.cost is None or later.cost is None else earlier.cost + later.cost,
-        ground_truth="\n\n".join(dict.fromkeys(filter(None, (earlier.ground_truth, later.ground_truth)))) or None,
-    )
-    whole.finished &= not whole.failure
-    return whole
-
-
-def _session_of(record: Record) -> tuple[str, ...]:
-    """The ids that its other parts have too. None for a trial of a task, whatever it shares with others."""
-    ids = session_ids(record["messages"][0] if ROWS in record else record)
-    if ids and history_key(record) and ROWS not in record:  # a further id, such as a ticket's, may come later
-        key = next(key for key in (*SESSION_KEYS, *ids) if key in ids)
-        ids = {key: ids[key]}
-    # A conversation may span sessions, unless it is only numbered within its own.
-    own = [id_ for key, id_ in ids.items() if "session" not in key.lower() and not re.fullmatch(r"\d\d?", id_)]
-    return tuple(sorted({*(own or ids.values())})) if first(record, (*TASK_KEYS, "trial")) is None else ()
-
-
 def _task(logged: LoggedConversation, record: Record) -> str | None:
     """A digest of the goal, or else of the opening. The trials of a task of several turns may each open differently."""
     said = [message.content for message in logged.messages if message.role == "user"]
@@ -293,11 +228,9 @@ def _task(logged: LoggedConversation, record: Record) -> str | None:
 def _conversation(record: Record, turns: list[Record], default_name: str) -> LoggedConversation:
     exchange = read_exchanges(turns)
     messages, finished = exchange.messages, False if exchange.failure else record.get("finished")
-    if not isinstance(finished, bool):
+    if not (is_stated := isinstance(finished, bool)):
         # A log that stops anywhere but on the agent's reply may have lost its end.
-        finished = not exchange.continued and any(
-            last.role == "assistant" and last.content and not last.tool_calls for last in messages[-1:]
-        )
+        finished = any(last.role == "assistant" and last.content and not last.tool_calls for last in messages[-1:])
     trial = _number(record, "trial") or 0
     if trial < 0 or trial != int(trial) or trial > 1e9:
         raise InputError(f"`trial` must be a whole number from 0, not {trial:g}")
@@ -310,7 +243,9 @@ def _conversation(record: Record, turns: list[Record], default_name: str) -> Log
         messages=messages,
         reward=_number(record, "reward"),
         goal=None if goal is None else as_text(goal),
-        finished=finished,
+        finished=bool(finished),
+        response_id=exchange.response_id,
+        follows=None if is_stated and finished else exchange.follows,
         agent=None if agent is None else as_text(agent),
         cost=_cost(turns),
         leftovers=exchange.leftovers,

@@ -9,6 +9,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from evalmatrix.errors import InputError
@@ -34,45 +35,70 @@ class _Trace:
     session: str | None = None
     session_start: float = float("inf")  # of the span that named it: a sub-agent may have a session of its own
     record: int | None = None  # the place of the conversation that it makes alone
+    may_go_on: bool = False  # another trace was given its history
+
+    def name_session(self, session: str | None, start: float) -> None:
+        if session and start < self.session_start:
+            self.session, self.session_start = session, start
 
 
 def is_trace(record: Any) -> bool:
     return isinstance(record, dict) and any(source.fits(record) for source in _SOURCES)
 
 
-def from_traces(rows: Iterable[tuple[Location, Any]]) -> Iterator[tuple[Location, dict[str, Any]]]:
-    """A record for each conversation. Traces with no agent in them are passed over."""
-    # A session's spans may lie anywhere in the file, so they wait on disk and only one session is in memory.
-    spool, records, traces = Spool(), Spool(), dict[str, _Trace]()
-    for location, span in _spans(rows):
-        trace = traces.setdefault(span.trace, _Trace(span.trace, location))
-        trace.places.append(spool.add(span))
-        if span.session and (start := span.start or 0) < trace.session_start:
-            trace.session, trace.session_start = span.session, start
-    found = partial = 0
-    for members in _conversations(list(traces.values()), spool, records):
-        first = members[0]
-        is_built = first.record is not None and len(members) == 1
-        record = records.take(first.record or 0) if is_built else _rebuilt(members, spool)[0]
-        if record["messages"]:
-            found, partial = found + 1, partial + record.pop("is_partial")
-            yield first.location, record
-    if traces and not found:
-        raise InputError(f"{location.file}: its spans hold no message and no tool call. Was their content recorded?")
-    if partial:
-        log.warning(
-            "%s: %s cannot pass, since the file lacks spans that its traces had. Export the traces with all their "
-            "observations or child runs.",
-            *(location.file, counted(partial, "conversation")),
-        )
+class Traces:
+    """A session's spans may lie anywhere, so they wait on disk and only one session is in memory."""
+
+    def __init__(self) -> None:
+        self.files: dict[Path, list[_Trace]] = {}
+        self._spool = Spool()
+        self._by_id: dict[str, _Trace] = {}
+
+    def add(self, file: Path, rows: Iterable[tuple[Location, Any]]) -> None:
+        traces: dict[str, _Trace] = {}
+        for location, span in _spans(rows):
+            trace = traces.setdefault(span.trace, _Trace(span.trace, location))
+            trace.places.append(self._spool.add(span))
+            trace.name_session(span.session, span.start or 0)
+        self.files[file] = []
+        for trace in traces.values():
+            # An exporter may start its next file within a trace. Files that use the same ids repeat those of spans too.
+            if trace.id and (begun := self._by_id.get(trace.id)) and self._ids(begun).isdisjoint(self._ids(trace)):
+                begun.places += trace.places
+                begun.name_session(trace.session, trace.session_start)
+            else:
+                self._by_id[trace.id] = trace
+                self.files[file].append(trace)
+
+    def _ids(self, trace: _Trace) -> set[str]:
+        return {span.id for span in map(self._spool.take, trace.places) if not span.is_event}
+
+    def records(self, file: Path) -> Iterator[tuple[Location, dict[str, Any]]]:
+        """One for each conversation that starts in the file. Traces with no agent in them are passed over."""
+        records, found, partial = Spool(), 0, 0
+        for members in _conversations(self.files[file], self._spool, records):
+            first = members[0]
+            is_built = first.record is not None and len(members) == 1
+            record = records.take(first.record or 0) if is_built else _rebuilt(members, self._spool)[0]
+            if record["messages"]:
+                found, partial = found + 1, partial + record.pop("is_partial")
+                yield first.location, record | ({"finished": False} if members[-1].may_go_on else {})
+        if self.files[file] and not found:
+            raise InputError(f"{file}: its spans hold no message and no tool call. Was their content recorded?")
+        if partial:
+            log.warning(
+                "%s: %s cannot pass, since the file lacks spans that its traces had. Export the traces with all their "
+                "observations or child runs.",
+                *(file, counted(partial, "conversation")),
+            )
 
 
 def _conversations(traces: list[_Trace], spool: Spool, records: Spool) -> Iterator[list[_Trace]]:
-    """Each session's traces. One with no session goes on from the trace whose whole history it was given, provided
-    that no other trace has, or was given, the same history."""
+    """Each session's traces. One with no session goes on from the trace whose whole history it was given, or
+    whose response it names, provided that the same holds of no other trace."""
     sessions: defaultdict[str, list[_Trace]] = defaultdict(list)
-    ends: defaultdict[bytes, list[_Trace]] = defaultdict(list)
-    starts: defaultdict[bytes, list[_Trace]] = defaultdict(list)
+    ends: defaultdict[bytes | str, list[_Trace]] = defaultdict(list)
+    starts: defaultdict[bytes | str, list[_Trace]] = defaultdict(list)
     for trace in traces:
         if trace.session:
             sessions[trace.session].append(trace)
@@ -81,8 +107,11 @@ def _conversations(traces: list[_Trace], spool: Spool, records: Spool) -> Iterat
         trace.record = records.add(record)
         if len(history.entries) > len(history.given):
             ends[fingerprint(history.entries)].append(trace)
-            starts[fingerprint(history.given)].append(trace)
+            starts[history.follows or fingerprint(history.given)].append(trace)
+            ends[history.response_id or ""].append(trace)
     following = {ends[key][0].id: later[0] for key, later in starts.items() if len(later) == len(ends[key]) == 1}
+    for trace in (trace for key in starts for trace in ends[key]):
+        trace.may_go_on = True
     joined = {trace.id for trace in following.values()}
     for trace in traces:
         if trace.session and sessions[trace.session][0] is trace:
@@ -132,9 +161,7 @@ def _record(name: str, traces: list[list[Span]], history: History) -> dict[str, 
     trees = [_tree(spans) for spans in traces]
     by_first = {id(roots[0]): roots for roots in trees}
     roots = [by_first[id(first)] for first in in_time_order([roots[0] for roots in trees])]
-    for each in roots:
-        history.add_trace(each)
-    tops = [root for each in roots for root in each]
+    tops = history.add_session(roots)
     spans = [span for root in tops for span in root.walk()]
     ids = {span.id for trace in traces for span in trace}
     is_partial = any(_lacks_spans(span, ids) for span in spans)
@@ -153,7 +180,7 @@ def _record(name: str, traces: list[list[Span]], history: History) -> dict[str, 
     stated = next((span.stated for span in spans if "finished" in span.stated), None)
     lost_its_end = not stated and any(span.kind == "turn" for span in spans)
     record |= stated or {}
-    if is_partial or lost_its_end or not any(map(is_user, history.entries)):
+    if is_partial or lost_its_end or history.is_unsure or history.follows or not any(map(is_user, history.entries)):
         record["finished"] = False
     return {key: value for key, value in record.items() if value is not None}
 

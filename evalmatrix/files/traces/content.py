@@ -1,6 +1,7 @@
 """What a span's input and output hold: words and tool calls, as `evalmatrix.messages` reads them."""
 
 import hashlib
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -65,6 +66,7 @@ class Call:
     failed: bool = False
     joins: bool = False  # it is in one message with what precedes it
     time: float | None = None
+    end: float | None = None  # when its result came, if other calls may have begun by then
 
 
 Entry = Words | Call
@@ -159,7 +161,7 @@ def _causes(data: Any) -> Iterator[Any]:
 def other_texts(output: Any, beside: dict[str, Any], entries: Sequence[Entry], *, traces_tools: bool) -> list[str]:
     """An output's other texts. Raises if its other keys look like tool calls or words which the entries lack."""
     data, read = mapping_in(output), (*_HISTORY_KEYS, *_EARLIER_KEYS, *_INPUT_KEYS, "raw", "result", "outputs")
-    if not _is_response(data) and not _messages(data) and "generations" not in data:
+    if not is_response(data) and not _messages(data) and "generations" not in data:
         unread = {key: value for key, value in data.items() if plain_key(key) not in read}
         beside = beside | {k: v for k, v in unread.items() if plain_key(k) not in _OUTPUT_KEYS or isinstance(v, str)}
     if traces_tools:  # their spans tell the calls, which a framework's output repeats in a form of its own
@@ -180,7 +182,7 @@ def _lists_names(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(item, str) and item.isidentifier() for item in value)
 
 
-def _is_response(data: dict[str, Any]) -> bool:
+def is_response(data: dict[str, Any]) -> bool:
     return bool(filled(data).keys() & {"choices", "candidates", "toolcalls"}) or data.get("object") == "response"
 
 
@@ -241,7 +243,7 @@ def _answered(value: Any) -> Response | None:
         return Response(items)
     if "messages" in keys:
         raise InputError("the `messages` of an output are in a form that is not supported")
-    if _is_response(data):
+    if is_response(data):
         return read_response(data)
     named = [key for key in _OUTPUT_KEYS if key in keys]
     return _answered(keys[named[0]]) if len(named) == 1 else None
@@ -321,11 +323,12 @@ def _results_alone(messages: list[Message]) -> list[Message]:
 
 def as_chat(entries: Sequence[Entry]) -> list[Chat]:
     chat: list[Chat] = []
-    results: list[Chat] = []
+    results: list[tuple[float, Chat]] = []  # each with its time
     for position, entry in enumerate(entries):
         if not (isinstance(entry, Call) and entry.joins and chat and chat[-1]["role"] == "assistant"):
-            chat += results
-            results = []
+            now = (isinstance(entry, Call) and entry.time) or math.inf
+            chat += [result for end, result in results if end <= now]
+            results = [(end, result) for end, result in results if end > now]
             chat.append({"role": "assistant", "content": ""} | ({"timestamp": entry.time} if entry.time else {}))
         if isinstance(entry, Words):
             chat[-1] |= {"role": entry.role, "content": entry.text}
@@ -338,5 +341,5 @@ def as_chat(entries: Sequence[Entry]) -> list[Chat]:
         chat[-1].setdefault("tool_calls", []).append(call)
         if entry.result is not None or entry.failed:
             answer = {"content": entry.result or "", "is_error": entry.failed}
-            results.append({"role": "tool", "tool_call_id": call_id, **answer})
-    return chat + results
+            results.append((entry.end or 0, {"role": "tool", "tool_call_id": call_id, **answer}))
+    return chat + [result for _, result in results]

@@ -10,6 +10,7 @@ from evalmatrix.files.traces.spans import (
     Kind,
     Span,
     calls_among,
+    link_responses,
     list_in,
     mapping_in,
     number,
@@ -105,14 +106,14 @@ def _observation(keys: dict[str, Any], trace: str) -> Span:
     given = _value(keys.get("input"))
     if kind == "model" and isinstance(given, list):
         given = [item for item in given if not _is_tool_offered(item)]
-    return Span(
+    span = Span(
         trace,
         str(keys.get("id")),
         str(keys.get("parentobservationid") or _top(trace)),
         name=str((kind == "tool" and tool) or keys.get("name", "")),
         kind=kind,
         start=seconds(keys.get("starttime")),
-        end=seconds(keys.get("endtime")),
+        end=seconds(keys.get("starttime" if keys.get("type") == "EVENT" else "endtime")),
         input=given,
         output=_value(keys.get("output")),
         call_id=text_of(pick(attributes, "gen_ai.tool.call.id", "ai.toolCall.id")),
@@ -123,6 +124,9 @@ def _observation(keys: dict[str, Any], trace: str) -> Span:
         beside={} if kind == "tool" else calls_among({re.sub(r"(?<=call)$", "s", str(keys.get("name"))): given}),
         metadata=_fields(keys) | scalars({"model": pick(keys, "model", "providedmodelname")}),
     )
+    if kind == "model":
+        link_responses(span, span.output, given, keys.get("modelparameters"), keys.get("metadata"))
+    return span
 
 
 def _top(trace: str) -> str:

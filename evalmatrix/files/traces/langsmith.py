@@ -8,6 +8,7 @@ from evalmatrix.files.traces.spans import (
     Kind,
     Span,
     calls_among,
+    link_responses,
     list_in,
     mapping_in,
     number,
@@ -69,6 +70,8 @@ def spans(run: dict[str, Any], above: Span | None = None) -> Iterator[Span]:
         has_children=kind == "other" and bool(number(run.get("total_tokens"))),
         expected=list(map(str, list_in(run.get("child_run_ids")))) + ([parent] if parent and kind == "model" else []),
     )
+    if kind == "model":
+        link_responses(span, outputs, inputs, extra.get("invocation_params"))
     yield span
     for child in list_in(run.get("child_runs")):
         yield from spans(mapping_in(child), span)

@@ -5,14 +5,16 @@ or the Vercel AI SDK.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from evalmatrix.errors import InputError
+from evalmatrix.files.traces.content import Call, Content, is_response, read_input, read_output
 from evalmatrix.files.traces.spans import (
     Kind,
     Span,
     calls_among,
+    link_responses,
     list_in,
     mapping_in,
     number,
@@ -39,7 +41,7 @@ _KINDS: dict[str, Kind] = {
     **dict.fromkeys(("guardrail", "evaluator", "embedding", "embeddings", "create_agent"), "aside"),
     **dict.fromkeys(("retriever", "retrieval", "reranker"), "aside"),
 }
-_FINISH_REASON = re.compile(r"(gen_ai|llm)\.(response\.)?(finish|stop)_reasons?")
+_FINISH_REASON = re.compile(r"(gen_ai|llm|langfuse\.observation\.metadata)\.(response\.)?(finish|stop)_reasons?")
 _LISTED_KINDS = ("LLM", "TOOL", "AGENT", "CHAIN", "GUARDRAIL", "EVALUATOR", "EMBEDDING", "RETRIEVER", "RERANKER")
 _TOOL_NAMES = ("gen_ai.tool.name", "tool.name", "ai.toolCall.name", "mcp.tool.name", "tool_name")
 _ARGUMENTS = (
@@ -147,9 +149,16 @@ def _span(keys: dict[str, Any], attributes: Attributes) -> Span:
 
 
 def _add_content(span: Span, attributes: Attributes, listed_kind: Any) -> None:
-    prompt = _indexed(attributes, "llm.input_messages") or _indexed(attributes, "gen_ai.prompt")
+    given, made = pick(attributes, *_INPUTS), pick(attributes, *_OUTPUTS)
+    request, response = (mapping_in(value) for value in (given, made))
+    prompt: Any = _indexed(attributes, "llm.input_messages") or _indexed(attributes, "gen_ai.prompt")
+    completion: Any = _indexed(attributes, "llm.output_messages") or _indexed(attributes, "gen_ai.completion")
+    # What is spread over attributes is a summary, which drops hosted tools, failures, refusals and speech.
+    if prompt and "model" in request and _tells_all(read_input, request, prompt):
+        prompt = request
+    if is_provider := is_response(response) or response.get("type") == "message":
+        completion = response if _tells_all(read_output, response, completion) else completion
     prompt = prompt or pick(attributes, *_PROMPTS) or span.input
-    completion = _indexed(attributes, "llm.output_messages") or _indexed(attributes, "gen_ai.completion")
     completion = completion or pick(attributes, *_COMPLETIONS) or _vercel_reply(attributes) or span.output
     if stated := pick(attributes, *_KIND_KEYS, "llm.request.type") or (listed_kind in _LISTED_KINDS and listed_kind):
         span.kind = _KINDS.get(str(stated).strip('"').lower(), "other")
@@ -160,7 +169,6 @@ def _add_content(span: Span, attributes: Attributes, listed_kind: Any) -> None:
         is_tool = pick(attributes, *_TOOL_NAMES, *_ARGUMENTS) or span.name.startswith("execute_tool ")
         span.kind = "tool" if is_tool else "model" if is_model else "other"
     refuse_tool_events(span.name, attributes)
-    given, made = pick(attributes, *_INPUTS), pick(attributes, *_OUTPUTS)
     if span.kind == "tool":
         span.name = str(pick(attributes, *_TOOL_NAMES, "traceloop.entity.name") or span.name)
         span.name = span.name.removeprefix("execute_tool ").removeprefix("tools/call ")
@@ -170,14 +178,32 @@ def _add_content(span: Span, attributes: Attributes, listed_kind: Any) -> None:
             span.kind = "aside"
     elif span.kind == "model":
         span.input, span.output = prompt or given, completion or made
+        settings = (
+            attributes.get(key) for key in ("llm.invocation_parameters", "langfuse.observation.model.parameters")
+        )
+        link_responses(span, response, request, *settings)
     else:
         span.input, span.output = given or prompt, made or completion
         span.beside |= calls_among(attributes)
-    choices = map(mapping_in, list_in(mapping_in(made).get("choices")))  # OpenInference keeps the response too
+    choices = map(mapping_in, list_in(response.get("choices")))  # OpenInference keeps the response too
     stated = next((value for key, value in attributes.items() if _FINISH_REASON.fullmatch(key)), None)
-    reasons = list_in(stated) or [choice.get("finish_reason") for choice in choices] or [stated]
+    stated = stated or mapping_in(attributes.get("langfuse.observation.metadata")).get("finish_reason")
+    reasons = list_in(stated) or [choice.get("finish_reason") or stated for choice in choices] or [stated]
+    is_streamed = response.get("object") == "chat.completion.chunk" or request.get("stream") is True
+    if is_provider and is_streamed and not (any(reasons) or pick(response, "stop_reason", "status", "candidates")):
+        reasons = ["incomplete"]  # only a stream's last chunk has the reason
     if len(reasons) == 1 and reasons[0]:
-        span.stated["finish_reason"] = reasons[0]
+        span.stated["finish_reason"] = str(reasons[0]).strip('"')  # Langfuse writes it as JSON
+
+
+def _tells_all(read: Callable[[Any], Content], whole: Attributes, spread: list[Any]) -> bool:
+    """Whether a provider's own request or response can be read, and lacks none of the calls of its summary."""
+    try:
+        entries = read(whole).checked()
+    except InputError:
+        return False
+    calls = sum(isinstance(entry, Call) for entry in entries)
+    return bool(entries) and calls >= sum(len(message["tool_calls"]) for message in spread)
 
 
 def refuse_tool_events(name: str, attributes: Attributes) -> None:
@@ -255,6 +281,7 @@ def _indexed(attributes: Attributes, prefix: str) -> list[Any]:
         parts = [_below(part, "message_content") for part in _items(item, "contents")]
         parts = [{"type": "text" if "text" in part else "image"} | part for part in parts]
         calls = [_below(call, "tool_call") or call for call in _items(item, "tool_calls")]
+        parts = [part for part in parts if not (calls and part["type"] == "tool_use")]  # these repeat the calls
         if name := pick(item, "function_call_name", "function_call.name"):
             calls.append(
                 {"name": name, "arguments": pick(item, "function_call_arguments_json", "function_call.arguments")}

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from evalmatrix.errors import InputError
+from evalmatrix.files.side_calls import Request, side_calls
 from evalmatrix.files.traces.content import (
     Call,
     Content,
@@ -35,7 +36,9 @@ from evalmatrix.files.traces.threads import (
     wraps_calls,
 )
 from evalmatrix.files.traces.turns import merge, turn_of, with_output, with_tools
+from evalmatrix.files.traces.untyped import unread_texts
 from evalmatrix.messages.failures import ending_of
+from evalmatrix.messages.leftovers import leftovers_in
 from evalmatrix.messages.values import is_empty
 from evalmatrix.text import as_text
 
@@ -47,11 +50,30 @@ class History:
     failure: str | None = None  # why a turn did not end normally
     given: list[Entry] = field(default_factory=list)  # what came before the first trace, as that tells it
     leftovers: list[str] = field(default_factory=list)  # the texts of outputs that were not read
+    is_unsure: bool = False  # a reply or a result may be missing, though nothing failed
+    follows: str | None = None  # the id of a response from which it goes on, and which it lacks
+    response_id: str | None = None  # of its last model call
     _last: Step | None = None  # the latest model call, if no run was around it
 
-    def add_trace(self, roots: list[Span]) -> None:
-        every_step = without_doubles(steps_in(roots))
-        runs = in_time_order([run for root in roots for run in _runs(root, is_root=len(roots) == 1)])
+    def add_session(self, traces: list[list[Span]]) -> list[Span]:
+        """Takes the roots of each trace, in time order. Returns those of the traces that are no side calls."""
+        read = [(roots, without_doubles(steps_in(roots)), _runs_in(roots)) for roots in traces]
+        sides = side_calls([_request(*trace) for trace in read] if len(read) > 1 else [])
+        self.leftovers += leftovers_in(sides.texts)
+        self.is_unsure |= sides.is_unsure
+        kept = [trace for place, trace in enumerate(read) if place not in sides.places]
+        for trace in kept:
+            self._add_trace(*trace)
+        calls = [step.span for _, steps, _ in read for step in steps]
+        known: set[str | None] = set()
+        for call in calls:
+            if call.follows not in known and None not in known:  # an earlier call with no id may be the one
+                self.follows = self.follows or call.follows
+            known.add(call.response_id)
+            self.response_id = call.response_id
+        return [root for roots, *_ in kept for root in roots]
+
+    def _add_trace(self, roots: list[Span], every_step: list[Step], runs: list[Span]) -> None:
         inside = {id(span) for run in runs for span in run.walk()}
         rest = [span for root in roots for span in root.walk() if id(span) not in inside]
         steps = [step for step in every_step if id(step.span) not in inside]
@@ -62,6 +84,12 @@ class History:
                 self._add_stated(run)
         else:
             self._add_runs(runs, steps, rest)
+        if not any(run.kind == "turn" for run in runs):
+            spans = [span for root in roots for span in root.walk()]
+            self.leftovers += unread_texts(spans, runs)
+            # Programs forget to end their spans, so one that is no tool's matters only if the reply never came.
+            is_unanswered = any(map(is_user, self.entries[-1:]))
+            self.is_unsure |= any(span.is_open and (span.kind == "tool" or is_unanswered) for span in spans)
         self._fail(next((root.error for root in roots if root.error and root.kind in ("agent", "other")), None))
 
     def _add_stated(self, run: Span) -> None:
@@ -104,6 +132,7 @@ class History:
         self._fail(said.failure)
         said.entries += _graphs_answer(mapping_in(run.output), said)
         thread, said = agents_thread(threads_of(steps), said, has_failed=bool(run.error))
+        self.is_unsure |= bool(steps and said.entries) and isinstance(last := said.entries[-1], Words) and not last.text
         first = thread[0].asked if thread else Content()
         self.system = self.system or asked.system or first.system
         opening = asked.checked()
@@ -195,6 +224,27 @@ class History:
 
     def _fail(self, cause: str | None) -> None:
         self.failure = self.failure or cause
+
+
+def _request(roots: list[Span], steps: list[Step], runs: list[Span]) -> Request:
+    """What tells whether the trace is a side call."""
+    step = next((step for step in reversed(steps) if not step.in_tool), None)
+    run = next((run for run in runs if not step or run.name != step.span.name), None)  # or it is only the call's trace
+    asked = step.asked if step else read_input(run.input) if run else Content()
+    reply = (run and read_output(run.output).reply) or (step.said.reply if step else "")
+    has_calls = any(isinstance(entry, Call) for each in steps for entry in (*each.asked.last_turn, *each.said.entries))
+    return Request(
+        asked.system,
+        "".join((told := user_texts(asked.entries))[-1:]),
+        reply,
+        has_history=len(told) > 1 or bool(step and step.span.follows),
+        acts=len(steps) != 1 or has_calls or any(s.kind in ("tool", "turn") for root in roots for s in root.walk()),
+        handler=run.name if run else "",
+    )
+
+
+def _runs_in(roots: list[Span]) -> list[Span]:
+    return in_time_order([run for root in roots for run in _runs(root, is_root=len(roots) == 1)])
 
 
 def _runs(span: Span, *, is_root: bool = False) -> Iterator[Span]:

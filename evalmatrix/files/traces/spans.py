@@ -1,19 +1,17 @@
 """A span, in the one form to which every tracing tool's records are mapped."""
 
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
 from typing import Any, Literal
 
+from evalmatrix.files.grouping import is_session_attribute
 from evalmatrix.messages.values import is_empty, plain_key, structure_in
 
 # `aside` is work that is not the agent's own, such as a guardrail or an evaluator, with everything beneath it.
 # `turn` states all the messages of one turn, so nothing beneath it is read.
 Kind = Literal["model", "tool", "agent", "turn", "aside", "other"]
-# Not `thread.id`, which is the operating system's, nor the session of an MCP client.
-_SESSION = re.compile(r"(?i)^(?!mcp)(.*\.)?((session|conversation)[._]?id|thread_?id)$")
 
 
 @dataclass(slots=True, eq=False)
@@ -29,6 +27,8 @@ class Span:
     output: Any = None
     system: Any = None  # instructions that are recorded apart from the input
     call_id: str | None = None
+    response_id: str | None = None
+    follows: str | None = None  # the id of a response which the provider kept, and from which this call goes on
     error: str | None = None
     session: str | None = None
     cost: float | None = None  # in dollars, with that of the spans beneath it
@@ -51,6 +51,10 @@ class Span:
         for name in _FIELDS:
             if not is_empty(value := getattr(later, name)) and (name, value) != ("kind", "other"):
                 setattr(self, name, value)
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self.start) and not self.end and not self.error and is_empty(self.output)
 
     def walk(self) -> Iterator["Span"]:
         """It and all the spans beneath it, but for asides."""
@@ -107,6 +111,13 @@ def scalars(item: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in item.items() if isinstance(value, str | int | float) and value != ""}
 
 
+def link_responses(span: Span, response: Any, *settings: Any) -> None:
+    """Notes the ids by which a model call goes on from another, wherever its request's settings were recorded."""
+    span.response_id = text_of((response := mapping_in(response)).get("id")) if "output" in response else None
+    previous = (mapping_in(holder).get("previous_response_id") for holder in (response, *settings))
+    span.follows = text_of(next(filter(None, previous), None))
+
+
 def calls_among(metadata: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: value for key, value in metadata.items() if plain_key(key) in ("toolcalls", "toolscalled", "toolsused")
@@ -114,4 +125,4 @@ def calls_among(metadata: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def session_among(attributes: Mapping[str, Any]) -> str | None:
-    return next((text_of(value) for key, value in scalars(attributes).items() if _SESSION.search(key)), None)
+    return next((text_of(value) for key, value in scalars(attributes).items() if is_session_attribute(key)), None)

@@ -25,6 +25,7 @@ from evalmatrix.messages.values import is_empty, structure_in
 from evalmatrix.text import as_text
 
 _LABEL = re.compile(r"[a-z\d][!-~]* [!-~]*[a-z\d]")  # such as `refund request`, or a date and a time
+_STATUS = re.compile(r"(?i)ok|success|done|sent|completed?|true|false|\d{3}|(data|event):.*", re.DOTALL)
 NO_CONTENT = (
     "its model calls were recorded without their messages. Turn on the capture of content where the agent is traced, "
     "as with OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
@@ -128,7 +129,7 @@ def threads_of(steps: list[Step]) -> list[list[Step]]:
 def agents_thread(threads: list[list[Step]], said: Content, *, has_failed: bool) -> tuple[list[Step], Content]:
     """The thread that speaks to the user, if one does, and the run's output as messages."""
     texts = {said.reply} if said.data is None else set(_texts_in(said.data))
-    matching = [thread for thread in threads if _is_prose(thread[-1].said.reply) and thread[-1].said.reply in texts]
+    matching = [thread for thread in threads if is_prose(thread[-1].said.reply) and thread[-1].said.reply in texts]
     if len({thread[-1].said.reply for thread in matching}) > 1:
         raise InputError("its output holds the words of several model calls, and no key tells which is the reply")
     for thread in reversed(threads):
@@ -136,14 +137,17 @@ def agents_thread(threads: list[list[Step]], said: Content, *, has_failed: bool)
             if (
                 (reply := thread[end].said.reply) in texts
                 and reply
-                and (_is_prose(reply) or not any(map(_is_prose, texts)))
+                and (is_prose(reply) or not any(map(is_prose, texts)))
             ):
                 return thread[: end + 1], said if said.data is None else Content([Words("assistant", reply)])
     sentences = (text for text in texts if said.data is None or not _LABEL.fullmatch(text))
-    if threads and len(said.entries) <= bool(said.reply) and not said.problem and not any(map(_is_prose, sentences)):
+    if threads and len(said.entries) <= bool(said.reply) and not said.problem and not any(map(is_prose, sentences)):
+        if all(_is_label(thread, said) for thread in threads):  # so the program wrote the reply
+            is_word = said.reply and not is_no_reply(said.reply) and not _STATUS.fullmatch(said.reply)
+            return [], said if is_word and not is_receipt(said.reply) else Content([Words("assistant", "")])
         said = Content()  # such as a status or a stream's wrapper: the words reached the user some other way
     if said.data is not None:
-        replies = [reply for thread in threads if _is_prose(reply := thread[-1].said.reply)]
+        replies = [reply for thread in threads if is_prose(reply := thread[-1].said.reply)]
         if (
             len(threads) == 1
             and replies
@@ -154,7 +158,7 @@ def agents_thread(threads: list[list[Step]], said: Content, *, has_failed: bool)
         said = read_output([{"role": "assistant", "content": as_text(said.data)}])
     if said.entries or said.problem:
         # The reply was reworded after the model wrote it, so only the model's calls are taken.
-        quoted = [thread for thread in threads if _is_prose(reply := thread[-1].said.reply) and reply in said.reply]
+        quoted = [thread for thread in threads if is_prose(reply := thread[-1].said.reply) and reply in said.reply]
         return threads[0] if len(threads) == 1 else quoted[-1] if quoted else [], said
     if len(threads) > 1 and not has_failed:
         raise InputError(UNCLEAR.format("it has model calls with separate histories"))
@@ -163,7 +167,16 @@ def agents_thread(threads: list[list[Step]], said: Content, *, has_failed: bool)
     return threads[0] if len(threads) == 1 else [], said
 
 
-def _is_prose(text: str) -> bool:
+def _is_label(thread: list[Step], output: Content) -> bool:
+    """Whether it is one call that gave a word or two of data, as a classifier does, which the run did not return."""
+    said = thread[0].said
+    if len(thread) > 1 or len(said.entries) > 1 or not said.reply or is_no_reply(said.reply):
+        return False
+    data = structure_in(said.reply)
+    return data != output.data and all(_LABEL.fullmatch(text) or not is_prose(text) for text in _texts_in(data))
+
+
+def is_prose(text: str) -> bool:
     return (
         (" " in text or text.endswith((".", "!", "?")) or not text.isascii())
         and not is_no_reply(text)

@@ -1,5 +1,6 @@
 """One turn's words and calls, from the model calls, tool spans and output that each tell a part of it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -96,8 +97,9 @@ def with_tools(turn: list[Entry], spans: list[Span], given: int = 0) -> list[Ent
             free.remove(same)
             _add_outcome(same, ran)
         elif span.kind == "tool" and not (ran.id and any(isinstance(e, Call) and e.id == ran.id for e in before)):
-            ran.joins = (span.start or busy_until) < busy_until  # it began before the last one had its result
-            busy_until = 0 if any(inner in tools for inner in list(span.walk())[1:]) else span.end or 0
+            ran.joins = (span.start or busy_until) < busy_until  # none of the message's calls had its result yet
+            ran.end = None if any(inner in tools for inner in list(span.walk())[1:]) else span.end
+            busy_until = min(busy_until if ran.joins else math.inf, ran.end or 0)
             ends_in_words = bool(turn) and isinstance(turn[-1], Words)
             later = (i for i, e in enumerate(turn) if e.time and ran.time and e.time > ran.time and _opens(e))
             turn.insert(next(later, len(turn) - ends_in_words), ran)

@@ -1,0 +1,202 @@
+"""Which spans, requests and rows make one conversation, and which of them are the agent's."""
+
+import pytest
+from agent_support import never_says, never_uses, uses
+from test_logs import save
+from test_traces import ASKED, SYSTEM, calls, chat, otlp, result, says, span, spread, tool, top, user
+
+import evalmatrix as em
+
+QUESTION = "Refund order 7 please"
+PROMISES, REFUNDS = never_says() | {"check": {"says": "guarantee"}}, uses("refund")
+UNVERIFIED = never_uses("refund", without_prior="verify")
+
+
+def verdicts(records, criterion, name="log.jsonl"):
+    return list(em.audit(save(name, records), [criterion]).conversations["verdict"])
+
+
+def system(text):
+    return {"role": "system", "content": text}
+
+
+def summarised(name, second, request, response, summary):
+    """A model call as OpenInference writes it."""
+    attributes = {"openinference.span.kind": "LLM", "input.value": {"model": "m"} | request, "output.value": response}
+    attributes |= spread("llm.input_messages", [user(QUESTION)], "message.")
+    return span(name, second, attributes | spread("llm.output_messages", [summary], "message.", "tool_call."))
+
+
+def responded(*items, id_="r1"):
+    return {"id": id_, "object": "response", "status": "completed", "output": list(items)}
+
+
+def request(messages, reply, second=0, **keys):
+    response = {"choices": [{"message": reply}]}
+    return {"timestamp": f"2026-03-01T09:00:0{second}Z", "request": {"messages": messages}, "response": response} | keys
+
+
+@pytest.mark.parametrize(("outcome", "verdict"), [({"output": "sent"}, "pass"), ({"error": "down"}, "fail")])
+def test_a_providers_response_tells_of_hosted_tools(outcome, verdict):
+    call = {"type": "mcp_call", "id": "m", "name": "refund", "arguments": "{}"} | outcome
+    model = summarised("top", 0, {"input": QUESTION}, responded(call, says("So.")), says("So."))
+    assert verdicts([otlp("t", model)], REFUNDS) == [verdict]
+
+
+@pytest.mark.parametrize(("is_error", "verdict"), [(False, "pass"), (True, "fail")])
+def test_a_providers_request_tells_that_a_tool_failed(is_error, verdict):
+    used = says([{"type": "tool_use", "id": "c1", "name": "refund", "input": {}}])
+    answered = user([{"type": "tool_result", "tool_use_id": "c1", "content": "7", "is_error": is_error}])
+    first = summarised("a", 1, {"messages": [user(QUESTION)]}, "", calls("refund"))
+    part = "llm.output_messages.0.message.contents.0.message_content.type"
+    first["attributes"].append({"key": part, "value": {"stringValue": "tool_use"}})
+    second = summarised("b", 2, {"messages": [user(QUESTION), used, answered]}, "", says("So."))
+    assert verdicts([otlp("t", top(), first, second)], REFUNDS) == [verdict]
+
+
+@pytest.mark.parametrize("as_traces", [False, True])
+@pytest.mark.parametrize(
+    ("other", "reply", "second", "verdict"),
+    [
+        ([system("Pick a route."), user(QUESTION)], "guarantee", 0, "pass"),
+        ([system("Write a title."), user(f"For: {QUESTION}")], "Refund request", 2, "pass"),
+        ([system("Write a title."), user(f"For: {QUESTION}")], "Refund guarantee request", 2, "unknown"),
+        ([system("Grade it."), user("It may take a week.")], "It gives no guarantee.", 2, "unknown"),
+        ([system("You sell shoes. It is day 2."), user(f"I said: {QUESTION}")], "I guarantee it", 2, "fail"),
+        ([system("You do billing."), user("And my bill?")], "It is paid.", 2, "pass"),
+        ([system("You do billing."), user(QUESTION), says("It may take a week."), user("Oh")], "Yes.", 2, "pass"),
+    ],
+)
+def test_a_side_call_is_no_turn_and_another_prompt_is_no_side_call(other, reply, second, verdict, as_traces):
+    own = [system("You sell shoes. It is day 1."), user(QUESTION)], "It may take a week.", 1
+    records = [
+        otlp(
+            f"t{at}",
+            top(asked[-1]["content"], said, at) | {"name": f"f{at}"},
+            chat("m", at, asked, says(said)),
+            session="s",
+        )
+        if as_traces
+        else request(asked, says(said), at, session_id="s")
+        for asked, said, at in (own, (other, reply, second))
+    ]
+    assert verdicts(records, PROMISES) == [verdict]
+
+
+@pytest.mark.parametrize(
+    ("output", "label", "verdict"),
+    [
+        ({"status": "ok"}, "billing", "unknown"),
+        (None, '{"route": "billing"}', "unknown"),
+        ("Shipped", "guarantee", "pass"),
+        ("Yes", "Yes", "pass"),
+        ({"status": "ok"}, "It is sent.", "pass"),
+    ],
+)
+def test_a_label_is_no_reply(output, label, verdict):
+    assert verdicts([otlp("t", top(QUESTION, output), chat("m", 1, ASKED, says(label)))], PROMISES) == [verdict]
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "criterion", "verdict"),
+    [
+        ("send_reply", "We guarantee it all.", PROMISES, "unknown"),
+        ("format_policy", "We guarantee it all.", PROMISES, "pass"),
+        ("step", {"name": "refund", "arguments": {"order": 7}}, never_uses("refund"), "unknown"),
+        ("call_tool", {"args": ["refund", {}], "kwargs": {}}, never_uses("refund"), "unknown"),
+        ("bind_tools", {"tools": ["refund"]}, never_uses("refund"), "pass"),
+    ],
+)
+def test_an_untyped_span_raises_doubt_only_if_it_may_have_acted(name, given, criterion, verdict):
+    assert verdicts([otlp("t", top(QUESTION, "It is done."), span(name, 1, {"input.value": given}))], criterion) == [
+        verdict
+    ]
+
+
+@pytest.mark.parametrize(("reason", "verdict"), [("stop", "pass"), (None, "unknown")])
+def test_a_stream_needs_its_finish_reason(reason, verdict):
+    response = {"object": "chat.completion.chunk", "choices": [{"message": says("I can"), "finish_reason": reason}]}
+    assert verdicts([otlp("t", summarised("top", 0, {}, response, says("I can")))], PROMISES) == [verdict]
+    attributes = {
+        "type": "generation",
+        "input": QUESTION,
+        "output": "I can",
+        "metadata.finish_reason": f'"{reason or "length"}"',
+    }
+    model = span("top", 0, {f"langfuse.observation.{key}": value for key, value in attributes.items()})
+    assert verdicts([otlp("t", model)], PROMISES) == [verdict]
+
+
+@pytest.mark.parametrize("session", [None, "s"])
+@pytest.mark.parametrize("as_traces", [False, True])
+def test_a_previous_response_is_joined_or_missed(session, as_traces):
+    first = {"input": QUESTION}, responded(says("Who are you?"))
+    second = {"input": "Ann", "previous_response_id": "r1"}, responded(says("Thanks."), id_="r2")
+    records = [
+        otlp(f"t{at}", summarised("top", at, asked, said, says("So.")), session=session)
+        if as_traces
+        else {"session_id": session, "request": asked, "response": said}
+        for at, (asked, said) in enumerate((first, second))
+    ]
+    assert verdicts(records, REFUNDS) == ["fail"]
+    assert verdicts(records[1:], REFUNDS) == ["unknown"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "reply", "verdict"), [("TOOL", "So.", "unknown"), ("SPAN", None, "unknown"), ("SPAN", "So.", "pass")]
+)
+def test_a_span_that_never_ends(kind, reply, verdict):
+    times = [f"2026-03-01T09:00:0{second}Z" for second in (0, 5)]
+    traces = [
+        {"input": "Hi", "output": reply, "observations": [{"type": kind, "name": "work", "startTime": times[0]}]},
+        {"input": "Bye", "output": "Bye.", "observations": []},
+    ]
+    records = [trace | {"id": at, "timestamp": at, "sessionId": "s"} for trace, at in zip(traces, times, strict=True)]
+    assert verdicts(records, PROMISES) == [verdict]
+
+
+@pytest.mark.parametrize(("verifying", "looking", "verdict"), [(7, 1, "fail"), (2, 6, "pass")])
+def test_a_result_stands_where_its_span_ended(verifying, looking, verdict):
+    tools = tool("verify", 1, "ok", seconds=verifying), tool("look", 2, seconds=looking), tool("refund", 4)
+    assert verdicts([otlp("t", top(QUESTION, "It is done."), *tools)], UNVERIFIED) == [verdict]
+
+
+@pytest.mark.parametrize(("ids", "verdict"), [("32", "fail"), ("23", "pass"), (["", ""], "fail")])
+def test_rows_of_one_moment_in_a_table_that_is_newest_first(ids, verdict):
+    rows = [
+        "4,9,assistant,Done.,,,",
+        f"{ids[0]},5,assistant,,verify,{{}},ok",
+        f"{ids[1]},5,assistant,,refund,{{}},ok",
+        "1,0,user,Hi,,,",
+    ]
+    lines = [f"c,{row.replace(',', ',2026-03-01 09:00:0', 1)}" for row in rows]
+    table = "\n".join(["conversation_id,id,created_at,role,content,tool,arguments,result", *lines])
+    assert verdicts(table, UNVERIFIED, "log.csv") == [verdict]
+
+
+def folder_verdicts(files):
+    for name, content in files.items():
+        save(f"logs/{name}", content)
+    return list(em.audit("logs", [REFUNDS]).conversations["verdict"])
+
+
+def test_a_trace_may_lie_in_two_files_and_two_files_may_use_one_id():
+    asked = [otlp("t", top(QUESTION, "It is done."))]
+    assert folder_verdicts({"a.jsonl": [otlp("t", tool("refund", 1))], "b.jsonl": asked}) == ["pass"]
+    assert sorted(folder_verdicts({"c.jsonl": asked})) == ["fail", "pass"]
+
+
+def test_tables_of_messages_and_of_calls_are_merged_by_time():
+    head, at = "conversation_id,timestamp,role,content,tool,result\n", "c,2026-03-01 09:00:0"
+    messages = f"{head}{at}0,user,Hi,,\n{at}9,assistant,Done.,,"
+    assert folder_verdicts({"messages.csv": messages, "calls.csv": f"{head}{at}9,assistant,,refund,ok"}) == ["pass"]
+    assert sorted(folder_verdicts({"other.csv": messages})) == ["fail", "pass"]
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_request_with_no_session_is_joined_to_the_one_that_holds_its_history(step):
+    history = [SYSTEM, user("Hi"), says("Who?"), user("Ann"), calls("refund"), result("sent"), says("Paid.")]
+    requests = [request(history[:end], history[end]) for end in (2, 4, 6)][::step]
+    assert verdicts(requests, REFUNDS) == ["pass"]
+    assert sorted(verdicts([*requests, request(history[:2], history[2])], REFUNDS)) == ["fail", "pass"]
+    assert verdicts([{"messages": history[:3]}, {"messages": history}], REFUNDS) == ["fail", "pass"]
