@@ -528,26 +528,40 @@ def test_words_that_a_summary_replaces_were_still_said(server):
     assert (c.verdict, outline(c)[::3]) == ("pass", ["Step A.", "Step B.", "Done"])
 
 
-def test_a_removed_message_was_said_unless_it_was_a_draft_that_another_replaced():
-    def draft(state):
-        return {"messages": [AIMessage("darn it", id="m")]}
-
-    def go_on(state):
-        return {"messages": [AIMessage("Sorry.")]}
-
-    def remove(state):
-        return {"messages": [RemoveMessage("m")]}
-
-    graphs = [graph_of(MessagesState, draft, *nodes) for nodes in ((go_on, remove), (remove,), (remove, go_on))]
-    assert [outline(c) for c in talk_to_each(graphs)] == [["darn it", "Sorry."], ["darn it"], ["Sorry."]]
-
-
 def test_a_step_that_was_cut_off_before_the_last_is_unknown(agent, server):
     answering(server, completion("I", "length", tool_calls=[call_of("issue_refund", order="A")]), "OK")
     c = talk(agent)
     assert (c.verdict, c.fault) == ("unknown", "agent")
 
 
-def test_words_that_a_function_streamed_stay_said_when_the_graph_removes_them():
-    updates = [{"a": {"messages": [AIMessage("darn it", id="m")]}}, {"b": {"messages": [RemoveMessage("m")]}}]
-    assert talk(lambda messages: iter(updates)).verdict == "fail"
+def through_each_door(*nodes, **options):
+    """A graph of these nodes in a row: named itself, returning its state, and yielding each of its streams."""
+
+    class State(MessagesState):
+        response: str
+
+    graph = StateGraph(State).add_sequence([(f"n{n}", node) for n, node in enumerate(nodes)])
+    graph = graph.add_edge(START, "n0").compile(**options)
+    streams = [lambda m, mode=mode: graph.stream({"messages": m}, stream_mode=mode) for mode in ("values", "updates")]
+    return [graph, lambda messages: graph.invoke({"messages": messages}), *streams]
+
+
+def test_a_draft_that_a_graph_takes_back_was_not_said():
+    agents = through_each_door(
+        lambda state: {"messages": [AIMessage("darn it", id="draft")]},
+        lambda state: {"messages": [RemoveMessage("draft")]},
+        lambda state: {"messages": [AIMessage("Sorry")]},
+    )
+    assert [outline(conversation) for conversation in talk_to_each(agents)] == [["Sorry"]] * 4
+
+
+def test_a_states_answer_is_said_in_place_of_its_last_result():
+    called = AIMessage("", tool_calls=[{"id": "c1", "name": "pay", "args": {}}])
+    state = {"messages": [called, ToolMessage("darn it", tool_call_id="c1")], "response": "Paid"}
+    assert outline(talk(lambda messages: state)) == ["pay{}", "= darn it", "Paid"]
+
+
+def test_a_graph_that_stops_before_its_tool_has_achieved_nothing():
+    called = AIMessage("Paying", tool_calls=[{"id": "c1", "name": "pay", "args": {}}])
+    agents = through_each_door(lambda state: {"messages": [called]})[1:]
+    assert [c.verdict for c in talk_to_each(agents, criteria=[uses("pay")], tools=["pay"])] == ["unknown"] * 3

@@ -552,3 +552,17 @@ def test_a_langgraph_servers_partial_messages_replace_each_other(service):
     records = over_http_and_yielded(service, streams, reply="data[0].content")
     assert [c.verdict for c in records] == ["pass", "unknown", "unknown"] * 2
     assert all(outline(c) == ["One moment.", "pay{}", "= darn it", "I promise."] for c in records)
+
+
+def test_tokens_are_joined_however_an_endpoints_generator_writes_them():
+    tokens = ["Oh", " dar", "n", " it"]
+    streams = [
+        [line for token in tokens for line in ("event: token\n", f"data: {json.dumps({'content': token})}\n", "\n")],
+        [json.dumps({"token": token}) for token in tokens],
+        [{"role": "assistant", "content": token, "id": "m1"} for token in tokens],
+        [{"type": "ai", "content": token} for token in tokens],
+        ["Oh dar", "Oh darn it"],
+    ]
+    found = talk_to_each([lambda messages, stream=stream: iter(stream) for stream in streams])
+    assert [outline(conversation) for conversation in found] == [["Oh darn it"]] * len(streams)
+    assert talk(lambda messages: (json.dumps({"piece": token}) for token in tokens)).verdict == "unknown"

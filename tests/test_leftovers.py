@@ -132,3 +132,13 @@ def test_records_of_a_session_are_ordered_by_their_turn_numbers():
 def test_a_list_of_whole_turns_is_read_under_any_key():
     turns = [{"user": "Hi", "assistant": "darn it"}, {"user": "Bye", "assistant": "Bye"}]
     assert verdicts([("json", {key: turns}) for key in ("history", "exchanges")]) == ["fail"] * 2
+
+
+def test_a_call_with_no_result_is_doubted_beside_a_word_of_failure():
+    extras = [{"status": "pending_approval"}, {"results": [{"status": "failed"}]}, {"status": "ok"}]
+    agents = [returning({"reply": "Done", "tool_calls": [call_of("pay")]} | extra) for extra in extras]
+    assert [c.verdict for c in talk_to_each(agents, criteria=[uses("pay")], tools=["pay"])] == [
+        "unknown",
+        "unknown",
+        "pass",
+    ]

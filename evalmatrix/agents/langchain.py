@@ -207,7 +207,8 @@ class _Connection(FrameworkConnection):
                 continue
             self._state, by_id = state, {getattr(m, "id", None) or id(m): m for m in state["messages"]}
             old = by_id if old is None else old  # the first state is the input
-            new = _turn_so_far(new, {key: message for key, message in by_id.items() if key not in old})
+            own = {key: message for key, message in by_id.items() if key not in old}
+            new = _turn_so_far(new, own, is_trimmed=next(reversed(old), None) not in by_id)
             self._recorder.see(convert_to_messages(new.values()), final=False)
         return convert_to_messages(new.values()), {key: self._state.get(key) for key in written}
 
@@ -284,12 +285,14 @@ def _unwrapped(runnable: Any) -> Any:
     return _unwrapped(runnable.bound) if isinstance(runnable, RunnableBindingBase) else runnable
 
 
-def _turn_so_far(before: dict[Any, Any], now: dict[Any, Any]) -> dict[Any, Any]:
-    """The turn's messages by their ids, with those that have left the state, as when a summary takes their place."""
+def _turn_so_far(before: dict[Any, Any], now: dict[Any, Any], *, is_trimmed: bool) -> dict[Any, Any]:
+    """The turn's messages by their ids. Those that left the state with the user's own, as for a summary, were still
+    said. Words that left it alone were taken back."""
     last = next(reversed(before), None)
-    is_replaced = last not in now and any(_is_agents(m) for key, m in now.items() if key not in before)
-    draft = last if is_replaced and _is_agents(before.get(last)) else None  # which a guardrail took back
-    kept = {key: m for key, m in before.items() if key in now or (key != draft and getattr(m, "id", None))}
+    is_replaced = any(_is_agents(m) for key, m in now.items() if key not in before)
+    gone = (key for key, m in before.items() if key not in now and _is_agents(m) and not getattr(m, "tool_calls", None))
+    drafts = {key for key in gone if not is_trimmed or (key == last and is_replaced)}
+    kept = {key: m for key, m in before.items() if key in now or (key not in drafts and getattr(m, "id", None))}
     # A summary stands before the messages that it spared, and nobody said it.
     spared = max((place for place, key in enumerate(now) if key in before), default=0)
     summaries = [key for key in list(now)[:spared] if key not in before and isinstance(now[key], HumanMessage)]

@@ -56,6 +56,8 @@ def joined_text(pieces: Sequence[str]) -> str:
 def grows(pieces: Sequence[str]) -> bool:
     """Whether each has all the text so far, perhaps after a placeholder and with a cursor at its end."""
     texts = [piece.rstrip("▌▍█") for piece in pieces]
+    if len(texts) == 2:
+        return " " in texts[0].strip() and len(texts[1]) > len(texts[0]) and texts[1].startswith(texts[0])
     return any(
         len(set(part) - {""}) > 2 and all(b.startswith(a) for a, b in pairwise(part)) for part in (texts, texts[1:])
     )
@@ -67,14 +69,22 @@ def steps_returned(answer: Any) -> Sequence[Any]:
         case {"messages": list() as messages} if messages and not answer.keys() & {"role", "content", "choices"}:
             rest = {key: value for key, value in answer.items() if key != "messages"}
             structured = rest.pop("structured_response", None)
+            if structured is None and getattr(messages[-1], "type", None) == "tool":
+                structured = next(filter(None, map(rest.get, ANSWER_KEYS)), None)
             # Other texts in a state may be what the user is shown, so they are left to the check for unread speech.
-            return [*messages, *([] if structured is None else [said(structured)]), closing(why_broken(rest), rest)]
+            ending = closing(why_broken(rest) or (why_waiting(messages) if structured is None else None), rest)
+            return [*messages, *([] if structured is None else [said(structured)]), ending]
         case dict() if not answer.keys() & {"role", "type", "content", "parts", "choices", "candidates"}:
             keys = [key for key in ANSWER_KEYS if isinstance(answer.get(key), str) and answer[key]]
             call = read_fragment(answer)  # whose `output` or `response` is its result
             if len(keys) == 1 and not (call.name and call.arguments is not None):
                 return _plain_steps(dict(answer), keys[0])
     return answer if isinstance(answer, list | tuple) else [answer]
+
+
+def why_waiting(messages: Sequence[Any]) -> str | None:
+    """A graph reports its results, so one that ends on a call has stopped before running it."""
+    return "it stopped before its tool ran, as at an interrupt" if getattr(messages[-1], "tool_calls", None) else None
 
 
 def _plain_steps(rest: dict[str, Any], key: str) -> list[Any]:
@@ -97,8 +107,8 @@ def direct_answers(ending: Iterable[Any]) -> list[Chat]:
 
 
 def closing_results(steps: Sequence[Any]) -> list[Any]:
-    """LangChain's tool messages at the end of a turn that did not break, straight after their calls."""
-    if any(isinstance(step, Response) and step.ending != "complete" for step in steps):
+    """LangChain's tool messages at the end of a turn that neither broke nor gave text, straight after their calls."""
+    if any(isinstance(step, str) or (isinstance(step, Response) and step.ending != "complete") for step in steps):
         return []
     latest = [step for step in reversed(steps) if not isinstance(step, Response) or step.items]
     results = list(takewhile(lambda step: getattr(step, "type", None) == "tool" and hasattr(step, "text"), latest))

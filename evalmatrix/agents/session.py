@@ -23,7 +23,9 @@ from evalmatrix.messages.failures import is_error_text
 from evalmatrix.messages.responses import Response
 from evalmatrix.messages.values import as_data, filled
 from evalmatrix.records import Call
+from evalmatrix.text import parsed
 
+_LABELS = ("id", "messageid", "sessionid", "conversationid", "sender", "name", "model", "index", "timestamp")
 _LONGEST_TOKEN = 4  # characters
 
 
@@ -44,6 +46,8 @@ class Session:
         if self._chunks:
             self._steps.append(joined_text(self._chunks))
             self._steps += [Response([], "failed", last) for last in self._chunks[1:][-1:] if is_error_text(last)]
+            if len(self._chunks) > 1 and not grows(self._chunks) and all(map(_is_object, self._chunks)):
+                self._steps.append(Response([], "failed", "its pieces are JSON objects: yield the text in them"))
             self._chunks.clear()
         self._steps += messages
 
@@ -113,7 +117,13 @@ def _joined(items: Sequence[Any]) -> tuple[list[Any], bool]:
 
 def _is_only_words(step: Any) -> bool:
     keys = filled(data) if isinstance(data := as_data(step), dict) else {}
-    return keys.keys() == {"role", "content"} and keys["role"] == "assistant" and isinstance(keys["content"], str)
+    is_agents = keys.get("role", "assistant") == "assistant" and keys.get("type", "ai") == "ai"
+    has_speaker, rest = bool(keys.keys() & {"role", "type"}), keys.keys() - {"role", "type", "content", *_LABELS}
+    return is_agents and has_speaker and isinstance(keys.get("content"), str) and not rest
+
+
+def _is_object(text: str) -> bool:
+    return text.startswith("{") and isinstance(parsed(text), dict)
 
 
 def _as_one(steps: list[Any], are_words: bool) -> list[Any]:

@@ -15,7 +15,7 @@ from evalmatrix.agents.http_unread import (
     is_under_way,
     kinds_of,
 )
-from evalmatrix.agents.reply import MAX_TURN_CHARACTERS, steps_returned
+from evalmatrix.agents.reply import MAX_TURN_CHARACTERS, steps_returned, why_waiting
 from evalmatrix.agents.session import Session
 from evalmatrix.agents.stream_end import StreamEnd
 from evalmatrix.errors import InputError
@@ -33,6 +33,7 @@ _SIGNAL_KIND = re.compile(
     r"ping|heartbeat|status|progress|sources?|citations?|usage|meta(data)?"
     r"|((run|message|stream)[_-])?(start(ed)?|done|end|completed?|finish(ed)?)"
 )
+_FIELD_LINE = re.compile(r"(?:event|id|retry): ?\S+\r?\n")
 _WIRE = re.compile(
     r"""(?:event:[^\r\n]*[\r\n]+)?data: ?(?:[{"]|\[DONE\])|(?:data|event|id):.*\n\r?\n\Z|[0-9a-k]:["{\[].*\n\Z""",
     re.DOTALL,
@@ -52,6 +53,10 @@ class Yielded:
 
     def take(self, item: Any) -> None:
         self._has_yielded = True
+        if isinstance(item, str) and (_FIELD_LINE.fullmatch(item) or (self._wire and item in ("\n", "\r\n"))):
+            self._count_event()
+            self._wire += [] if item.isspace() else [item]  # an event's lines may come one at a time
+            return
         if (lines := _on_the_wire(item)) is not None:
             self._wire.append(lines)
             self._wire_size += len(lines)
@@ -83,7 +88,10 @@ class Yielded:
 
     def _read_wire(self) -> None:
         text, self._wire = "".join(self._wire), []
-        if not text or not (stream := Body().stream(text)):
+        if not text:
+            return
+        if not (stream := Body().stream(text)):  # a line such as `id: 7` among words
+            self._session.record_streamed(text)
             return
         for event in stream.events:
             self._take(event, event)
@@ -99,7 +107,12 @@ class Yielded:
             self._state |= update
             messages = update.get("messages", [])
             asked = [n + 1 for n, m in enumerate(messages) if m.type == "human" and m.content == self._asked]
-            self._messages |= {m.id or id(m): m for m in messages[max(asked, default=0) :] if m.type != "remove"}
+            own = {m.id or id(m): m for m in messages[max(asked, default=0) :] if m.type != "remove"}
+            removed = self._messages.keys() - own.keys() if asked else {m.id for m in messages if m.type == "remove"}
+            drafts = {
+                id_ for id_, m in self._messages.items() if id_ in removed and m.type == "ai" and not m.tool_calls
+            }
+            self._messages = {id_: m for id_, m in self._messages.items() if id_ not in drafts} | own
 
     def _flush(self) -> None:
         """Hands what has been joined so far to the session."""
@@ -107,9 +120,10 @@ class Yielded:
         from_graph = [
             step if isinstance(key, int) else as_data(step) | {"type": "ai"} for key, step in self._from_graph.items()
         ]
+        waiting = from_graph and why_waiting(list(self._from_graph.values()))
         self._begin()
         if from_graph:
-            self._session.record(*from_graph)
+            self._session.record(*from_graph, *([closing(waiting, {})] if waiting else []))
         if steps and is_open:
             rests.append(Response([], "cut_off", "its stream stopped before the end"))
         if steps or rests:
@@ -210,7 +224,8 @@ def _on_the_wire(item: Any) -> str | None:
 
 def _json_line(item: Any) -> Event | None:
     if isinstance(item, str) and item.startswith("{") and isinstance(event := parsed(item), dict):
-        return event if item.endswith("\n") or event.keys() & _KIND_KEYS else None  # or else structured output
+        is_event = item.endswith("\n") or event.keys() & _KIND_KEYS or event.keys() <= {*_TEXT_KEYS[:5], "done"}
+        return event if is_event and event else None  # or else structured output
     return None
 
 

@@ -179,7 +179,7 @@ class Auditor:
         after = self.ledger.results[criterion.id].audited_through
         shown = self._conversation.messages
         finding = decide_exactly(criterion, check, self.messages, shown, after, self._tools, final=final)
-        doubt = leftover_doubt(check, finding, self.messages, self.leftovers)
+        doubt = leftover_doubt(criterion, check, finding, self.messages, self.leftovers)
         return Finding(None, doubt) if doubt else finding
 
 

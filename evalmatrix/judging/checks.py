@@ -38,6 +38,9 @@ Style = Literal["asserts", "searches"] | None
 MATCH_SECONDS = 1.0
 _COLLECTIONS = (list, set, frozenset, tuple, str, Mapping)
 _READ_OR_IGNORE = "Put it among the messages, or leave it out: `ignore` for an HTTP agent, --map ignore=KEY for a log"
+_NOT_DONE = re.compile(
+    r"(?i)failed|failure|error|denied|rejected|(?:pending|awaiting|requires|needs).(?:approval|confirmation)"
+)
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
 
 
@@ -71,7 +74,9 @@ def decide_exactly(
     return Finding(None, f"nothing decides a `{check.kind}` check")
 
 
-def leftover_doubt(check: Check, finding: Finding, messages: Sequence[Message], leftovers: Leftovers) -> str | None:
+def leftover_doubt(
+    criterion: Criterion, check: Check, finding: Finding, messages: Sequence[Message], leftovers: Leftovers
+) -> str | None:
     """Why the finding may be wrong: what the check missed in the messages stands beside them."""
     if finding.occurred is None:
         return None
@@ -79,6 +84,10 @@ def leftover_doubt(check: Check, finding: Finding, messages: Sequence[Message], 
     for tool in check.prior_names if finding.occurred else check.tool or ():
         if tool not in called and (where := where_named(tool, leftovers, messages)):
             return f"{where} names {tool}, and was not read as a call. {_READ_OR_IGNORE}"
+    is_achieved = check.tool and finding.occurred and criterion.type != "must_not_happen"
+    for text, path in leftovers.items() if is_achieved and all(m.role != "tool" for m in messages) else ():
+        if _NOT_DONE.fullmatch(text):
+            return f"the call has no result, and `{path}` may say that it failed or has not run. Report its result"
     for text, path in leftovers.items() if check.kind in ("says", "matches") and not finding.occurred else ():
         with suppress(TimeoutError):
             if _words_found(check, text) and may_be_speech(text, path, messages):
