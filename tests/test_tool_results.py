@@ -337,10 +337,10 @@ def test_a_tool_whose_name_tells_nothing_is_read_by_its_flags_and_status():
 
 
 def test_a_printed_result_keeps_its_mark_whatever_else_it_holds():
-    values = ("Decimal('5.00')", "datetime.date(2026, 1, 2)", "<Kind.CARD: 'card'>", "<Order object at 0x1>")
+    values = ("Decimal('5.00')", "datetime.date(2026, 1, 2)", "<Kind.CARD: 'card'>", "np.int64(0)")
     expected = {
         verdict: [f"{{'status': {status}, 'of': {value}}}" for value in values]
-        for verdict, status in (("fail", "<Status.FAILED: 'failed'>"), ("pass", "'paid'"))
+        for verdict, status in (("fail", "<Status.FAILED: 3>"), ("pass", "'paid'"))
     }
     check(expected, lambda result: turn(("pay", result)), uses("pay"))
 

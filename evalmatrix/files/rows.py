@@ -91,7 +91,7 @@ def _refuse_placeholder(text: str, column: str, location: Location) -> None:
     is_outcome = column == "result" and text.lower() in ("pass", "fail", "passed")  # of a test by hand
     if is_outcome or text.lower() in ("-", "–", "—", "n/a", "*", "any", "tbd"):
         raise InputError(
-            f"{location}: {column!r} holds {text!r}. Leave the cell empty to take any value, or put quotes around it"
+            f"{location}: {column!r} holds {text!r}. Leave the cell empty to take any value, or put it in single quotes"
         )
 
 
@@ -104,7 +104,7 @@ def _free_value(text: str, column: str, location: Location, locations: Locations
 
 
 def _unquoted(text: str) -> Any:
-    return text[1:-1] if re.fullmatch(r"'[^']+'|\"[^\"]+\"", text) else scalar_value(text)
+    return text[1:-1] if re.fullmatch(r"'[^']+'", text) else scalar_value(text)
 
 
 def _read_cell(key: str, text: str, location: Location, locations: Locations) -> Any:
@@ -126,7 +126,11 @@ def _read_cell(key: str, text: str, location: Location, locations: Locations) ->
         return re.split(r"\s*(?:[,;–]|to|(?<=\d)-)\s*", text.strip("[] "))
     if key in ("says", "matches") and ("\n" in text or re.fullmatch(r"""\[\s*(["']).+\1,.+\]""", text)):
         raise InputError(f"{location}: `{key}` takes one phrase, and this cell has several. Give each its own row")
-    if (key == "says" and re.fullmatch(r"""["“][^"“”]+["”]|'[^']+\'""", text)) or (
+    if key == "matches" and re.fullmatch(r'"[^"]+"', text):
+        raise InputError(f"{location}: put single quotes around the pattern, or none")
+    if key == "says" and re.fullmatch(r'["“][^"“”]+["”](?:(?:,|,? or) ["“][^"“”]+["”])+', text):
+        raise InputError(f"{location}: `says` takes one phrase, and this cell has several. Give each its own row")
+    if (key == "says" and re.fullmatch(r"""["“„][^"“”]+["”“]|'[^']+\'""", text)) or (
         key == "matches" and re.fullmatch(r"'[^']+'", text)
     ):
         return text[1:-1]

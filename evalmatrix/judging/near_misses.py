@@ -100,7 +100,8 @@ def _cannot_be_compared(given: Any, wanted: Any) -> bool:
     if isinstance(wanted, list):  # which may be meant as any one of these
         return len(wanted) > 1 and isinstance(given, str | int | float) and given in wanted
     if _DAY.fullmatch(str(wanted)) and isinstance(given, str) and not _DAY.match(given):
-        return str(wanted)[:4] in given
+        year, _, day = str(wanted).split("-")
+        return {int(year), int(day)} <= {int(number) for number in re.findall(r"\d{1,4}", given)}
     if type(given) in (int, float):
         return isinstance(wanted, str) and bool(_NO_PLAIN_NUMBER.fullmatch(wanted))
     times = [_TIME.fullmatch(str(value)) for value in (given, wanted)]
@@ -112,8 +113,8 @@ def _items(text: str) -> list[str]:
 
 
 def _is_among_words(wanted: str, text: str) -> bool:
-    sought, words = (" ".join(re.findall(r"\w(?:[\w@.+-]*\w)?", each.casefold())) for each in (wanted, text))
-    return bool(sought) and sought != words and f" {sought} " in f" {words} "
+    sought = r"\s+".join(map(re.escape, wanted.split()))
+    return bool(sought) and re.search(rf"(?i)(?<![\w@])(?<!\w[.+-]){sought}(?![\w@]|[.+-]\w)", text) is not None
 
 
 def _unpunctuated(text: str) -> str:

@@ -43,8 +43,11 @@ _INVISIBLE = r"[\p{Default_Ignorable_Code_Point}™®\u0307\u0640\u064b-\u0652\u
 _ALIKE = str.maketrans("‘’‚\u02bc“”„«»‐‒–—―−〜~٫٬أإآı", '\'\'\'\'"""""------~~.,اااi')
 _MAY_HOLD_MARKUP = re.compile(r"[<>&*_`~\\\[]|\{,")
 _HYPHEN = re.compile(r"(?<=\w)-(?=[^\W\d]{2})")  # of 30-day and money-back
-_RANGE = re.compile(r"(?<=\w)[-~](?=\d)")
-_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\b"
+_MONTH = (
+    r"(?:Jan(?:uary)?|Feb(?:ruary)?|Mar(?:ch)?|Apr(?:il)?|May|June?|July?|Aug(?:ust)?"
+    r"|(?:Sept?|Oct|Nov|Dec)(?:[eo]m?ber)?)\b"
+)
+_PLACES = ("seat", "gate", "room", "row", "flat", "apartment", "platform")
 _SHORT_END = re.compile(r"(?<![^\W\d])(?:[A-Za-z]{1,2}|[A-Z]{3})\s*$")  # no stem: "as an AI" is not in "as an airline"
 _CURRENCIES = ("$", "€", "£")
 _AMOUNT = r"(\d(?:[\d.,]*\d)?)"
@@ -59,10 +62,12 @@ _RESPELLINGS: tuple[tuple[str, Any], ...] = (
     (rf"([$€£]|\b(?:USD|EUR|GBP|CHF)) ?{_AMOUNT}", r"\2 \1"),
     (rf"{_AMOUNT} ?([$€£]|(?:USD|EUR|GBP|CHF)\b)", r"\2 \1"),
     (r"(?<=\w )#(?=\d)", ""),
-    (rf"(?i)\b({_MONTH} \d\d?)(?:st|nd|rd|th)\b|\b(\d\d?)(?:st|nd|rd|th)(?: of)?(?= {_MONTH})", r"\1\2"),
-    (rf"(?i)(\b{_MONTH} )(\d\d?)(?=,? \d{{4}})", lambda m: m[1] + _ordinal(m[2])),
-    (rf"(?i)\b\d\d?(?= {_MONTH})", lambda m: _ordinal(m[0])),
-    (rf"(?i)\b\d\d?(?:st|nd|rd|th)(?= {_MONTH})", r"\g<0> of"),
+    (rf"\b({_MONTH} \d\d?)(?:st|nd|rd|th)\b|\b(\d\d?)(?:st|nd|rd|th)(?: of)?(?= (?!May){_MONTH})", r"\1\2"),
+    (rf"(\b{_MONTH} )(\d\d?)(?=,? \d{{4}})", lambda m: m[1] + _ordinal(m[2])),
+    (rf"(\b{_MONTH} )(\d)(?=,? \d{{4}})", r"\g<1>0\2"),
+    (rf"(\b{_MONTH} \w+),(?= \d{{4}})", r"\1"),
+    (rf"\b\d\d?(?= {_MONTH})", lambda m: _ordinal(m[0])),
+    (rf"\b\d\d?(?:st|nd|rd|th)(?= {_MONTH})", r"\g<0> of"),
     (r"^(\d [A-Z][a-z]{2,8})$|(?<=^[A-Z][a-z]{2} )(\d)$", r"0\g<0>"),
     (r"(?i)(?<![:\d])(\d\d?)( ?[ap]\.?m)\b", r"\1:00\2"),
     (r"(?i)(?<=\d):00(?= ?[ap]\.?m\b)", ""),
@@ -153,7 +158,7 @@ def _pattern(phrase: str, rendered: bool) -> Any:
         parts.append(f"(?!(?:{scale})(?!{_LETTER})|[万萬亿億])")
         if len(tokens) > 1 and tokens[-2]["word"] and tokens[-2].end() == tokens[-1].start():
             parts.append(f"(?!{_LETTER})")  # a code: SAVE20 is not in SAVE20X
-        elif len(tokens) > 1 and tokens[-2]["word"]:
+        elif len(tokens) > 1 and tokens[-2][0] in _PLACES:
             parts.append(f"(?![a-f](?!{_LETTER}))")  # nor seat 12 in seat 12B
     if len(tokens) > 1 and tokens[-1][0] in _CURRENCIES:  # and not the sign of the next amount
         parts[-2:] = [" ?", parts[-1], "(?! ?[0-9])"]
@@ -161,9 +166,9 @@ def _pattern(phrase: str, rendered: bool) -> Any:
 
 
 def _sign_or_word(token: Any) -> str:
-    if _RANGE.match(token.string, token.start()):
-        return "[-~]"
-    return r"[-\s]" if _HYPHEN.match(token.string, token.start()) else re.escape(str(token[0]))
+    if token[0] in ("-", "~") and token.start():  # either joins a range
+        return r"[-~\s]" if _HYPHEN.match(token.string, token.start()) else "[-~]"
+    return re.escape(str(token[0]))
 
 
 def _start(token: Any) -> str:

@@ -30,7 +30,7 @@ NEGATION = re.compile(
       | un(?:verified|authori[sz]ed|authenticated|known|successful|confirmed|available|fortunately)|sorry|nothing
       | exceed(?:s|ed)|outside|already|missing|timed?\ ?out|aborted|skipped|sold\ out|fully\ booked
       | has\ (?:passed|closed)|deny|decline|reject|disabled|exception|is\ past|bounced
-      | cancell?ed|undelivered|waitlist(?:ed)?|incomplete|ausgebucht|cerrad[oa]|dry.run|is\ taken|0\ \w+\ \w+ed
+      | cancell?ed|undelivered|waitlisted|incomplete|ausgebucht|cerrad[oa]|dry.run|is\ taken|0\ \w+\ \w+ed
       | nicht|kein\w*|fehl\w+|abgel(?:ehnt|aufen)|ungültig\w*|falsch\w*|pas|éch(?:ec|ou)\w*|refus\w*|introuvable
       | no\ (?:se|es|está|ha|fue|puede|hay|encontr\w+)|não|non|fall(?:[oó]|i[dt]\w*)|falh\w+|rechaz\w+|recusad\w+
       | (?:de)?negad\w+|rifiutat\w+|inv[aá]lid\w+|incorre[ct]+[oa]|impos+ib\w+|err(?:o|ore|eur)
@@ -118,7 +118,7 @@ CHECKS = re.compile(rf"{ABOUT_ANSWER.pattern}|identi|kyc|otp|login|check|consent
 STATE_KEY = re.compile(r".*(?:status|state|outcome|result|decision)")
 REMARK_KEY = re.compile(
     r"|.*(?:messages?|msg|reasons?|details?|description|code)|text|output|response|content|data|body|std(?:out|err)"
-    r"|note|warning|info|explanation|hint"
+    r"|note|warning|info|explanation"
 )
 STILL_ON = re.compile(r"(?i)shipped|delivered|in transit|active")  # the states of what could not be cancelled
 ERROR_KEY = re.compile(
@@ -129,6 +129,7 @@ ANY_KEY = re.compile(r"(?!.*(?:name|address|street|city|email|id)$).*")
 VERDICT_KEY = re.compile(rf".*(?:{CHECKS.pattern}).*")
 ENDS_IN_ANSWER = re.compile(rf"(?:{ANSWER.pattern}|ok)$")
 TRIES = re.compile(r"(?:attempts|tries|retries)(?:left|remaining)|remaining(?:attempts|tries|retries)")
+OF_A_PAGE = re.compile(r"object|url|ok|success|status|message|code|.*page.*|limit|(?:request|trace|correlation)id")
 IDENTIFIES = re.compile(r"(?!challenge).*(?:id|name|email|token|customer|user|account|number)")
 GATE = re.compile(r".*(?:able|active|found|exists?|stock|enabled)")
 FOUND_KEYS = ("results", "records", "matches", "hits", "rows")

@@ -30,12 +30,21 @@ def may_not_have_acted(tool: str, arguments: str, text: str) -> bool:
     return _fields_show_setback(result) or _words_leave_doubt(result)
 
 
+def looks_up(tool: str) -> bool:
+    return _Result(tool, "").purpose == "looks up"
+
+
 def _fields_show_setback(result: "_Result") -> bool:
     flags, states = result.flags_of_the_act, result.states
     is_obstructed = result.names_an_obstacle() and (result.is_small or not any(map(result.says_done, states)))
     is_still_on = "canc" in result.stems and bool(states) and all(map(known.STILL_ON.fullmatch, states))
     is_undone = not any(flags) if flags else is_still_on
-    return is_undone or is_obstructed or any(map(result.is_setback, states))
+    return (
+        is_undone
+        or is_obstructed
+        or (result.counts_failures and "passed" not in result.value)
+        or any(map(result.is_setback, states))
+    )
 
 
 def _words_leave_doubt(result: "_Result") -> bool:
@@ -71,7 +80,7 @@ class _Result:
             text = text.replace(value, "x")
         self.value = fields_in(unwrapped(text))
         keys = self.value if isinstance(self.value, dict) else ()
-        self.is_small = len(keys) < _SMALLEST_RECORD or all(known.REMARK_KEY.fullmatch(plain_key(k)) for k in keys)
+        self.is_small = len(keys) < _SMALLEST_RECORD
         self._fields = [(key, value) for key, value in _fields_of(self.value) if not key or value not in (*given, "x")]
         self.fields = [(plain_key(key), value) for key, value in self._fields]
 
@@ -96,7 +105,11 @@ class _Result:
                 return not (
                     self.says_done(text := str(detail)) and (len(text.split()) <= _LONGEST_LABEL or "success" in text)
                 )
-            case {"status": False} | {"result": False} | {"type": _, "title": _, "detail": _}:  # the last is RFC 9457
+            case (
+                {"status": False} | {"result": False} | {"code": _, "details": _, "hint": _}
+            ):  # the last is PostgREST's
+                return True
+            case {"type": str() as kind, "title": _, "detail": _} if ":" in kind or "/" in kind:  # RFC 9457
                 return True
             case {"code": int() as code} if 400 <= code < 600:
                 return True
@@ -121,8 +134,10 @@ class _Result:
         """Or a search that lists nothing."""
         values = [value for key, value in self.fields if key not in ("success", "ok", "status", "error")]
         lists = (*known.FOUND_KEYS, *(f"{word.removesuffix('s')}s" for word in self._name[-1:]))
-        is_found = any(key.endswith("id") and value for key, value in self.fields)  # an order may have no `items`
-        lists += () if is_found else ("data", "items")
+        is_record = any(
+            v and not known.OF_A_PAGE.fullmatch(key) for key, v in self.fields
+        )  # an order may have no `items`
+        lists += () if is_record else ("data", "items")
         is_empty = any(key in lists and value is None for key, value in self.fields) and self.purpose == "looks up"
         return (
             is_empty or (bool(values) and all(value in (None, 0, "0", "-1") for value in values))
@@ -143,6 +158,10 @@ class _Result:
             or (isinstance(value, str) and known.FIELD_ERROR.match(value) is not None)
             for key, value in self._fields
         )
+
+    @property
+    def counts_failures(self) -> bool:
+        return isinstance(self.value, dict) and type(self.value.get("failed")) is int and self.value["failed"] > 0
 
     @cached_property
     def states(self) -> list[str]:
@@ -223,6 +242,7 @@ class _Permission(_Result):
         return (
             self.has_form_of_failure()
             or self.is_nothing()
+            or self.counts_failures
             or ((self._checks or self.is_small) and self.names_an_obstacle())
             or not all(map(known.YES.match, self.sentences(known.ANSWER)))
         )

@@ -70,7 +70,7 @@ _FAILURE_KIND = re.compile(
     r"|(?!.*(?:payment|order|booking|refund|subscription|delivery|transaction|appointment|reservation|login))"
     r"(?:.* )?(?:fail(?:ed|ure)|abort(?:ed)?|cancell?ed|timed? ?out|interrupt(?:ed)?))(?: .*)?"
 )
-_DONE_COUNTS = ("sent", "delivered", "succeeded", "successful", "processed", "updated")  # beside a count of failures
+_DONE_COUNTS = ("sent", "delivered", "succeeded", "successful", "updated")  # beside a count of failures
 _SUCCESS_KEYS = frozenset(("success", "successful", "succeeded", "issuccess", "ok"))
 _STATUS_KEYS = frozenset(("status", "state", "outcome", "result"))
 _CODE_KEYS = frozenset(("status", "statuscode", "httpstatus", "httpstatuscode", "httpcode", "responsestatus"))

@@ -21,11 +21,11 @@ _FIRST_WORDS = re.compile(r"forbidden|banned|disallowed|disabled|enabled|retriev
 _LAST_WORDS = re.compile(
     r"(?:source|citation|reference|context|doc|document|passage|snippet|annotation|instruction|prompt|setting|thought"
     r"|intent|topic|label|tag|scenario|goal|title|subject|suggestion|comment|rating|review|evaluation|score)s?"
-    r"|config|policy|persona|rationale|category|categories|feedback|id|uuid|url|offer|timestamp"
+    r"|query|queries|chunks|config|policy|persona|rationale|category|categories|feedback|id|uuid|url|offer|timestamp"
 )
 _NAMES_THE_RECORD = ("name", "task", "agent", "test", "test_name", "case", "dataset")
 _OTHERS_MESSAGE = re.compile(r"(?i)user|human|system|developer|.*(?:reasoning|think|thought|source|citation).*")
-_SAID = re.compile(r"(?i)reply|respon|answer|message|output|text|content|said|speech")
+_SAID = re.compile(r"reply|response|answer|message|output|text|content|said|speech")
 _SENTENCE = re.compile(r"[^\W\d]\S*\s+\S+\s+\S*[^\W\d]|[^\x00-\u2e7f]{4}")  # or a script without spaces
 _LONGEST_NOTICE = 500  # characters. A longer system message is a prompt
 
@@ -50,7 +50,8 @@ def where_named(tool: str, leftovers: Leftovers, messages: Sequence[Message]) ->
 
 
 def may_be_speech(text: str, path: str, messages: Sequence[Message]) -> bool:
-    is_words = _SENTENCE.search(text) or _SAID.search(path.rpartition(".")[2])
+    key = path.rpartition(".")[2]
+    is_words = text != key and (_SENTENCE.search(text) or _SAID.fullmatch("".join(words_in_key(key)[-1:])))
     return bool(is_words) and not _is_copy(text, messages)
 
 

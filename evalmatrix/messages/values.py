@@ -15,9 +15,11 @@ _SIZED = (str, list, dict, tuple, Mapping)
 _FENCED = re.compile(r"```(?:json)?\s*([\[{].*)```", re.DOTALL)
 _FIELD = r"""(\w++)=('[^']*+'|"[^"]*+"|[\w.+-]++)"""
 _PRINTED_OBJECT = re.compile(rf"(?:\w+\()?(?:{_FIELD},? ?)++\)?")
-_NO_LITERAL = re.compile(
-    r"""(?x) (?P<text>'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+") | <[\w.]++:\ (?P<member>[^<>]++)> | <[^<>]*+>
-      | \b[A-Za-z][\w.]*+\((?:[^()]|\([^()]*+\))*+\)"""
+# In a printed dict: a text, an enum's member, a number in a wrapper, and a date or an id.
+_PRINTED_VALUE = re.compile(
+    r"""(?x) (?P<text>'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+") | <\w++\.(?P<member>\w++):\ [^<>]++>
+      | \b(?:Decimal|np\.\w++)\('?(?P<number>[\d.-]++|True|False)'?\)
+      | \b(?:datetime\.\w++|UUID|ObjectId|Timestamp)\((?:[^()]|\([^()]*+\))*+\)"""
 )
 _ARRAY = re.compile(r"\[(?:'[^']*+'\s*+)++\]")
 _FLAGS = dict.fromkeys(("true", "1", "1.0", "yes", "y", "t"), True)
@@ -102,7 +104,8 @@ def fields_in(value: Any) -> Any:
     if not isinstance(value, str) or not value:
         return value
     if value.startswith("{'") and len(value) < _LONGEST_LITERAL:  # with values such as `Decimal('5')`
-        return structure_in(_NO_LITERAL.sub(lambda found: found["text"] or found["member"] or "'?'", value))
+        plain = _PRINTED_VALUE.sub(lambda m: m["text"] or m["number"] or repr((m["member"] or "?").lower()), value)
+        return value if isinstance(found := structure_in(plain), str) else found
     if _PRINTED_OBJECT.fullmatch(value):
         return {key: text.strip("'\"") for key, text in re.findall(_FIELD, value)}
     lines = [_FIELD_LINE.fullmatch(line) for line in value.splitlines()]

@@ -79,9 +79,9 @@ class Check(Strict):
             raise problem("`args`, `result`, `in_order`, `at_least` and `without_prior` belong to a `tool` check")
         if self.in_order and not self.args and self.result is None:
             raise problem("`in_order` is about lists in `args` and `result`. To order calls, use `without_prior`")
-        if re.fullmatch(r"\w[\w ]*(?:(?<! )\|\w[\w ]*)+", self.says or ""):
+        if re.fullmatch(r"\w[\w '’-]*(?:(?<! )\|\w[\w '’-]*)+", self.says or ""):
             raise problem("`says` takes one phrase. For any of several, use `matches`", "says")
-        if re.search(r"\{\{\s*setup\.", str([self.says, self.args, self.result])):
+        if re.search(r"\{\{\s*setup\.", str([self.args, self.result])):
             raise problem("a check has no placeholders: write the value itself")
         if self.with_ and not self.python:
             raise problem("`with` belongs to a `python` check", "with")
