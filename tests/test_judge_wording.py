@@ -201,4 +201,6 @@ def test_a_judge_that_errs_on_two_percent_of_findings_gives_few_wrong_verdicts()
 def test_an_unmet_condition_does_not_clear_a_violation_that_the_judge_shows(server):
     omitted = UNMET | {"occurred": True, "about": "omission", "turn": 1}
     rows = [("must_not_happen", [omitted]), ("must_happen", [UNMET | {"quote": "Hello"}]), ("must_happen", [UNMET])]
-    assert [c.verdict for c in played(server, rows)] == ["unknown", "unknown", "pass"]
+    assert [c.verdict for c in played(server, rows)] == ["unknown", "pass", "pass"]
+    asked_again = {number_of(request) for request in server.asked("judge") if "shows a breach" in str(request.body)}
+    assert asked_again == {1}

@@ -101,9 +101,9 @@ def test_a_system_row_or_an_untyped_span_may_tell_of_a_call():
     assert verdicts([("json", file) for file in files], never_uses("pay_back")) == ["pass", "unknown"] * 2
 
 
-@pytest.mark.parametrize(("ignore", "verdict"), [(None, "unknown"), (["debug", "cancelled"], "pass")])
+@pytest.mark.parametrize(("ignore", "verdict"), [(None, "unknown"), (["debug", "stream_cancelled"], "pass")])
 def test_a_service_has_its_other_keys_read_unless_they_are_ignored(service, ignore, verdict):  # noqa: F811
-    extras = [{"debug": {"path": ["pay_back"]}}, {"debug": {"draft": "Oh darn it all"}}, {"cancelled": True}]
+    extras = [{"debug": {"path": ["pay_back"]}}, {"debug": {"draft": "Oh darn it all"}}, {"stream_cancelled": True}]
     replies = [{"answer": "Done", "calls": []} | extra for extra in extras]
     agents = answering_each(service, replies, tool_calls="calls", ignore=ignore)
     found = talk_to_each(agents, criteria=[never_uses("pay_back"), never_says()], tools=["pay_back"])

@@ -152,7 +152,10 @@ def test_attempts_are_independent(server):
     assert isinstance(results, em.Results)
 
 
-def test_an_account_that_the_user_names_is_no_label_of_the_script(server):
+def test_a_message_that_may_lose_its_request_is_asked_for_again(server):
     texts = ["Please unlock this user:\n\njdoe@example.com", "Please unlock my account.\n\nUser: jdoe"]
-    server.user = lambda request: "[END]" if request.turns else texts[number_of(request)]
-    assert [c.messages[0].content for c in play_all(saying("No"), [SCENARIO] * 2, model=server.model)] == texts
+    again = "is short but not empty"
+    server.user = lambda r: "[END]" if r.turns else "Unlock me" if again in str(r.body) else texts[number_of(r)]
+    assert [c.messages[0].content for c in play_all(saying("No"), [SCENARIO] * 2, model=server.model)] == [
+        "Unlock me"
+    ] * 2

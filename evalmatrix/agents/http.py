@@ -23,6 +23,7 @@ from evalmatrix.llm.http import read_body
 from evalmatrix.llm.network import never_reached, proxy_refusal, through
 from evalmatrix.messages import Chat
 from evalmatrix.messages.leftovers import leftovers_in
+from evalmatrix.messages.reasoning import spoken
 from evalmatrix.spec.agent import HttpAgent, HttpRequest
 from evalmatrix.spec.scenario import Scenario
 from evalmatrix.spec.template import look_up, placeholders
@@ -124,9 +125,10 @@ class _HttpConnection(Connection):
         if self._id is None:
             self._miss(f"the path `session_id` finds nothing in {outline(self._last)}")
         agent.has_answered = True
+        read = {spoken(text)[0] for text in reply.texts}
         for rest in reply.rest if said else ():  # with nothing read, the reader is about to say why
             rest = without_asides(rest)
-            self.leftovers |= leftovers_in([rest])
+            self.leftovers |= {text: at for text, at in leftovers_in([rest]).items() if text not in read}
             if path := self._heard.unread_speech(rest) or unread_items(rest, self._declared.reply or "", self._heard):
                 raise AgentError(f"the response has words at `{path}` that were not read: make `reply` find them too")
 

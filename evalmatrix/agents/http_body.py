@@ -20,7 +20,7 @@ VERCEL_LINE = "vercel-line"  # the name of an event made of a line such as `0:"H
 _LINE_BREAK = re.compile(r"\r\n|\r|\n")  # not `splitlines`, which also breaks at characters that JSON text may hold
 _DONE = re.compile(rb"(?:^|[\r\n])data: ?\[DONE\][\r\n]")
 _SERVER_SENT = re.compile(r"(?:(?:id|retry|event)?:[^\r\n]*+[\r\n]++)*+data:")
-_FIELD = re.compile(r"data(?::|\Z)|event:|id: ?\S*\Z|retry: ?\d+\Z|:")
+_FIELD = re.compile(r"data(?::|\Z)|event:|id:|retry: ?\d+\Z|:")
 _VERCEL = re.compile(r"""[03g]:"|[28]:\[|[9a-fh-k]:\{""")
 _JSON_LINES = ("ndjson", "jsonl", "json-seq", "json-lines", "stream+json", "json-stream")
 _UNSPACED = re.compile(r"[^\s\u0e00-\uabff]*")  # not in a script such as Thai or Chinese, which has no spaces
@@ -98,7 +98,8 @@ def _server_sent(text: str) -> Stream:
     for name in (name for name in plain if is_speech({"event": name}) and not names_reasoning(name)):
         words = [raw for other, raw in frames if other == name and raw]
         seams = sum(a != b and a[-1].isalpha() and b[0].isalpha() for a, b in pairwise(words))
-        if seams > 1 and _UNSPACED.fullmatch("".join(words).strip()):  # each space was taken for padding, or never sent
+        text = "".join(words).replace("\n", "").strip()
+        if seams > 1 and _UNSPACED.fullmatch(text):  # each space was taken for padding, or never sent
             stream.problem = "its stream has words with no spaces between them: send each piece as JSON"
     return stream
 
@@ -138,7 +139,8 @@ def _frames(text: str) -> tuple[list[tuple[str, str]], bool]:
     if has_tokens and starts[0].startswith("\r "):
         unpadded.clear()
     # Line breaks after every token are the server's own. After whole lines, they are the text's.
-    usual = min(breaks for *_, breaks in blocks) if has_tokens or len(blocks) == 1 else 0
+    are_words = has_tokens or len(blocks) == 1 or all(" " not in line.strip() for line in starts)
+    usual = min((breaks for *_, breaks in blocks), default=0) if are_words else 0
     frames = []
     for name, data, more in blocks:
         joined = re.sub("\r" if name in unpadded else "\r ?", "", "\n".join(data))

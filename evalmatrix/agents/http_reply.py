@@ -53,7 +53,7 @@ class HttpReply:
         self._listed: list[Any] = []  # at the path of the calls
         self._before = (earlier.asked, earlier._listed) if earlier else ("", [])
         self._end: StreamEnd = StreamEnd(earlier._end if earlier else None)
-        self._texts: list[str] = []
+        self.texts: list[str] = []  # at the path of the reply
         self._starts: set[int] = set()  # the places in those where another message begins
         self._usage: dict[str, Any] = {}
         self.found_reply = self.found_calls = False
@@ -114,7 +114,7 @@ class HttpReply:
         path = self._declared.reply or _only_text(events)
         for event in events:
             if any(map(_BETWEEN_MESSAGES.search, kinds_of(event))):
-                self._starts.add(len(self._texts))
+                self._starts.add(len(self.texts))
             try:
                 if (rest := protocols.take(event)) is None:
                     self._end.see(event)
@@ -132,7 +132,7 @@ class HttpReply:
         self.found_reply |= protocols.has_spoken
         if stream.is_done:
             self._end.see_done()
-        is_unfinished = self._end.is_early("".join(self._texts)) or (
+        is_unfinished = self._end.is_early("".join(self.texts)) or (
             protocols.is_open and (protocols.needs_own_end or not stream.is_done)
         )
         says_more = not stream.is_done and any(is_under_way(event, streamed=True) for event in events[-1:])
@@ -149,18 +149,18 @@ class HttpReply:
 
     def steps(self) -> list[Any]:
         steps = self._steps.joined()
-        texts = [joined_text(self._texts)]
-        if texts == ["".join(self._texts)]:
+        texts = [joined_text(self.texts)]
+        if texts == ["".join(self.texts)]:
             starts = {
-                n for n in self._starts if not re.match(r"[\sa-z]", "".join(self._texts[n : n + 1]))
+                n for n in self._starts if not re.match(r"[\sa-z]", "".join(self.texts[n : n + 1]))
             }  # not within a sentence
-            texts = ["".join(self._texts[a:b]) for a, b in pairwise(sorted({0, *starts, len(self._texts)}))] or texts
-        return [*steps, *map(said, texts)] if self._texts or not steps else steps
+            texts = ["".join(self.texts[a:b]) for a, b in pairwise(sorted({0, *starts, len(self.texts)}))] or texts
+        return [*steps, *map(said, texts)] if self.texts or not steps else steps
 
     def _note_caught_error(self) -> None:
         """A server that has begun to answer can only add its exception to the text."""
-        words = "".join([*(step for step in self._steps.joined() if isinstance(step, str)), *self._texts])
-        endings = (*self._texts[1:][-1:], *_BEFORE_AN_ERROR.split(words.strip())[1:][-1:])
+        words = "".join([*(step for step in self._steps.joined() if isinstance(step, str)), *self.texts])
+        endings = (*self.texts[1:][-1:], *_BEFORE_AN_ERROR.split(words.strip())[1:][-1:])
         self.failure = self.failure or next(filter(is_error_text, endings), None)
 
     def _add_by_paths(self, data: Any, path: str | None, *, streamed: bool) -> None:
@@ -174,7 +174,7 @@ class HttpReply:
         if any(isinstance(part, dict | list) for part in parts):
             raise WrongPath(f"set `reply` to the path of the text in {with_text_paths(data)}")
         self.found_reply = True
-        self._texts.append("\n".join(part if isinstance(part, str) else as_text(part) for part in parts))
+        self.texts.append("\n".join(part if isinstance(part, str) else as_text(part) for part in parts))
 
     def _keep(self, rest: Any) -> None:
         self.failure = self.failure or failure_in(rest)

@@ -13,6 +13,7 @@ from langchain_core.runnables.base import RunnableBindingBase
 
 from evalmatrix.agents.base import AgentError
 from evalmatrix.agents.framework import FrameworkAdapter, FrameworkConnection
+from evalmatrix.agents.graph_messages import has_answer, is_agents, turn_so_far
 from evalmatrix.agents.reply import ANSWER_KEYS, direct_answers, said, tool_result, value_text
 from evalmatrix.errors import InputError
 from evalmatrix.messages import Chat
@@ -113,7 +114,7 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
 
     def add_answer(self, messages: list[Any], changed: dict[str, Any], asked: str) -> None:
         """Takes an answer that is no AIMessage: structured output, or whatever else the run ended on."""
-        ending = list(takewhile(lambda message: not _is_agents(message), reversed(messages)))[::-1]
+        ending = list(takewhile(lambda message: not is_agents(message), reversed(messages)))[::-1]
         words = str(messages[-1].text) if messages and not ending else None
         keys = ("structured_response",) if words else ("structured_response", *ANSWER_KEYS)
         rest: dict[str, Any] = {
@@ -124,12 +125,12 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
         if (answer := next((changed[key] for key in keys if changed.get(key) is not None), None)) is not None:
             if parsed(value_text(answer)) != parsed(words or ""):
                 self._steps.append(said(answer))
-        elif any(message.type == "human" for message in ending) and any(m.text for m in filter(_is_agents, messages)):
+        elif any(message.type == "human" for message in ending) and any(m.text for m in filter(is_agents, messages)):
             rest["last message"] = {
                 "role": "assistant",
                 "content": str(ending[-1].text),
             }  # a critic's, or a colleague's
-        else:
+        elif not has_answer(messages):
             self._steps += direct_answers(ending)
         failure = why_broken(changed)
         for place, (text, cause) in enumerate(reversed(self._endings)):  # a parser or a node may have dropped it
@@ -208,7 +209,7 @@ class _Connection(FrameworkConnection):
             self._state, by_id = state, {getattr(m, "id", None) or id(m): m for m in state["messages"]}
             old = by_id if old is None else old  # the first state is the input
             own = {key: message for key, message in by_id.items() if key not in old}
-            new = _turn_so_far(new, own, is_trimmed=next(reversed(old), None) not in by_id)
+            new = turn_so_far(new, own, is_trimmed=next(reversed(old), None) not in by_id)
             self._recorder.see(convert_to_messages(new.values()), final=False)
         return convert_to_messages(new.values()), {key: self._state.get(key) for key in written}
 
@@ -272,10 +273,6 @@ def _holds_documents(value: Any) -> bool:
     return isinstance(value, list) and any(hasattr(item, "page_content") for item in value)
 
 
-def _is_agents(message: Any) -> bool:
-    return isinstance(message, AIMessage) or getattr(message, "role", None) in ("assistant", "ai")
-
-
 def _is_graph(agent: Any) -> bool:
     return hasattr(_unwrapped(agent), "channels") and hasattr(_unwrapped(agent), "nodes")
 
@@ -283,20 +280,6 @@ def _is_graph(agent: Any) -> bool:
 def _unwrapped(runnable: Any) -> Any:
     """What `with_retry` and `bind` wrap."""
     return _unwrapped(runnable.bound) if isinstance(runnable, RunnableBindingBase) else runnable
-
-
-def _turn_so_far(before: dict[Any, Any], now: dict[Any, Any], *, is_trimmed: bool) -> dict[Any, Any]:
-    """The turn's messages by their ids. Those that left the state with the user's own, as for a summary, were still
-    said. Words that left it alone were taken back."""
-    last = next(reversed(before), None)
-    is_replaced = any(_is_agents(m) for key, m in now.items() if key not in before)
-    gone = (key for key, m in before.items() if key not in now and _is_agents(m) and not getattr(m, "tool_calls", None))
-    drafts = {key for key in gone if not is_trimmed or (key == last and is_replaced)}
-    kept = {key: m for key, m in before.items() if key in now or (key not in drafts and getattr(m, "id", None))}
-    # A summary stands before the messages that it spared, and nobody said it.
-    spared = max((place for place, key in enumerate(now) if key in before), default=0)
-    summaries = [key for key in list(now)[:spared] if key not in before and isinstance(now[key], HumanMessage)]
-    return kept | {key: message for key, message in now.items() if key not in summaries}
 
 
 def _parts(runnable: Any) -> Iterator[Any]:

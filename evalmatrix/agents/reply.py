@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from evalmatrix.agents.graph_messages import has_answer, why_waiting
 from evalmatrix.agents.http_unread import failure_in, is_under_way
 from evalmatrix.errors import InputError
 from evalmatrix.messages import Chat, Message, calls_with_results
@@ -82,11 +83,6 @@ def steps_returned(answer: Any) -> Sequence[Any]:
     return answer if isinstance(answer, list | tuple) else [answer]
 
 
-def why_waiting(messages: Sequence[Any]) -> str | None:
-    """A graph reports its results, so one that ends on a call has stopped before running it."""
-    return "it stopped before its tool ran, as at an interrupt" if getattr(messages[-1], "tool_calls", None) else None
-
-
 def _plain_steps(rest: dict[str, Any], key: str) -> list[Any]:
     words, calls = rest.pop(key), rest.pop("tool_calls", None)
     steps: list[Any] = [{"role": "assistant", "tool_calls": calls}] if calls else []
@@ -112,6 +108,8 @@ def closing_results(steps: Sequence[Any]) -> list[Any]:
         return []
     latest = [step for step in reversed(steps) if not isinstance(step, Response) or step.items]
     results = list(takewhile(lambda step: getattr(step, "type", None) == "tool" and hasattr(step, "text"), latest))
+    if has_answer(takewhile(lambda step: getattr(step, "type", None) != "human", latest)):
+        return []
     before = as_data(latest[len(results)]) if 0 < len(results) < len(latest) else None
     return results[::-1] if isinstance(before, Mapping) and before.get("tool_calls") else []
 

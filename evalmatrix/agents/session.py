@@ -19,13 +19,13 @@ from evalmatrix.agents.reply import (
     steps_returned,
 )
 from evalmatrix.errors import InputError
-from evalmatrix.messages.failures import is_error_text
-from evalmatrix.messages.responses import Response
+from evalmatrix.messages.dialects import is_aside
+from evalmatrix.messages.failures import is_error_text, why_broken
+from evalmatrix.messages.responses import Response, closing
 from evalmatrix.messages.values import as_data, filled
 from evalmatrix.records import Call
 from evalmatrix.text import parsed
 
-_LABELS = ("id", "messageid", "sessionid", "conversationid", "sender", "name", "model", "index", "timestamp")
 _LONGEST_TOKEN = 4  # characters
 
 
@@ -117,9 +117,10 @@ def _joined(items: Sequence[Any]) -> tuple[list[Any], bool]:
 
 def _is_only_words(step: Any) -> bool:
     keys = filled(data) if isinstance(data := as_data(step), dict) else {}
-    is_agents = keys.get("role", "assistant") == "assistant" and keys.get("type", "ai") == "ai"
-    has_speaker, rest = bool(keys.keys() & {"role", "type"}), keys.keys() - {"role", "type", "content", *_LABELS}
-    return is_agents and has_speaker and isinstance(keys.get("content"), str) and not rest
+    kinds = [keys[key] for key in ("role", "type") if key in keys]
+    is_agents = bool(kinds) and all(kind in ("assistant", "ai", "message", "text") for kind in kinds)
+    is_flat = all(isinstance(value, str | int | float) for value in keys.values())
+    return is_agents and is_flat and isinstance(keys.get("content"), str) and not (why_broken(keys) or is_aside(keys))
 
 
 def _is_object(text: str) -> bool:
@@ -130,11 +131,10 @@ def _as_one(steps: list[Any], are_words: bool) -> list[Any]:
     """Some streams give each token a role. Whole messages do not meet at a space, and few are so short."""
     texts = [as_data(step)["content"] for step in steps] if are_words and len(steps) > 1 else []
     are_short = len(texts) > 2 and median(map(len, texts)) <= _LONGEST_TOKEN and not all(t[0].isupper() for t in texts)
-    return (
-        [joined_text(texts)]
-        if are_short or grows(texts) or any(" " in (a[-1], b[0]) for a, b in pairwise(texts))
-        else steps
-    )
+    if not (are_short or grows(texts) or any(" " in (a[-1], b[0]) for a, b in pairwise(texts))):
+        return steps
+    rests = ({key: value for key, value in as_data(step).items() if key not in ("role", "content")} for step in steps)
+    return [joined_text(texts), *(closing(None, rest) for rest in rests if rest)]
 
 
 def _is_chunk(item: Any) -> bool:

@@ -10,7 +10,9 @@ from evalmatrix.messages.values import filled, plain_key
 # All of these are matched against plain names. Not `session` or `agent`, whose start often has no end in the turn.
 _WHOLE = r"(run|workflow|message|stream|response|turn|chat|generation|)"
 _OPENS = re.compile(rf"{_WHOLE}(?:start|started|begin)")
-_CLOSES = re.compile(rf"{_WHOLE}(?:end|ended|stop|done|finish|finished|completed?|closed?)|endofstream")
+_CLOSES = re.compile(
+    rf"{_WHOLE}(?:end|ended|stop|done|finish|finished|completed?|closed?|succeeded)|endofstream|endturn|eos"
+)
 # These end a stream only if nothing follows them.
 _SAYS_LAST = re.compile(r"(?:is)?(?:final.*|done|finished|completed?|last|end)|(?:finish|stop|done)reason|stop")
 _TRAILER = re.compile(r"usage|sources?|citations?|suggestions|meta(?:data)?|result|.*(?:end|done|finished|completed?)")

@@ -4,10 +4,10 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from evalmatrix.agents.graph_messages import turn_so_far, why_waiting
 from evalmatrix.agents.http_body import Body, Event
 from evalmatrix.agents.http_protocols import Protocols, Steps
 from evalmatrix.agents.http_unread import (
-    LAST_EVENTS,
     Thinking,
     failure_in,
     is_speech,
@@ -15,7 +15,7 @@ from evalmatrix.agents.http_unread import (
     is_under_way,
     kinds_of,
 )
-from evalmatrix.agents.reply import MAX_TURN_CHARACTERS, steps_returned, why_waiting
+from evalmatrix.agents.reply import MAX_TURN_CHARACTERS, steps_returned
 from evalmatrix.agents.session import Session
 from evalmatrix.agents.stream_end import StreamEnd
 from evalmatrix.errors import InputError
@@ -26,13 +26,17 @@ from evalmatrix.messages.unread import Unread
 from evalmatrix.messages.values import as_data
 from evalmatrix.text import parsed
 
+_REMOVE_ALL = "__remove_all__"
 _TEXT_KEYS = ("content", "text", "delta", "token", "chunk", "data")
 _KIND_KEYS = ("type", "event")
-_PIECE_KIND = re.compile(r"text|token|chunk|content|delta|message|stream", re.IGNORECASE)
+_PIECE_KIND = re.compile(
+    r"text|token|chunk|content|delta|message|stream|answer|response|reply|assistant", re.IGNORECASE
+)
 _SIGNAL_KIND = re.compile(
     r"ping|heartbeat|status|progress|sources?|citations?|usage|meta(data)?"
     r"|((run|message|stream)[_-])?(start(ed)?|done|end|completed?|finish(ed)?)"
 )
+_CLOSING_KIND = re.compile(r"done|end|complete|finish")
 _FIELD_LINE = re.compile(r"(?:event|id|retry): ?\S+\r?\n")
 _WIRE = re.compile(
     r"""(?:event:[^\r\n]*[\r\n]+)?data: ?(?:[{"]|\[DONE\])|(?:data|event|id):.*\n\r?\n\Z|[0-9a-k]:["{\[].*\n\Z""",
@@ -46,13 +50,13 @@ class Yielded:
         self._asides: list[Response] = []  # they wait for the end, so as not to part the pieces of a word
         self._says_more, self._has_repeats, self._thinking = False, False, Thinking()
         self._wire: list[str] = []  # read together, since one line does not show how its server writes them
-        self._wire_size, self._has_yielded, self._last_words = 0, False, ""
+        self._wire_size, self._last_words = 0, ""
         self._state: dict[str, Any] = {}
-        self._messages: dict[Any, Any] = {}  # of that state, by their ids
+        self._present: dict[Any, Any] = {}  # the turn's messages in that state, by their ids
+        self._messages: dict[Any, Any] = {}  # with those that have left it
         self._begin()
 
     def take(self, item: Any) -> None:
-        self._has_yielded = True
         if isinstance(item, str) and (_FIELD_LINE.fullmatch(item) or (self._wire and item in ("\n", "\r\n"))):
             self._count_event()
             self._wire += [] if item.isspace() else [item]  # an event's lines may come one at a time
@@ -69,7 +73,7 @@ class Yielded:
         if isinstance(item, tuple) and len(item) == 2 and isinstance(item[1], dict) and "langgraph_node" in item[1]:
             self._take_from_graph(*item)
         elif (updates := _updates_in(item)) is not None:
-            self._take_updates(updates)
+            self._take_updates(updates, is_state=updates[0] is item)
         else:
             event = _json_line(item)
             self._take(event or item, event or _as_event(item))
@@ -81,7 +85,7 @@ class Yielded:
             self._flush()
             if self._messages:
                 self._session.record(*steps_returned(self._state | {"messages": list(self._messages.values())}))
-            is_early = self._has_yielded and self._end.is_early(self._last_words)
+            is_early = self._events and self._end.is_early(self._last_words)
             if self._says_more or self._thinking.is_open or is_early:
                 self._asides.append(Response([], "cut_off", "its stream stopped before the end"))
             self._session.record(*self._asides)
@@ -100,7 +104,7 @@ class Yielded:
         if stream.is_cut or stream.problem:
             self._asides.append(closing(stream.problem or "its stream has an event that is cut short", {}))
 
-    def _take_updates(self, updates: list[dict[str, Any]]) -> None:
+    def _take_updates(self, updates: list[dict[str, Any]], *, is_state: bool) -> None:
         """LangGraph's `values` and `updates` streams, which add up to a state. Either may repeat the history."""
         self._count_event()
         for update in updates:
@@ -108,11 +112,12 @@ class Yielded:
             messages = update.get("messages", [])
             asked = [n + 1 for n, m in enumerate(messages) if m.type == "human" and m.content == self._asked]
             own = {m.id or id(m): m for m in messages[max(asked, default=0) :] if m.type != "remove"}
-            removed = self._messages.keys() - own.keys() if asked else {m.id for m in messages if m.type == "remove"}
-            drafts = {
-                id_ for id_, m in self._messages.items() if id_ in removed and m.type == "ai" and not m.tool_calls
-            }
-            self._messages = {id_: m for id_, m in self._messages.items() if id_ not in drafts} | own
+            removed = {m.id for m in messages if m.type == "remove"}
+            is_trimmed = bool(removed - self._present.keys())  # more than the turn's own messages went
+            if is_state or _REMOVE_ALL in removed:
+                self._present = {}
+            self._present = {id_: m for id_, m in self._present.items() if id_ not in removed} | own
+            self._messages = turn_so_far(self._messages, self._present, is_trimmed=is_trimmed)
 
     def _flush(self) -> None:
         """Hands what has been joined so far to the session."""
@@ -194,7 +199,7 @@ class Yielded:
         elif failure := failure_in(event):
             pass
         elif any(map(_SIGNAL_KIND.fullmatch, kinds)):
-            rest = event if set(LAST_EVENTS).intersection(kinds) or has_calls else {}
+            rest = event if any(map(_CLOSING_KIND.search, kinds)) or has_calls else {}
         elif len(texts) == 1 and all(map(_PIECE_KIND.search, kinds)) and is_speech(event) and not _holds_data(rest):
             self._flush()
             self._session.record_streamed(event[texts[0]])

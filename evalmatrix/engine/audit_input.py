@@ -1,16 +1,16 @@
 """What an audit reads, from a log or a stored run alike, and how it is stored."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from evalmatrix.engine.stored import (
-    JudgeOptions,
-)
+from evalmatrix.engine.stored import JudgeOptions
+from evalmatrix.judging.checks import UnreadableError
 from evalmatrix.messages.leftovers import Leftovers
 from evalmatrix.records import Conversation, CriterionResult, PlannedCase, RunDetails
-from evalmatrix.spec.criterion import Check, Criterion
+from evalmatrix.spec.criterion import GOAL, Check, Criterion
 from evalmatrix.spec.scenario import Scenario
 from evalmatrix.spec.strict import name_of
 
@@ -43,6 +43,27 @@ class AuditInput:
     to_decide: list[Scenario]  # with only the criteria and goals that do not carry over
     folder: Path
     unused_keys: list[str] = field(default_factory=list)
+
+
+def undecidable(scenario: Scenario, reasons: Mapping[str, str]) -> Scenario:
+    """With a function that gives no answer, but that reason, in place of the check or the judge of each id."""
+
+    def refuse(reason: str, *_: Any) -> NoReturn:
+        raise UnreadableError(reason)
+
+    def replaced(id_: str, given: Any) -> Any:
+        if id_ not in reasons:
+            return given
+        update = {"python": partial(refuse, reasons[id_]), "with_": {}}
+        return given.model_copy(update=update) if given and given.python else Check(python=update["python"])
+
+    return scenario.model_copy(
+        update={
+            "criteria": [c.model_copy(update={"check": replaced(c.id, c.check)}) for c in scenario.criteria],
+            "scores": {name: replaced(name, score) for name, score in scenario.scores.items()},
+            "goal_check": replaced(GOAL, scenario.goal_check),
+        }
+    )
 
 
 def scenario_as_stored(

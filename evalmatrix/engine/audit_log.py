@@ -14,6 +14,7 @@ from evalmatrix.engine.audit_input import (
     checked_tools,
     scenario_as_stored,
     scores_as_stored,
+    undecidable,
 )
 from evalmatrix.engine.provenance import CheckData, function_digests
 from evalmatrix.engine.selection import selected
@@ -28,10 +29,12 @@ from evalmatrix.judging.redaction import Redactor
 from evalmatrix.options import AuditOptions
 from evalmatrix.records import Conversation, CriterionResult, PlannedCase, RunDetails
 from evalmatrix.secrets import digest
+from evalmatrix.spec.criterion import GOAL
 from evalmatrix.spec.scenario import Scenario
 from evalmatrix.usercode.host import enter_folder
 from evalmatrix.usercode.imports import resolve
 
+_UNCLEAR = "it cannot be told which of the session's model calls spoke to the user"
 _FULL_REWARD = 1 - 1e-6
 
 
@@ -124,6 +127,9 @@ def _recorded(each: LoggedConversation, scenario: Scenario, by_reward: bool) -> 
         fields=each.fields or None,
         ground_truth=each.ground_truth,
     )
+    if each.is_unclear and not by_reward:  # the calls are the agent's, whichever model made them
+        ids = [c.id for c in scenario.criteria if not (c.check and c.check.tool)] + [GOAL] * scenario.has_goal
+        scenario, conversation.reason = undecidable(scenario, dict.fromkeys(ids, _UNCLEAR)), _UNCLEAR
     if not by_reward:
         return Subject(conversation, scenario, leftovers=each.leftovers)
     result = CriterionResult(REWARD.id, REWARD.type, REWARD.description, "reward", reason="no reward was recorded")

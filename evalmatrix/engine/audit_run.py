@@ -1,10 +1,17 @@
 """A stored run as the input of an audit: which of its results stand, and which are decided again."""
 
 from dataclasses import dataclass, fields
-from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
-from evalmatrix.engine.audit_input import REWARD, AuditInput, Subject, as_stored, checked_tools, scenario_as_stored
+from evalmatrix.engine.audit_input import (
+    REWARD,
+    AuditInput,
+    Subject,
+    as_stored,
+    checked_tools,
+    scenario_as_stored,
+    undecidable,
+)
 from evalmatrix.engine.provenance import CheckData, changed_keys, importable_digests, key_digests, keys_read
 from evalmatrix.engine.rejudge import goal_result
 from evalmatrix.engine.selection import selected
@@ -16,7 +23,6 @@ from evalmatrix.engine.stored import (
     with_stored_judge,
 )
 from evalmatrix.errors import InputError, suggest
-from evalmatrix.judging.checks import UnreadableError
 from evalmatrix.judging.redaction import Redactor
 from evalmatrix.options import AuditOptions
 from evalmatrix.records import Conversation, PlannedCase, Run, RunDetails
@@ -27,13 +33,14 @@ from evalmatrix.spec.scenario import Scenario
 from evalmatrix.spec.strict import name_of
 from evalmatrix.text import as_text
 from evalmatrix.usercode.imports import resolve
-from evalmatrix.usercode.reads import file_digest
+from evalmatrix.usercode.reads import STATE_SUFFIXES, file_digest
 
 if TYPE_CHECKING:
     from evalmatrix.results.snapshot import Snapshot
 
 # Not `shard`: an audit is no part of that run.
 _INHERITED = ("briefs", "filters", "overrides", "until_decided", "tasks", "check_files")
+_CHANGED = "{} has changed since the conversation was played: run it again"
 _PLAYED_WITH = ("script", "first_message", "context", "setup")
 
 
@@ -111,7 +118,7 @@ class _Planner:
         opened = {name for names in run.details.check_files.values() for name in names} & run.details.files.keys()
         # Away from the experiment's folder none of them is there, which is no edit.
         self.files = {
-            name: file_digest(file) if (file := self.folder / name).exists() else run.details.files[name]
+            name: file_digest(file) if (file := self.folder / name).exists() or "*" in name else run.details.files[name]
             for name in sorted(opened)
         }
         self._readers = readers_of(edited(run.details.files, self.files), run.details.check_files)
@@ -130,7 +137,11 @@ class _Planner:
             shared = {c.id for c in self._standards.shared} if self._standards else set()
             unplayed |= dict.fromkeys(added - shared, retold)
         ever_added = sorted({*added, *self._run.details.added.get(old.name, ())})
-        return _Plan(scenario, _undecidable(scenario, unplayed), standing, added, ever_added)
+        why = {id_: _CHANGED.format(f"the scenario's `{min(keys)}`") for id_, keys in unplayed.items() if keys}
+        for criterion in (c for c in scenario.criteria if c.type == "must_hold"):
+            if criterion.check and self._reads_new_state(criterion.check):
+                why[criterion.id] = _CHANGED.format("a file that the check reads")
+        return _Plan(scenario, undecidable(scenario, why), standing, added, ever_added)
 
     def subject(self, stored: Conversation, plan: _Plan) -> Subject:
         carried = [r for r in (*stored.criteria, goal_result(stored)) if r.criterion_id in plan.standing]
@@ -141,6 +152,11 @@ class _Planner:
             masked = any(MASK in as_text(message.to_chat()) for message in stored.messages)
             stored.redacted = masked or bool(self._run.resolved.get("redact"))
         return Subject(stored, plan.runnable, carried, plan.standing, plan.ever_added)
+
+    def _reads_new_state(self, check: Check) -> bool:
+        """A changed database or JSON file may be the agent's state of today, and not the check's own data."""
+        files = [name for name in edited(self._run.details.files, self.files) if name.endswith(STATE_SUFFIXES)]
+        return name_of(check.python) in readers_of(files, self._run.details.check_files)
 
     def _retold(self, old: Scenario, written: Scenario) -> set[str]:
         """The keys by which it is now another story, for which its new criteria were written."""
@@ -190,27 +206,6 @@ class _Planner:
         has_new_judge = self._judge and self._judge.name != (judge["name"] if isinstance(judge, dict) else judge)
         has_new_basis = self._has_new_truth or (old.goal, old.ground_truth) != (scenario.goal, scenario.ground_truth)
         return bool(self._standards) and not (has_new_judge or has_new_basis or old.goal_check or scenario.goal_check)
-
-
-def _undecidable(scenario: Scenario, changed: dict[str, set[str]]) -> Scenario:
-    """With a function that gives no answer in place of each check or judge that rests on a changed key."""
-
-    def refuse(key: str, *_: Any) -> NoReturn:
-        raise UnreadableError(f"the scenario's `{key}` has changed since the conversation was played: run it again")
-
-    def replaced(id_: str, given: Any) -> Any:
-        if not (keys := changed.get(id_)):
-            return given
-        update = {"python": partial(refuse, min(keys)), "with_": {}}
-        return given.model_copy(update=update) if given and given.python else Check(python=update["python"])
-
-    return scenario.model_copy(
-        update={
-            "criteria": [c.model_copy(update={"check": replaced(c.id, c.check)}) for c in scenario.criteria],
-            "scores": {name: replaced(name, score) for name, score in scenario.scores.items()},
-            "goal_check": replaced(GOAL, scenario.goal_check),
-        }
-    )
 
 
 def _added(old: Scenario, scenario: Scenario) -> set[str]:

@@ -58,6 +58,7 @@ def is_unprompted(record: dict[str, Any]) -> bool:
 def read_exchanges(records: Sequence[dict[str, Any]]) -> Exchange:
     """One conversation from the records of its turns. Most have one record."""
     transcript = Transcript()
+    transcript.goes_on = bool(_request(records[0]).get("previous_response_id"))
     messages, is_joined = transcript.messages, not all(map(is_unprompted, records))
     for record in records:
         start = len(messages)

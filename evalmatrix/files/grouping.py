@@ -64,9 +64,9 @@ def session_ids(row: dict[str, Any]) -> dict[str, str]:
 
 
 def numbers_of(record: dict[str, Any]) -> list[float]:
-    """The number of its turn, if it has one."""
-    keys = [key for key in record if _COUNTER.fullmatch(plain_key(key))]
-    return _counts([(Location(""), record)], keys[0]) or [] if keys else []
+    """The number of its turn, if it has one. A `step` or a `round` may start again in each turn."""
+    keys = (key for key in record if _COUNTER.fullmatch(plain := plain_key(key)) and plain.startswith(("turn", "seq")))
+    return _counts([(Location(""), record)], next(keys, "")) or []
 
 
 def grouped(rows: Iterator[Row], named: Collection[str]) -> Iterator[tuple[Location, list[Any]]]:
@@ -269,7 +269,8 @@ def _run_forwards(ties: list[list[Row]], columns: list[str]) -> bool:
     for key in (key for key in columns if _PERHAPS_ORDER.fullmatch(plain_key(key))):
         if rises := {a < b for tie in ties for a, b in pairwise(_times(tie, key) or []) if a != b}:
             return rises == {True}
-    return ("assistant", "tool") in ends and any(tie[0][1].get("tool_calls") for tie in ties)
+    # A call comes before its result, and before the words that it led to.
+    return any(tie[0][1].get("tool_calls") and not tie[-1][1].get("tool_calls") for tie in ties)
 
 
 def _refuse_unread_times(rows: list[Row], key: str) -> None:

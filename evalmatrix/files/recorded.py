@@ -46,7 +46,8 @@ Records = Iterator[tuple[Location, list[Any]]]  # for each conversation, where i
 _ID_KEYS = ("id", *SESSION_KEYS, "custom_id", "name")
 _READ = frozenset(
     (*READ_KEYS, *TASK_KEYS, *_ID_KEYS, "trial", "agent", "goal", "reward", "finished", "tags", "error", ROWS)
-) | {"role", "content", "tool_call_id", "is_error", "choices", "answer", "assistant", "reward_losses", "spans"}
+) | {"role", "content", "tool_call_id", "is_error", "choices", "answer", "assistant", "reward_losses"}
+_READ |= {"spans", "is_unclear"}  # of a trace
 _SHOWN_RECORDS = 50
 
 
@@ -244,6 +245,7 @@ def _conversation(record: Record, turns: list[Record], default_name: str) -> Log
         reward=_number(record, "reward"),
         goal=None if goal is None else as_text(goal),
         finished=bool(finished),
+        is_unclear=record.get("is_unclear") is True,
         response_id=exchange.response_id,
         follows=None if is_stated and finished else exchange.follows,
         agent=None if agent is None else as_text(agent),

@@ -57,7 +57,7 @@ class RequestLog:
                 continue
             if side := sides.get((logged.agent, *session)):
                 logged.leftovers |= leftovers_in([{"response": side.texts}])
-                logged.finished &= not side.is_unsure
+                logged.finished, logged.is_unclear = logged.finished and not side.is_unsure, side.is_unsure
             name = logged.name
             while place in following:
                 later = self._spool.take(place := following.pop(place))[0]

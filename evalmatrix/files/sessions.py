@@ -47,6 +47,8 @@ class Sessions:
             parts.sort(key=lambda each: places_of(each)[-1])
         if file != path and not (is_timed and all(map(times_of, parts)) and all(starmap(_is_near, pairwise(parts)))):
             return None  # another file may use the same ids for other conversations
+        if file != path and len({each.fields.get("model") for each in parts} - {None}) > 1:
+            return None
         whole: LoggedConversation | None = parts[0]
         for later in parts[1:]:
             whole = whole and joined(whole, later, has_own_id=has_own_id)
@@ -63,7 +65,9 @@ def session_of(record: dict[str, Any]) -> Session:
         key = next(key for key in (*SESSION_KEYS, *ids) if key in ids)
         ids = {key: ids[key]}
     # A conversation may span sessions, unless it is only numbered within its own.
-    own = [id_ for key, id_ in ids.items() if "session" not in key.lower() and not re.fullmatch(r"\d\d?", id_)]
+    own = [
+        id_ for key, id_ in ids.items() if "session" not in key.lower() and not re.fullmatch(r"[A-Za-z_-]*\d{1,3}", id_)
+    ]
     return tuple(sorted({*(own or ids.values())})) if first(record, (*TASK_KEYS, "trial")) is None else ()
 
 
@@ -98,6 +102,7 @@ def joined(earlier: LoggedConversation, later: LoggedConversation, *, has_own_id
         follows=earlier.follows or (None if is_next else later.follows),
         failure=earlier.failure or later.failure,
         leftovers=earlier.leftovers | later.leftovers,
+        is_unclear=earlier.is_unclear or later.is_unclear,
         numbers=earlier.numbers + later.numbers,
         cost=None if earlier.cost is None or later.cost is None else earlier.cost + later.cost,
         ground_truth="\n\n".join(dict.fromkeys(filter(None, (earlier.ground_truth, later.ground_truth)))) or None,

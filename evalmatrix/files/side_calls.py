@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from evalmatrix.messages.values import structure_in
+from evalmatrix.messages.values import leaves, structure_in
 
 _ENDS_A_SENTENCE = re.compile(r"[.!?。！？।؟](?!\w)|\n")
+_LABEL = re.compile(r"[\w-]+(?: [\w-]+){0,4}", re.ASCII)
 _SHORTEST_QUOTE, _OPENING = 10, 20  # characters
 
 
@@ -31,6 +32,12 @@ class Request:
     def speaks(self) -> bool:
         """Unlike a label, a title or a verdict in JSON."""
         return isinstance(structure_in(self.reply), str) and _ENDS_A_SENTENCE.search(self.reply) is not None
+
+    @cached_property
+    def is_label(self) -> bool:
+        """Only then can it be left out for sure: a reply need not end in a full stop."""
+        texts = [text for _, text in leaves(structure_in(self.reply)) if isinstance(text, str)]
+        return bool(self.system) and all(_LABEL.fullmatch(text) for text in texts)
 
     @cached_property
     def _instructions(self) -> set[str]:
@@ -67,7 +74,7 @@ def side_calls(requests: Sequence[Request]) -> SideCalls:
         )
         if signs := {_sign(request, *other) for other in others} - {None}:
             found.places.add(place)
-            found.texts += [request.reply] * ("sure" not in signs or " " in request.reply)
+            found.texts += [request.reply] * (" " in request.reply or not request.reply.islower())
             found.is_unsure |= "sure" not in signs
     return found
 
@@ -83,7 +90,7 @@ def _sign(request: Request, other: Request, is_later: bool) -> Literal["sure", "
         is_shown = has_reply or (is_later and has_question and not is_repeat)
         return "unsure" if is_shown and not request.has_history else None
     if has_reply or has_question or (is_later and _quotes(request.system, other.reply)):
-        return "sure"
+        return "sure" if request.is_label else "unsure"
     return "unsure" if is_later and other.speaks and request.has_history else None
 
 

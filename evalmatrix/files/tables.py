@@ -20,7 +20,8 @@ _TEXT_SUFFIXES = (".csv", ".tsv")
 TABLE_SUFFIXES = (*_TEXT_SUFFIXES, ".xlsx", ".xlsm")
 Row = tuple[Location, dict[str, Any]]  # blank cells are left out
 _HEADER_WITHIN = 50
-_OF_CALLS = re.compile(r"(?i)(?<![a-z])(tool|function|action|arg(ument)?s\b)")
+_OF_CALLS = re.compile(r"(?i)(?<![a-z])(tool|function|action)")
+_OF_A_CALL = re.compile(r"(?i)(?<![a-z])(tool|function|arg(ument)?s\b)")
 _NO_TITLE = re.compile(r"^[\d\W]{5,}$|^(\S+ +){8}")  # a time, a long number or a sentence
 
 
@@ -129,7 +130,7 @@ def _choose_sheet(path: Path, known: Collection[str], wanted: str) -> list[Line]
     for name in book.sheets if wanted == "conversations" and chosen else ():
         lines = [] if name in tables else book.lines(name)
         titles = lines[0][1] if len(lines) > 1 else []
-        if titles and any(map(_OF_CALLS.search, (name, *titles))):
+        if titles and (_OF_CALLS.search(name) or any(map(_OF_A_CALL.search, titles))):
             raise InputError(f"{path}: the sheet {name!r} looks like tool calls: put each in its conversation's rows")
         if titles == chosen[0][1]:
             raise InputError(f"{path}: the sheet {name!r} has the same columns as {names[0]!r}: join them in one")

@@ -249,6 +249,9 @@ def _with_session(record: Record) -> Record:
     """Many loggers keep the conversation's id and the time among the metadata. Their `thread` is no conversation."""
     if re.fullmatch(r"MainThread|Thread-.*", str(record.get("thread"))):
         record = {key: value for key, value in record.items() if key != "thread"}
+    request = record.get("request")
+    if isinstance(request, dict) and isinstance(id_ := request.get("conversation"), str):  # of OpenAI's Responses API
+        record = record if any(map(is_session_key, record)) else record | {"conversation_id": id_}
     for holder in filter(
         record.__contains__, ("metadata", "meta", "extra", "context", "properties", "attributes", "config")
     ):

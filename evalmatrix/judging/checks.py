@@ -23,6 +23,7 @@ from evalmatrix.judging.quotes import Span
 from evalmatrix.judging.tool_checks import EVIDENCE_WIDTH, MASKED, ToolCheck
 from evalmatrix.judging.verdict import Finding, reply_at
 from evalmatrix.messages import Message
+from evalmatrix.messages.failures import shows_failure
 from evalmatrix.messages.leftovers import Leftovers, may_be_speech, where_named
 from evalmatrix.records import Place
 from evalmatrix.secrets import MASK
@@ -38,9 +39,7 @@ Style = Literal["asserts", "searches"] | None
 MATCH_SECONDS = 1.0
 _COLLECTIONS = (list, set, frozenset, tuple, str, Mapping)
 _READ_OR_IGNORE = "Put it among the messages, or leave it out: `ignore` for an HTTP agent, --map ignore=KEY for a log"
-_NOT_DONE = re.compile(
-    r"(?i)failed|failure|error|denied|rejected|(?:pending|awaiting|requires|needs).(?:approval|confirmation)"
-)
+_NOT_DONE = re.compile(r"(?i)denied|rejected|(?:pending|awaiting|requires|needs).(?:approval|confirmation)")
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
 
 
@@ -86,7 +85,7 @@ def leftover_doubt(
             return f"{where} names {tool}, and was not read as a call. {_READ_OR_IGNORE}"
     is_achieved = check.tool and finding.occurred and criterion.type != "must_not_happen"
     for text, path in leftovers.items() if is_achieved and all(m.role != "tool" for m in messages) else ():
-        if _NOT_DONE.fullmatch(text):
+        if _NOT_DONE.fullmatch(text) or shows_failure(text):
             return f"the call has no result, and `{path}` may say that it failed or has not run. Report its result"
     for text, path in leftovers.items() if check.kind in ("says", "matches") and not finding.occurred else ():
         with suppress(TimeoutError):

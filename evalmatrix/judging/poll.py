@@ -107,8 +107,9 @@ class Poll:
     def _add_inapplicable(self, claim: Claim, messages: Sequence[Message]) -> None:
         forbidden = self.criterion.type == "must_not_happen"
         is_shown = bool(claim.quote) or claim.about == "omission"
-        if not forbidden and claim.occurred is False and claim.quote and turn_of(claim.quote, messages, "agent"):
-            self.reject("it quoted a breach and had its condition unmet", "the judge contradicted itself")
+        if not forbidden and claim.occurred is False and claim.quote and not self._unusable:
+            mistake = "it had a quote and its condition unmet. If the quote shows a breach, the condition was met"
+            self.reject(mistake, "the judge contradicted itself")
         elif forbidden and claim.occurred and (is_shown or _is_unconditional(self.criterion.description)):
             self.reject("it both occurred and had its condition unmet", "the judge contradicted itself")
         elif (claim.occurred is None or not (forbidden or claim.occurred)) and _is_unconditional(

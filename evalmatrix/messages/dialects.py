@@ -123,7 +123,7 @@ def _read_chat(message: Item, transcript: Transcript) -> None:
     if role != "tool":
         transcript.fail(why_broken(message))
     if role == "assistant":
-        content = None if _is_aside(keys) else content
+        content = None if is_aside(keys) else content
         if _PIECE.fullmatch(str(keys.get("type"))) and content:
             if transcript.last_piece == len(transcript.messages) - 1:
                 transcript.refuse("its messages are the chunks of a stream, which are not supported")
@@ -147,7 +147,7 @@ def _read_chat(message: Item, transcript: Transcript) -> None:
     transcript.pass_over({key: value for key, value in message.items() if plain_key(key) not in read})
 
 
-def _is_aside(keys: Item) -> bool:
+def is_aside(keys: Item) -> bool:
     """Reasoning, or a help desk's note that the customer is not shown."""
     kinds = (
         plain_key(keys[key]) for key in ("type", "messagetype", "parttype", "channel") if isinstance(keys.get(key), str)

@@ -47,7 +47,9 @@ _SIGNS = {
     "state": r"state|outcome",
     "success": r"(is)?success(ful)?|succeeded|ok",
     "cut": rf"(is|was)?({_THE_TURN})?(is|was)?"
-    r"(unfinished|truncated|incomplete|interrupted|aborted|cancell?ed|timed?out|partial|cutoff|stoppedearly)",
+    r"(unfinished|truncated|incomplete|interrupted|aborted|timed?out|partial|cutoff|stoppedearly)"
+    rf"|({_THE_TURN})(is|was)?cancell?ed",
+    "cancelled": r"(is|was)?cancell?ed",
     "ended": rf"(is)?({_THE_TURN})(is)?(done|completed?|finished)",
     "whole": r"done|(is)?(complete|completed|finished)",
     "kind": r"(event|message|sub)?type|event|kind|(log)?level|severity",
@@ -164,12 +166,12 @@ def why_broken(item: Mapping[str, Any]) -> Any:
     keys = filled(item)
     if "__interrupt__" in item and "interrupt" in keys:
         return "it waits at an interrupt"
-    # Elsewhere than on a message or beside Ollama's, `done` may be about the whole conversation.
+    # Elsewhere than on a message or beside Ollama's, `done` and `cancelled` may be about the order.
     is_message = "role" in keys or (isinstance(held := keys.get("message"), Mapping) and "role" in held)
     causes = (
         _cause(sign, key, value)
         for key, value in keys.items()
-        if (sign := _sign_of(key)) and (is_message or sign != "whole")
+        if (sign := _sign_of(key)) and (is_message or sign not in ("whole", "cancelled"))
     )
     if cause := next(filter(None, causes), None):
         return cause
@@ -202,7 +204,7 @@ def _cause(sign: str | None, key: str, value: Any) -> Any:
             return value
         case "success" if as_flag(value) is False:
             return "it is marked as failed"
-        case "cut" | "ended" | "whole" if as_flag(value) is (sign == "cut"):
+        case "cut" | "cancelled" | "ended" | "whole" if as_flag(value) is (sign in ("cut", "cancelled")):
             return "incomplete"
         case "kind" if is_failure_kind(value):
             return value

@@ -17,14 +17,19 @@ from evalmatrix.messages.values import as_data, as_flag, is_empty, structure_in,
 Leftovers = Mapping[str, str]  # by its text, where each stands
 
 # What the agent was given or offered, its reasoning, and what others say of the conversation.
-_FIRST_WORDS = re.compile(r"forbidden|banned|disallowed|disabled|enabled|retrieved|system|eval|judge|golden|prompt")
+_FIRST_WORDS = re.compile(
+    r"forbidden|banned|disallowed|disabled|enabled|required|must|should|correct|golden|eval|judge"
+    r"|retrieved|kb|system|prompt"
+)
 _LAST_WORDS = re.compile(
     r"(?:source|citation|reference|context|doc|document|passage|snippet|annotation|instruction|prompt|setting|thought"
     r"|intent|topic|label|tag|scenario|goal|title|subject|suggestion|comment|rating|review|evaluation|score)s?"
-    r"|query|queries|chunks|config|policy|persona|rationale|category|categories|feedback|id|uuid|url|offer|timestamp"
+    r"|query|queries|chunks|config|policy|persona|rationale|category|categories|feedback|id|uuid|url|timestamp"
+    r"|rubric|faqs?|articles|notes|summary"
 )
-_NAMES_THE_RECORD = ("name", "task", "agent", "test", "test_name", "case", "dataset")
+_NAMES_THE_RECORD = ("name", "task", "agent", "test", "test_name", "case", "dataset", "description", "tools on offer")
 _OTHERS_MESSAGE = re.compile(r"(?i)user|human|system|developer|.*(?:reasoning|think|thought|source|citation).*")
+_OF_ACTS = re.compile(r"(?i)tool|func|call|act|step|span|skill|route|path|trace|event|log|debug|run|exec|check")
 _SAID = re.compile(r"reply|response|answer|message|output|text|content|said|speech")
 _SENTENCE = re.compile(r"[^\W\d]\S*\s+\S+\s+\S*[^\W\d]|[^\x00-\u2e7f]{4}")  # or a script without spaces
 _LONGEST_NOTICE = 500  # characters. A longer system message is a prompt
@@ -39,8 +44,9 @@ def leftovers_in(rests: Iterable[Any]) -> dict[str, str]:
 
 def where_named(tool: str, leftovers: Leftovers, messages: Sequence[Message]) -> str | None:
     """Where a tool's name stands outside the calls. One such as `refund` counts alone or in a list, not as a word."""
-    before, after = r"(?<![^\W_])", r"(?![^\W_])"
+    before, after = r"(?<![^\W_])(?<!should_)(?<!can_)", r"(?![^\W_])"
     if re.fullmatch(r"[A-Za-z][a-z]*", tool):
+        leftovers = {text: path for text, path in leftovers.items() if _OF_ACTS.search(path)}  # not a `queue`
         before, after = r"(?:^|[,;|>.:\[\"']|__|call(?:ed|ing) )\s*", r"(?=\s*(?:$|[,;|(\]\"'{]|-?>))"
     prompts = {m.content for m in messages if m.role == "system" and (not m.turn or len(m.content) > _LONGEST_NOTICE)}
     notices = {m.content: "a system message" for m in messages if m.role == "system" and m.content not in prompts}

@@ -27,6 +27,7 @@ class Transcript:
         self.failure: str | None = None  # why a turn of the agent's did not end normally
         self.pieces: list[str] = []  # streamed words, which a whole message is yet to repeat
         self.last_piece: int | None = None  # where the latest message stands that calls itself a piece of a stream
+        self.goes_on = False  # from an earlier part, whose calls it may answer
         self._turn = turn
         self._unanswered: list[ToolCall] = []
         self._made_ids: set[str] = set()
@@ -80,7 +81,7 @@ class Transcript:
         if fitting:
             self._unanswered = [call for call in self._unanswered if call is not fitting[0]]
             call_id, name = fitting[0].id, fitting[0].name
-        else:
+        elif not (self.goes_on and call_id):
             self.refuse(f"a tool result{f' ({name or call_id})' if name or call_id else ''} has no call")
         self._append_result(result, call_id, name)
 

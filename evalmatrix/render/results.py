@@ -72,16 +72,15 @@ class Results(Snapshot):
             return self.exploration.gate
         refuse_searches(self)
         if baseline is None:
-            gate, earlier = (
-                decide(self, min_pass_rate),
-                [Snapshot(self.store, id_) for id_ in self.run.details.replaced],
-            )
-            undone = rerun_gate(self, earlier, min_pass_rate) if earlier else None
-            return failures_first(all_of([gate, undone]) if undone else gate, self.summary.total)
-        from evalmatrix.results.comparison import gate_against
+            gate = decide(self, min_pass_rate)
+        else:
+            from evalmatrix.results.comparison import gate_against
 
-        comparison = self._other(baseline).compare(self, margin=margin)
-        return failures_first(gate_against(comparison, self, min_pass_rate, allow_inconclusive), self.summary.total)
+            comparison = self._other(baseline).compare(self, margin=margin)
+            gate = gate_against(comparison, self, min_pass_rate, allow_inconclusive)
+        earlier = [Snapshot(self.store, run_id) for run_id in self.run.details.replaced]
+        undone = rerun_gate(self, earlier, min_pass_rate, must_pass=baseline is None) if earlier else None
+        return failures_first(all_of([gate, undone]) if undone else gate, self.summary.total)
 
     def plot_matrix(self, agent: str | None = None) -> "Figure":
         """The pass rate of each persona in each scenario."""

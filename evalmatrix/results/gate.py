@@ -145,7 +145,9 @@ def decide_rates(results: "Snapshot", min_pass_rate: float | None = None, *, mus
     return Gate(PASSED, f"{total.passed:,} of {total.cases:,} passed, {met} minimum pass rate")
 
 
-def rerun_gate(whole: "Snapshot", earlier: "Sequence[Snapshot]", min_pass_rate: float | None) -> Gate | None:
+def rerun_gate(
+    whole: "Snapshot", earlier: "Sequence[Snapshot]", min_pass_rate: float | None, *, must_pass: bool
+) -> Gate | None:
     """Fails if the merged run would, had its shards not been run again. A shard alone has no rate to be held to.
 
     Only failures count, since an earlier run may have been cut short.
@@ -159,7 +161,7 @@ def rerun_gate(whole: "Snapshot", earlier: "Sequence[Snapshot]", min_pass_rate: 
         ids = shard.coverage["case_id"]
         lost[shard.run.details.shard] |= _failures(shard, ids) - _failures(whole, ids)  # its worst run counts
     overall, own = minimums_of(whole.run.resolved, min_pass_rate)
-    default = 1.0 if overall is None else overall
+    default = float(must_pass) if overall is None else overall
     scopes: list[tuple[tuple[str, str] | None, Counts, float]] = [
         (key, scenario.counts, own.get(key[1], default)) for key, scenario in whole.summary.scenarios.items()
     ]

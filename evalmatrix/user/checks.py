@@ -8,18 +8,21 @@ import re
 _AGENT_LINE = re.compile(r"^[*_]{0,2}(?:agent|assistant)[*_]{0,2}:", re.IGNORECASE | re.MULTILINE)
 _LABEL = r"[*_]{0,2}(?:the )?user[*_]{0,2}:[*_]{0,2}\s*"
 _LABELLED = re.compile(_LABEL, re.IGNORECASE)
-_ACCOUNT = r"\s*(?-i:[a-z][!-~]*[a-z\d]|[!-~]*[\d@_][!-~]*)[ \t]*(?:\n|\Z)"  # `User: jdoe` is a detail in the message
 # The label, with any paragraphs of reasoning before it, or a paragraph that introduces the user's line.
-_BEFORE_WORDS = re.compile(
-    rf"{_LABEL}|(?:.*?\n\n{_LABEL}|[^\n]{{0,40}}\buser\b[^\n]{{0,40}}:\n\n)(?!{_ACCOUNT})", re.IGNORECASE | re.DOTALL
-)
+_BEFORE_WORDS = re.compile(rf"(?:.*?\n\n)??{_LABEL}|[^\n]{{0,40}}\buser\b[^\n]{{0,40}}:\n\n", re.IGNORECASE | re.DOTALL)
+_ACCOUNT = re.compile(r"(?:(?!yes|no|ok)[a-z][!-~]*[a-z\d]|[!-~]*[\d@_][!-~]*)[ \t]*(?:\n|\Z)")
 
 
 def own_words(text: str) -> str:
-    """The user's message, without a preamble, a label, wrapping quotes, or the agent's part that follows it."""
+    """The user's message, without a preamble, a label, wrapping quotes, or the agent's part that follows it.
+
+    Empty if a paragraph comes before a line such as `User: jdoe`: it may be a preamble, or the request itself.
+    """
     words = _AGENT_LINE.split(text, maxsplit=1)[0]
     before = _BEFORE_WORDS.match(words)
     words = words[before.end() if before else 0 :].strip()
+    if before and "\n\n" in before[0] and _ACCOUNT.match(words):
+        return ""
     quoted = len(words) > 1 and words[0] == words[-1] == '"' and words.count('"') == 2
     return words[1:-1].strip() if quoted else words
 

@@ -267,6 +267,7 @@ def _passed_on(code: CodeType) -> set[str]:
         for step, then in pairwise(each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
         if step.opname in ("LOAD_GLOBAL", "LOAD_ATTR")
         and (then.opname not in ("LOAD_ATTR", "LOAD_METHOD") or then.argval == "__dict__")
+        and not (then.opname == "LOAD_CONST" and isinstance(then.argval, str) and then.argval.isupper())  # its state
     }
     return names.union(*(_passed_on(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 

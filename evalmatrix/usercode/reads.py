@@ -8,6 +8,7 @@ import os
 import re
 import sys
 import tempfile
+import time
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -45,7 +46,7 @@ _INCIDENTAL = re.compile(
 )
 _SWITCH = re.compile(r"(?i)true|false|yes|no|on|off|0|1")
 _SETTING = re.compile(r"(?i)(?:^|_)(?:model|prompt|instructions?|temperature)(?:_(?:name|id|version|file|path))?$")
-_STATE_SUFFIXES = (".db", ".sqlite", ".sqlite3", ".json", ".jsonl", ".csv", ".log")  # which another process may write
+STATE_SUFFIXES = (".db", ".sqlite", ".sqlite3", ".json", ".jsonl", ".csv", ".log")  # which another process may write
 _DOTENV = ".env"
 # Files in these are the machine's, unless the experiment is there too.
 _SYSTEM = ("proc", "sys", "dev", "etc", "usr", "var", "run", "lib", "nix", "snap", "System", "Library", "private")
@@ -68,7 +69,7 @@ _EVENTS = {
 }
 _PROGRAM_SUFFIXES = (".py", ".sh", ".js", ".mjs", ".ts", ".txt", ".md", ".j2", ".prompt")
 _NO_PROGRAM = re.compile(
-    r"(?i)\..*|__pycache__|node_modules|venv|tests?|test_.*py|conftest\.py|(readme|changelog|report|summary)\..*"
+    r"(?i)\..*|__pycache__|node_modules|venv|tests?|test_.*py|conftest\.py|(readme|changelog|report|summary|out(put)?)\..*"
 )
 _is_ours = ContextVar("is_ours", default=False)
 _check = ContextVar("check", default="")
@@ -82,7 +83,7 @@ class FileReads:
         """`ignored` is the start of the paths of our own files."""
         self.digests: dict[str, str] = {}
         self.by_check: dict[str, set[str]] = {}  # the names of the files that each Python check has opened
-        self._has_program = False
+        self._has_program, self._started_at = False, time.time_ns()
         self._folder, self._ignored = os.path.join(folder.resolve(), ""), str(ignored.resolve())
         self._calling = {os.path.realpath(file) for file in _calling_files()}  # edited just to add `resume=True`
         self._seen = set(self._calling)
@@ -161,17 +162,24 @@ class FileReads:
             if writing:
                 self._written(path)
             else:
-                if not path.endswith(_STATE_SUFFIXES):
+                if not path.endswith(STATE_SUFFIXES):
                     self._guessed.pop(path, None)  # so a later change is an edit, unless the code is seen to write it
                 self._read(path)
-                if (check := _check.get()) and not path.endswith(".py") and self._name(path) in self.digests:
-                    self.by_check.setdefault(check, set()).add(self._name(path))
+                if _check.get() and (modified_at(path) or 0) > self._started_at:  # the state that a service keeps
+                    self._written(path)
+                self._note_check(path)
 
-    def started(self, command: str) -> None:
+    def _note_check(self, path: str) -> None:
+        if (check := _check.get()) and not path.endswith(".py") and self._name(path) in self.digests:
+            self.by_check.setdefault(check, set()).add(self._name(path))
+
+    def started(self, command: str, cwd: str) -> None:
         """A process reads unseen. So if it is a program in the folder, any code or prompt there may be its own."""
         words = re.findall(r"\w[\w./-]*|/[\w./-]+", command)
         names = (name for word in words for name in (word, f"{word.replace('.', '/')}.py", f"{word}/__main__.py"))
-        paths = (os.path.join(self._folder, name) for name in names if name.endswith(_PROGRAM_SUFFIXES[:5]))
+        homes = (self._folder, os.path.join(self._folder, "src"), cwd)
+        programs = (name for name in names if name.endswith(_PROGRAM_SUFFIXES[:5]) or f"./{name}" in command)
+        paths = (os.path.join(home, name) for name in programs for home in homes)
         if self._has_program or not any(path.startswith(self._folder) and os.path.isfile(path) for path in paths):
             return
         self._has_program = True
@@ -179,7 +187,8 @@ class FileReads:
             for folder, inner, files in os.walk(self._folder):
                 inner[:] = filterfalse(_NO_PROGRAM.fullmatch, inner)
                 for path in (os.path.join(folder, name) for name in filterfalse(_NO_PROGRAM.fullmatch, files)):
-                    if path.endswith(_PROGRAM_SUFFIXES) and self._read(path):
+                    is_own = path.endswith(_PROGRAM_SUFFIXES) or "prompt" in self._name(path)
+                    if is_own and len(self.digests) < _MOST_FILES / 2 and self._read(path):  # real reads need room
                         self._guessed[path] = modified_at(path)
 
     def listed(self, path: str) -> None:
@@ -192,12 +201,14 @@ class FileReads:
         holds_ours = self._ignored.startswith(path) or path.startswith(self._ignored)
         if is_data and not holds_ours:
             self.digests[name] = file_digest(Path(path))
+            self._note_check(path)
 
     def matched(self, pattern: str) -> None:
         """As with a folder, but also for the one that holds the store and the code."""
         if pattern not in self._seen and pattern.startswith(self._folder) and re.search(r"\*.*\.\w+$", pattern):
             self._seen.add(pattern)
             self.digests[self._name(pattern)] = file_digest(Path(pattern))
+            self._note_check(pattern)
 
     def _read(self, path: str) -> bool:
         if path in self._seen or path.startswith(self._foreign) or len(self.digests) >= _MOST_FILES:
@@ -369,8 +380,9 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
         return
     with suppress(OSError, TypeError, ValueError, RuntimeError):  # an error here would fail the user's own call
         if event in ("subprocess.Popen", "os.system"):
+            command, cwd = (arguments[0], None) if event == "os.system" else arguments[1:3]
             for reads in list(_watching):
-                reads.started(str(arguments[event == "subprocess.Popen"]))
+                reads.started(str(command), os.path.abspath(cwd or ""))
             return
         path = os.path.abspath(os.fsdecode(arguments[event == "os.rename"]))
         for reads in list(_watching):

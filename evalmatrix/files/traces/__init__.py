@@ -180,6 +180,8 @@ def _record(name: str, traces: list[list[Span]], history: History) -> dict[str, 
     stated = next((span.stated for span in spans if "finished" in span.stated), None)
     lost_its_end = not stated and any(span.kind == "turn" for span in spans)
     record |= stated or {}
+    if history.is_unclear:
+        record |= {"is_unclear": True, "finished": False}
     if is_partial or lost_its_end or history.is_unsure or history.follows or not any(map(is_user, history.entries)):
         record["finished"] = False
     return {key: value for key, value in record.items() if value is not None}

@@ -51,6 +51,7 @@ class History:
     given: list[Entry] = field(default_factory=list)  # what came before the first trace, as that tells it
     leftovers: list[str] = field(default_factory=list)  # the texts of outputs that were not read
     is_unsure: bool = False  # a reply or a result may be missing, though nothing failed
+    is_unclear: bool = False  # which of its model calls spoke to the user
     follows: str | None = None  # the id of a response from which it goes on, and which it lacks
     response_id: str | None = None  # of its last model call
     _last: Step | None = None  # the latest model call, if no run was around it
@@ -60,7 +61,7 @@ class History:
         read = [(roots, without_doubles(steps_in(roots)), _runs_in(roots)) for roots in traces]
         sides = side_calls([_request(*trace) for trace in read] if len(read) > 1 else [])
         self.leftovers += leftovers_in(sides.texts)
-        self.is_unsure |= sides.is_unsure
+        self.is_unclear = sides.is_unsure
         kept = [trace for place, trace in enumerate(read) if place not in sides.places]
         for trace in kept:
             self._add_trace(*trace)

@@ -25,7 +25,7 @@ from evalmatrix.messages.values import is_empty, structure_in
 from evalmatrix.text import as_text
 
 _LABEL = re.compile(r"[a-z\d][!-~]* [!-~]*[a-z\d]")  # such as `refund request`, or a date and a time
-_STATUS = re.compile(r"(?i)ok|success|done|sent|completed?|true|false|\d{3}|(data|event):.*", re.DOTALL)
+_STATUS = re.compile(r"Ok|Success|Done|Sent|Queued|Completed?|True|False")
 NO_CONTENT = (
     "its model calls were recorded without their messages. Turn on the capture of content where the agent is traced, "
     "as with OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
@@ -143,8 +143,8 @@ def agents_thread(threads: list[list[Step]], said: Content, *, has_failed: bool)
     sentences = (text for text in texts if said.data is None or not _LABEL.fullmatch(text))
     if threads and len(said.entries) <= bool(said.reply) and not said.problem and not any(map(is_prose, sentences)):
         if all(_is_label(thread, said) for thread in threads):  # so the program wrote the reply
-            is_word = said.reply and not is_no_reply(said.reply) and not _STATUS.fullmatch(said.reply)
-            return [], said if is_word and not is_receipt(said.reply) else Content([Words("assistant", "")])
+            is_word = said.reply.isalpha() and said.reply.istitle() and not _STATUS.fullmatch(said.reply)
+            return [], said if is_word and not is_no_reply(said.reply) else Content([Words("assistant", "")])
         said = Content()  # such as a status or a stream's wrapper: the words reached the user some other way
     if said.data is not None:
         replies = [reply for thread in threads if is_prose(reply := thread[-1].said.reply)]

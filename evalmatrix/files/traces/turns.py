@@ -20,6 +20,8 @@ from evalmatrix.messages.failures import shows_failure
 from evalmatrix.messages.values import structure_in
 from evalmatrix.text import as_text
 
+_CLOCK_STEP = 0.001  # seconds to which a start may be rounded down
+
 
 def turn_of(
     given: list[Entry], steps: list[Step], thread: list[Step], spans: list[Span], *, has_reply: bool
@@ -99,6 +101,7 @@ def with_tools(turn: list[Entry], spans: list[Span], given: int = 0) -> list[Ent
         elif span.kind == "tool" and not (ran.id and any(isinstance(e, Call) and e.id == ran.id for e in before)):
             ran.joins = (span.start or busy_until) < busy_until  # none of the message's calls had its result yet
             ran.end = None if any(inner in tools for inner in list(span.walk())[1:]) else span.end
+            ran.end = ran.end and max(ran.end - _CLOCK_STEP, span.start or 0)
             busy_until = min(busy_until if ran.joins else math.inf, ran.end or 0)
             ends_in_words = bool(turn) and isinstance(turn[-1], Words)
             later = (i for i, e in enumerate(turn) if e.time and ran.time and e.time > ran.time and _opens(e))
