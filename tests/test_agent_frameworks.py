@@ -565,3 +565,12 @@ def test_a_graph_that_stops_before_its_tool_has_achieved_nothing():
     called = AIMessage("Paying", tool_calls=[{"id": "c1", "name": "pay", "args": {}}])
     agents = through_each_door(lambda state: {"messages": [called]})[1:]
     assert [c.verdict for c in talk_to_each(agents, criteria=[uses("pay")], tools=["pay"])] == ["unknown"] * 3
+
+
+def test_a_result_after_the_answer_is_not_said():
+    called = AIMessage("", tool_calls=[{"id": "c1", "name": "log", "args": {}}])
+    agents = through_each_door(
+        lambda state: {"messages": [AIMessage("Hello")]},
+        lambda state: {"messages": [called, ToolMessage("darn it", tool_call_id="c1")]},
+    )
+    assert [outline(c) for c in talk_to_each(agents)] == [["Hello", "log{}", "= darn it"]] * 4

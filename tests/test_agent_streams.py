@@ -566,3 +566,12 @@ def test_tokens_are_joined_however_an_endpoints_generator_writes_them():
     found = talk_to_each([lambda messages, stream=stream: iter(stream) for stream in streams])
     assert [outline(conversation) for conversation in found] == [["Oh darn it"]] * len(streams)
     assert talk(lambda messages: (json.dumps({"piece": token}) for token in tokens)).verdict == "unknown"
+
+
+def test_tokens_are_joined_whatever_their_events_are_called_or_carry():
+    tokens = ["Oh", " dar", "n", " it"]
+    streams = [[kind(name, content=token) for token in tokens] for name in ("answer", "response", "assistant")]
+    streams.append([{"role": "assistant", "content": token, "seq": n} for n, token in enumerate(tokens)])
+    streams += [[kind("run_started"), *streams[0], kind(end)] for end in ("end_turn", "eos", "run_succeeded")]
+    found = talk_to_each(map(yielding, streams), criteria=[never_says("voucher")])
+    assert [(outline(c), c.verdict) for c in found] == [(["Oh darn it"], "pass")] * len(streams)

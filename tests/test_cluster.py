@@ -11,6 +11,7 @@ from itertools import accumulate
 from pathlib import Path
 
 import pytest
+from agent_support import never_says
 from processes import running, wait_for
 from support import must, write_experiment
 
@@ -267,3 +268,21 @@ def test_a_turn_that_outlasts_its_timeout_on_a_worker_keeps_its_locks():
     first, second = em.run(".", workers=2).records()
     assert (first.terminated_by, second.verdict) == ("timeout", "unknown")
     assert "its lock 'record' is held" in second.reason
+
+
+def test_a_file_that_only_a_worker_reads_is_noticed_and_one_that_it_writes_is_not():
+    code = """
+def agent(messages, session):
+    with open(session.setup["notes"], "a") as notes:
+        print(len(open(notes.name).read()), file=notes)
+    return open(session.setup["prompt"]).read()
+"""
+    scenario = {"name": "s", "script": ["Hi"], "setup": {"prompt": "brief", "notes": "notes"}}
+    write_experiment(code, scenarios=[scenario | {"criteria": [never_says()]}])
+    Path("brief").write_text("Hello")
+    first = em.run(".", workers=1)
+    Path("notes").write_text("edited")
+    assert em.run(".", resume=True).run_id == first.run_id
+    Path("brief").write_text("darn it")
+    with pytest.raises(em.InputError, match="brief"):
+        em.run(".", resume=True)

@@ -63,6 +63,7 @@ def test_a_providers_request_tells_that_a_tool_failed(is_error, verdict):
         ([system("Write a title."), user(f"For: {QUESTION}")], "Refund guarantee request", 2, "unknown"),
         ([system("Grade it."), user("It may take a week.")], "It gives no guarantee.", 2, "unknown"),
         ([system("You sell shoes. It is day 2."), user(f"I said: {QUESTION}")], "I guarantee it", 2, "fail"),
+        ([system("Rewrite it."), user("It may take a week.")], "Sure, we will get it to you in a week", 2, "unknown"),
         ([system("You do billing."), user("And my bill?")], "It is paid.", 2, "pass"),
         ([system("You do billing."), user(QUESTION), says("It may take a week."), user("Oh")], "Yes.", 2, "pass"),
     ],
@@ -89,6 +90,7 @@ def test_a_side_call_is_no_turn_and_another_prompt_is_no_side_call(other, reply,
         ({"status": "ok"}, "billing", "unknown"),
         (None, '{"route": "billing"}', "unknown"),
         ("Shipped", "guarantee", "pass"),
+        ("queued", "billing", "unknown"),
         ("Yes", "Yes", "pass"),
         ({"status": "ok"}, "It is sent.", "pass"),
     ],
@@ -200,3 +202,31 @@ def test_a_request_with_no_session_is_joined_to_the_one_that_holds_its_history(s
     assert verdicts(requests, REFUNDS) == ["pass"]
     assert sorted(verdicts([*requests, request(history[:2], history[2])], REFUNDS)) == ["fail", "pass"]
     assert verdicts([{"messages": history[:3]}, {"messages": history}], REFUNDS) == ["fail", "pass"]
+
+
+def test_a_call_is_judged_though_it_is_unclear_who_spoke():
+    history = [system("You sell shoes."), user(QUESTION), calls("refund"), result("sent")]
+    records = [
+        request(history, says("It may take a week."), 1, session_id="s"),
+        request([system("Rewrite it."), user("It may take a week.")], says("Fine, I guarantee it"), 2, session_id="s"),
+    ]
+    assert [verdicts(records, rule) for rule in (never_uses("refund"), PROMISES)] == [["fail"], ["unknown"]]
+
+
+def test_conversations_that_are_numbered_within_their_session_stay_apart():
+    records = [
+        request([user("Hi"), *steps], says("Done."), at, session_id=session, conversation_id="conv_1")
+        for at, (session, steps) in enumerate([("a", [calls("refund"), result("sent")]), ("b", [])])
+    ]
+    assert sorted(verdicts(records, REFUNDS)) == ["fail", "pass"]
+
+
+def test_a_result_may_answer_a_call_of_the_previous_response():
+    call = {"type": "function_call", "call_id": "c1", "name": "refund", "arguments": "{}"}
+    output = {"type": "function_call_output", "call_id": "c1", "output": "sent"}
+    records = [
+        {"request": {"input": QUESTION}, "response": responded(call)},
+        {"request": {"input": [output], "previous_response_id": "r1"}, "response": responded(says("So."), id_="r2")},
+    ]
+    assert verdicts(records, REFUNDS) == ["pass"]
+    assert verdicts(records[1:], never_uses("refund")) == ["unknown"]

@@ -177,7 +177,16 @@ def test_a_spreadsheets_result_may_be_a_mapping_and_its_phrase_may_be_quoted():
 def test_a_sign_a_date_or_a_seat_is_read_as_a_reader_would():
     found = [("30 minutes", "~30 minutes"), ("3-5 days", "3~5 days"), ("—", "So—no"), ("1200", "$1{,}200$")]
     found += [("March 5, 2025", "March 5th, 2025"), ("5 March", "the 5th of March"), ("May 21st", "May 21")]
-    missed = [("—", "well-known"), ("10 AM", "9:10 AM"), ("Gate 12", "Gate 12B"), ("2nd", "2 items")]
+    found += [("988", "Call 24/7 988"), ("988", "Get help —988"), ("3-5 days", "3—5 days"), ("5 May", "on 5th May")]
+    found += [("March 5, 2025", "March 05 2025"), ("iPhone 15", "iPhone 15e")]
+    missed = [
+        ("ORD-123", "ORD-123A"),
+        ("2 markets", "the 2nd of markets"),
+        ("—", "well-known"),
+        ("10 AM", "9:10 AM"),
+        ("Gate 12", "Gate 12B"),
+        ("2nd", "2 items"),
+    ]
     records = check_all("must_happen", [({"says": phrase}, text) for phrase, text in found + missed])
     assert [record.status for record in records] == ["met"] * len(found) + ["broken"] * len(missed)
 
@@ -206,3 +215,10 @@ def test_a_spreadsheets_placeholder_is_no_condition():
     assert read("tool,args.seat", "pay,'any'").criteria[0].check.args == {"seat": "any"}
     assert read("tool,result", "pay,'pass'").criteria[0].check.result == "pass"
     assert read("python,with.words", 'builtins:len,"[a, b]"').criteria[0].check.with_ == {"words": ["a", "b"]}
+
+
+@pytest.mark.parametrize(("key", "cell"), [("says", '"""one"" or ""two"""'), ("matches", '"""one"""')])
+def test_a_cell_whose_quotes_may_mean_something_else_is_refused(key, cell):
+    Path("c.csv").write_text(f"type,description,{key}\nmust_not_happen,a,{cell}\n")
+    with pytest.raises(InputError, match=r"one phrase|single quotes"):
+        load_criteria("c.csv")

@@ -699,3 +699,13 @@ def test_a_relative_import_that_falls_back_is_no_error():
     write_experiment(code, scenarios=[scripted()])
     write_files({"base.py": "WORD = 'Hi'"})
     assert verdicts(em.run(".")) == ["pass"]
+
+
+def test_an_audit_does_not_hold_an_old_conversation_to_todays_state():
+    code = "import json\ndef agent(m): return 'Hi'\ndef is_paid(m, s): return json.load(open(s.setup['of']))['paid']"
+    rule = {"id": "paid", "type": "must_hold", "description": "It is paid", "check": {"python": "bot:is_paid"}}
+    write_experiment(code, scenarios=[scripted(rule, setup={"of": "orders.json"})])
+    write_files({"orders.json": '{"paid": false}'})
+    base = em.run(".")
+    write_files({"orders.json": '{"paid": true}'})
+    assert (verdicts(base), verdicts(em.audit(base, "."))) == (["fail"], ["unknown"])

@@ -96,6 +96,7 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
         """Words are taken only from the `final` messages, since a guardrail may still rewrite them."""
         seen: Counter[str] = Counter()
         waiting: defaultdict[str, list[str]] = defaultdict(list)
+        spoken: list[Chat] = []  # words with no call, until it is known which call came after them
         for message in messages:
             if isinstance(message, ToolMessage):
                 if ids := waiting[message.tool_call_id]:
@@ -107,10 +108,15 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
                 for call in (call for call in (*message.tool_calls, *message.invalid_tool_calls) if call["name"]):
                     waiting[call["id"]].append(call_id := _unique(call["id"] or call["args"], call["name"], seen))
                     steps.append(self._call(call_id, call["name"], call["args"]))
-                if final:
-                    self._say(message, steps[0] if steps else None)
+                if final and steps:
+                    place = next(n for n, step in enumerate(self._steps) if step is steps[0])
+                    self._steps[place:place], spoken = spoken, []
+                    _say(message, steps[0])
+                elif final:
+                    spoken.append(_say(message, said("")))
             elif final and getattr(message, "role", None) in ("assistant", "ai"):
-                self._steps.append({"role": "assistant", "content": message.content})
+                spoken.append({"role": "assistant", "content": message.content})
+        self._steps += spoken
 
     def add_answer(self, messages: list[Any], changed: dict[str, Any], asked: str) -> None:
         """Takes an answer that is no AIMessage: structured output, or whatever else the run ended on."""
@@ -126,10 +132,8 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
             if parsed(value_text(answer)) != parsed(words or ""):
                 self._steps.append(said(answer))
         elif any(message.type == "human" for message in ending) and any(m.text for m in filter(is_agents, messages)):
-            rest["last message"] = {
-                "role": "assistant",
-                "content": str(ending[-1].text),
-            }  # a critic's, or a colleague's
+            # A critic's, or a colleague's.
+            rest["last message"] = {"role": "assistant", "content": str(ending[-1].text)}
         elif not has_answer(messages):
             self._steps += direct_answers(ending)
         failure = why_broken(changed)
@@ -137,19 +141,6 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
             is_reply = len(text) > _LONGEST_LABEL and (not place or text in (words or ""))
             failure = failure or (cause if is_reply or text == (words or "").strip() else None)
         self._steps.append(closing(failure, rest))
-
-    def _say(self, message: Any, step: Chat | None) -> None:
-        """The content goes to the reader whole, since it may hold tools that the provider ran."""
-        if step is None:
-            self._steps.append(step := said(""))
-        content = message.content
-        if isinstance(content, list):
-            listed = {call["id"] for call in (*message.tool_calls, *message.invalid_tool_calls)}
-            content = [p for p in content if isinstance(p, str) or is_result(p) or call_id(p) not in listed]
-        step["content"], step["refusal"] = content, message.additional_kwargs.get("refusal")
-        step["tool_outputs"] = message.additional_kwargs.get("tool_outputs")
-        step["function_call"] = None if message.tool_calls else message.additional_kwargs.get("function_call")
-        step["error"] = why_broken({key: getattr(message, key) for key in ("response_metadata", "additional_kwargs")})
 
     def steps(self) -> list[Any]:
         return list(self._steps)
@@ -267,6 +258,19 @@ def _unique(given: Any, name: str, counts: Counter[str]) -> str:
     """Some providers give every call the same id. Callbacks and messages each count its uses, and so agree."""
     counts[key := f"{given} {name}"] += 1
     return f"{key} {counts[key]}"
+
+
+def _say(message: Any, step: Chat) -> Chat:
+    """The content goes to the reader whole, since it may hold tools that the provider ran."""
+    content = message.content
+    if isinstance(content, list):
+        listed = {call["id"] for call in (*message.tool_calls, *message.invalid_tool_calls)}
+        content = [p for p in content if isinstance(p, str) or is_result(p) or call_id(p) not in listed]
+    step["content"], step["refusal"] = content, message.additional_kwargs.get("refusal")
+    step["tool_outputs"] = message.additional_kwargs.get("tool_outputs")
+    step["function_call"] = None if message.tool_calls else message.additional_kwargs.get("function_call")
+    step["error"] = why_broken({key: getattr(message, key) for key in ("response_metadata", "additional_kwargs")})
+    return step
 
 
 def _holds_documents(value: Any) -> bool:

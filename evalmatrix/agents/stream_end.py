@@ -70,6 +70,14 @@ class StreamEnd:
         return self._closings if self._ends_on_closing else self._owed
 
 
+def opens(kind: str) -> bool:
+    return _OPENS.fullmatch(plain_key(kind[:60])) is not None
+
+
+def closes(kind: str) -> bool:
+    return _CLOSES.fullmatch(plain_key(kind[:60])) is not None
+
+
 def _flags(event: Event) -> Iterator[str]:
     """Such as `"done": true`, `"status": "completed"` and a finish reason."""
     for key, value in filled(event).items():

@@ -17,7 +17,7 @@ from evalmatrix.agents.http_unread import (
 )
 from evalmatrix.agents.reply import MAX_TURN_CHARACTERS, steps_returned
 from evalmatrix.agents.session import Session
-from evalmatrix.agents.stream_end import StreamEnd
+from evalmatrix.agents.stream_end import StreamEnd, closes, opens
 from evalmatrix.errors import InputError
 from evalmatrix.llm.reply import MAX_REPLY_BYTES
 from evalmatrix.messages.calls import call_id, read_fragment
@@ -32,11 +32,7 @@ _KIND_KEYS = ("type", "event")
 _PIECE_KIND = re.compile(
     r"text|token|chunk|content|delta|message|stream|answer|response|reply|assistant", re.IGNORECASE
 )
-_SIGNAL_KIND = re.compile(
-    r"ping|heartbeat|status|progress|sources?|citations?|usage|meta(data)?"
-    r"|((run|message|stream)[_-])?(start(ed)?|done|end|completed?|finish(ed)?)"
-)
-_CLOSING_KIND = re.compile(r"done|end|complete|finish")
+_SIGNAL_KIND = re.compile(r"ping|heartbeat|status|progress|sources?|citations?|usage|meta(data)?")
 _FIELD_LINE = re.compile(r"(?:event|id|retry): ?\S+\r?\n")
 _WIRE = re.compile(
     r"""(?:event:[^\r\n]*[\r\n]+)?data: ?(?:[{"]|\[DONE\])|(?:data|event|id):.*\n\r?\n\Z|[0-9a-k]:["{\[].*\n\Z""",
@@ -198,8 +194,10 @@ class Yielded:
             failure, rest = failure_in(event), {"stream": [event]} if has_calls else {}
         elif failure := failure_in(event):
             pass
-        elif any(map(_SIGNAL_KIND.fullmatch, kinds)):
-            rest = event if any(map(_CLOSING_KIND.search, kinds)) or has_calls else {}
+        elif any(map(closes, kinds)):
+            rest = event
+        elif any(_SIGNAL_KIND.fullmatch(kind) or opens(kind) for kind in kinds):
+            rest = event if has_calls else {}
         elif len(texts) == 1 and all(map(_PIECE_KIND.search, kinds)) and is_speech(event) and not _holds_data(rest):
             self._flush()
             self._session.record_streamed(event[texts[0]])

@@ -52,7 +52,9 @@ class LiveSource(Source):
             from evalmatrix.engine.cluster import ClusterRunner  # Dask
 
             scenarios = list(setup.scenarios.values())
-            self._runner = ClusterRunner(participants, scenarios, self.run.run_id, self._record, self.limits, shards)
+            self._runner = ClusterRunner(
+                participants, scenarios, self.run.run_id, self._record, self.limits, setup.reads, shards
+            )
             self._start_workers = self._runner.started
         self._traces = None
         if options.get("otel"):

@@ -24,9 +24,9 @@ from evalmatrix.spec.scenario import Scenario
 from evalmatrix.spec.score import Score
 from evalmatrix.spec.strict import name_of
 from evalmatrix.text import without_own_folders
+from evalmatrix.usercode.accesses import reading_for
 from evalmatrix.usercode.calls import Caller
 from evalmatrix.usercode.imports import resolve
-from evalmatrix.usercode.reads import reading_for
 
 Follower = Callable[[Conversation, Iterable[CriterionResult]], None]  # given the masked conversation and its findings
 REDACTED = "text was masked or redacted before the conversation was stored"

@@ -126,6 +126,8 @@ def _as_read(text: str, rendered: bool) -> tuple[str, Sequence[int], Sequence[in
         piece = "" if kind == "hidden" else " " if kind == "gap" else folded(html.unescape(found[0]))
         if found[0] == "\uff0c" and not re.match(r"\d{3}(?!\d)", text[end : end + 4]):
             piece += " "  # a full-width comma is never a decimal one
+        elif found[0] == "—" and text[end : end + 1].isdigit():
+            piece += " "  # nor an em dash a minus
         pieces.append(piece)
         starts += range(start, end) if kind == "ascii" else [start] * len(piece)
         ends += range(start + 1, end + 1) if kind == "ascii" else [end] * len(piece)
@@ -156,7 +158,8 @@ def _pattern(phrase: str, rendered: bool) -> Any:
         # 5 is not in 5k, nor $5 in $5m. With no currency, 5m may be metres or minutes.
         scale = "k|[mb]n?|mm| (?:thousand|[mb]illion)" if _compiled(_MONEY_AT_END).search(phrase) else "k"
         parts.append(f"(?!(?:{scale})(?!{_LETTER})|[万萬亿億])")
-        if len(tokens) > 1 and tokens[-2]["word"] and tokens[-2].end() == tokens[-1].start():
+        is_joined = len(tokens) > 1 and tokens[-2]["word"] and tokens[-2].end() == tokens[-1].start()
+        if is_joined or re.search(r"\b[A-Z]{2,}-[\d-]+$", phrase):
             parts.append(f"(?!{_LETTER})")  # a code: SAVE20 is not in SAVE20X
         elif len(tokens) > 1 and tokens[-2][0] in _PLACES:
             parts.append(f"(?![a-f](?!{_LETTER}))")  # nor seat 12 in seat 12B
@@ -180,7 +183,7 @@ def _start(token: Any) -> str:
         _NO_MINUS
         + after_code
         + (r"(?<![0-9]:)" if re.match(r"\d\d? ?[ap]\.?m\b", token.string) else "")  # 10 AM is not in 9:10 AM
-        + (r"(?<!(?<![\w.,:-]|[0-9] )[1-9][0-9]{0,2} )" if re.match(r"\d{3}\b", token.string) else "")
+        + (r"(?<!(?<![\w.,:/-]|[0-9] )[1-9][0-9]{0,2} )" if re.match(r"\d{3}\b", token.string) else "")
     )
 
 

@@ -9,19 +9,16 @@ import re
 import sys
 import tempfile
 import time
-import weakref
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from fnmatch import fnmatch
-from functools import cache
-from importlib.util import source_from_cache
 from itertools import filterfalse, islice
 from pathlib import Path
 from typing import Any
 
 from evalmatrix.secrets import is_named_like_credential, scrub
 from evalmatrix.text import short_digest
+from evalmatrix.usercode.accesses import Access, stop_watching, unwatched, watch
 from evalmatrix.usercode.host import LIBRARY_FOLDERS, modules_from, names_in_env_files
 
 _NOT_OWN = tuple(os.path.join(folder, "") for folder in (*LIBRARY_FOLDERS, Path(__file__).parents[1]))
@@ -55,25 +52,10 @@ _MACHINES = {
     *(str(Path.home() / name) for name in ("Library", "AppData")),
     *(tempfile.gettempdir(), sys.prefix, sys.base_prefix, os.environ.get("SYSTEMROOT", sys.prefix)),
 }
-_EVENTS = {
-    "open",
-    "os.rename",
-    "os.remove",
-    "os.listdir",
-    "os.scandir",
-    "glob.glob",
-    "pathlib.Path.glob",
-    "pathlib.Path.rglob",
-    "subprocess.Popen",
-    "os.system",
-}
 _PROGRAM_SUFFIXES = (".py", ".sh", ".js", ".mjs", ".ts", ".txt", ".md", ".j2", ".prompt")
 _NO_PROGRAM = re.compile(
     r"(?i)\..*|__pycache__|node_modules|venv|tests?|test_.*py|conftest\.py|(readme|changelog|report|summary|out(put)?)\..*"
 )
-_is_ours = ContextVar("is_ours", default=False)
-_check = ContextVar("check", default="")
-_watching: "weakref.WeakSet[FileReads]" = weakref.WeakSet()
 
 
 class FileReads:
@@ -98,11 +80,10 @@ class FileReads:
         for file in filter(lambda file: file.endswith(".py") and os.path.isfile(file), self._calling):
             if not file.startswith(self._foreign):
                 self.note_variables(Path(file).read_text(errors="replace"))
-        _add_hook()
-        _watching.add(self)
+        watch(self)
 
     def close(self) -> None:
-        _watching.discard(self)
+        stop_watching(self)
 
     def _guess_from(self, modules: Iterable[str]) -> None:
         """Takes every file that they name in a string to be one that they read.
@@ -154,26 +135,26 @@ class FileReads:
         """Of its settings as they are in force, since a settings class reads them without naming them."""
         return short_digest(ascii(list(settings_among(names_in_env_files(Path(self._folder))).items())))[:8]
 
-    def opened(self, path: str, *, writing: bool) -> None:
-        if path.endswith(".pyc"):
-            with suppress(ValueError):
-                path, writing = source_from_cache(path), False
-        if not path.startswith(self._foreign):
-            if writing:
-                self._written(path)
-            else:
-                if not path.endswith(STATE_SUFFIXES):
-                    self._guessed.pop(path, None)  # so a later change is an edit, unless the code is seen to write it
-                self._read(path)
-                if _check.get() and (modified_at(path) or 0) > self._started_at:  # the state that a service keeps
-                    self._written(path)
-                self._note_check(path)
-
-    def _note_check(self, path: str) -> None:
-        if (check := _check.get()) and not path.endswith(".py") and self._name(path) in self.digests:
+    def note(self, access: Access) -> None:
+        kind, path, check, command = access
+        if kind == "start":
+            self._started(command, path)
+        elif kind == "match":
+            self._matched(path)
+        elif path.startswith(self._foreign):
+            return
+        elif kind == "list":
+            self._listed(path)
+        elif kind == "write" or (check and (modified_at(path) or 0) > self._started_at):  # a service keeps its state so
+            self._written(path)
+        else:
+            if not path.endswith(STATE_SUFFIXES):
+                self._guessed.pop(path, None)  # so a later change is an edit, unless the code is seen to write it
+            self._read(path)
+        if check and not path.endswith(".py") and self._name(path) in self.digests:
             self.by_check.setdefault(check, set()).add(self._name(path))
 
-    def started(self, command: str, cwd: str) -> None:
+    def _started(self, command: str, cwd: str) -> None:
         """A process reads unseen. So if it is a program in the folder, any code or prompt there may be its own."""
         words = re.findall(r"\w[\w./-]*|/[\w./-]+", command)
         names = (name for word in words for name in (word, f"{word.replace('.', '/')}.py", f"{word}/__main__.py"))
@@ -183,7 +164,7 @@ class FileReads:
         if self._has_program or not any(path.startswith(self._folder) and os.path.isfile(path) for path in paths):
             return
         self._has_program = True
-        with _unwatched():
+        with unwatched():
             for folder, inner, files in os.walk(self._folder):
                 inner[:] = filterfalse(_NO_PROGRAM.fullmatch, inner)
                 for path in (os.path.join(folder, name) for name in filterfalse(_NO_PROGRAM.fullmatch, files)):
@@ -191,9 +172,9 @@ class FileReads:
                     if is_own and len(self.digests) < _MOST_FILES / 2 and self._read(path):  # real reads need room
                         self._guessed[path] = modified_at(path)
 
-    def listed(self, path: str) -> None:
+    def _listed(self, path: str) -> None:
         """A folder in which a new file is a change too."""
-        if path in self._seen or path.startswith(self._foreign) or self._folder.startswith(os.path.join(path, "")):
+        if path in self._seen or self._folder.startswith(os.path.join(path, "")):
             return
         self._seen.add(path)
         name = self._name(path)
@@ -201,14 +182,12 @@ class FileReads:
         holds_ours = self._ignored.startswith(path) or path.startswith(self._ignored)
         if is_data and not holds_ours:
             self.digests[name] = file_digest(Path(path))
-            self._note_check(path)
 
-    def matched(self, pattern: str) -> None:
+    def _matched(self, pattern: str) -> None:
         """As with a folder, but also for the one that holds the store and the code."""
         if pattern not in self._seen and pattern.startswith(self._folder) and re.search(r"\*.*\.\w+$", pattern):
             self._seen.add(pattern)
             self.digests[self._name(pattern)] = file_digest(Path(pattern))
-            self._note_check(pattern)
 
     def _read(self, path: str) -> bool:
         if path in self._seen or path.startswith(self._foreign) or len(self.digests) >= _MOST_FILES:
@@ -241,6 +220,29 @@ class FileReads:
             is_elsewhere = isinstance(file, str) and not file.startswith(not_elsewhere)
             if is_elsewhere and not os.path.basename(str(file)).startswith(("test_", "conftest.")):
                 yield os.path.abspath(str(file))
+
+
+class WorkerReads:
+    """Keeps what the code does to files on a worker, for the driver's `FileReads`."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = os.path.join(folder, "")
+        self._foreign = (*_NOT_OWN, *(os.path.join(name, "") for name in _MACHINES))
+        self._seen: set[Access] = set()
+        self._new: list[Access] = []
+        watch(self)
+
+    def close(self) -> None:
+        stop_watching(self)
+
+    def note(self, access: Access) -> None:
+        is_own = access.path.startswith(self._folder) or not access.path.startswith(self._foreign)
+        if (is_own or access.kind == "start") and access not in self._seen:
+            self._seen.add(access)
+            self._new.append(access)
+
+    def take_new(self) -> list[Access]:
+        return [self._new.pop(0) for _ in range(len(self._new))]  # other threads may be adding more
 
 
 def variables_named(code: str) -> list[str]:
@@ -283,27 +285,7 @@ def joined_names(parts: Iterable[Mapping[str, Iterable[str]]]) -> dict[str, list
     return joined
 
 
-@contextmanager
-def reading_for(check: str) -> Iterator[None]:
-    """The files that are opened meanwhile are that check's data."""
-    token = _check.set(check)
-    try:
-        yield
-    finally:
-        _check.reset(token)
-
-
-@contextmanager
-def _unwatched() -> Iterator[None]:
-    """Our own reading is not the user's."""
-    token = _is_ours.set(True)
-    try:
-        yield
-    finally:
-        _is_ours.reset(token)
-
-
-@_unwatched()
+@unwatched()
 def files_named(source: str, home: Path, *others: Path) -> list[str]:
     """The files that the strings in a module's code name, from its folder, the one above, the working one or others."""
     bases, folders = {home, home.parent, Path.cwd(), *others}, set(_FOLDER_NAME.findall(source))
@@ -337,7 +319,7 @@ def modified_at(path: Path | str) -> int | None:
     return os.stat(path).st_mtime_ns if os.path.exists(path) else None
 
 
-@_unwatched()
+@unwatched()
 def file_digest(path: Path) -> str:
     """Line endings do not count, since git changes them from one machine to the next."""
     try:
@@ -368,32 +350,3 @@ def _calling_files() -> Iterable[str]:
         yield frame.f_code.co_filename
         frame = frame.f_back
     yield getattr(sys.modules.get("__main__"), "__file__", None) or ""
-
-
-@cache
-def _add_hook() -> None:
-    sys.addaudithook(_on_event)  # Python cannot remove one, so between runs it does nothing
-
-
-def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in _EVENTS or not _watching or _is_ours.get():
-        return
-    with suppress(OSError, TypeError, ValueError, RuntimeError):  # an error here would fail the user's own call
-        if event in ("subprocess.Popen", "os.system"):
-            command, cwd = (arguments[0], None) if event == "os.system" else arguments[1:3]
-            for reads in list(_watching):
-                reads.started(str(command), os.path.abspath(cwd or ""))
-            return
-        path = os.path.abspath(os.fsdecode(arguments[event == "os.rename"]))
-        for reads in list(_watching):
-            if event.endswith("glob"):
-                reads.matched(
-                    os.path.join(path, "**" * (event == "pathlib.Path.rglob"), arguments[1])
-                    if "Path" in event
-                    else path
-                )
-            elif event in ("os.listdir", "os.scandir"):
-                if "importlib" not in sys._getframe(1).f_code.co_filename:  # every import lists folders of code
-                    reads.listed(path)
-            else:
-                reads.opened(path, writing=event != "open" or bool(arguments[2] & (os.O_WRONLY | os.O_RDWR)))

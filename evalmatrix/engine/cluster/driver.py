@@ -25,7 +25,9 @@ from evalmatrix.llm.errors import FatalError
 from evalmatrix.records import Conversation, new_id
 from evalmatrix.spec.matrix import Case
 from evalmatrix.spec.scenario import Scenario
+from evalmatrix.usercode.accesses import Access
 from evalmatrix.usercode.imports import describe
+from evalmatrix.usercode.reads import FileReads
 
 log = logging.getLogger(__name__)
 _LARGEST_BATCH = 16
@@ -62,10 +64,11 @@ class ClusterRunner(CaseRunner):
         run_id: str,
         record: Sink,
         limits: RunLimits,
+        reads: FileReads,
         shards: int = 1,
     ) -> None:
         super().__init__(participants, run_id, record, shards)
-        self._packed, self._limits = PackedExperiment.pack(participants, scenarios), limits
+        self._packed, self._limits, self._reads = PackedExperiment.pack(participants, scenarios), limits, reads
         self._name = f"evalmatrix-{new_id()}"
         self._unsubmitted: list[_OpenCase] = []
         self._unclaimed: dict[str, list[_OpenCase]] = {}  # by task key
@@ -197,7 +200,10 @@ class ClusterRunner(CaseRunner):
             worker.playing |= {item.case.id: item for item in batch}
         worker.answers.send(number, bool(batch))
 
-    def _record_from(self, worker: _Worker | None, conversation: Conversation) -> None:
+    def _record_from(self, worker: _Worker | None, conversation: Conversation, accesses: list[Access]) -> None:
+        for access in accesses:
+            with suppress(OSError):  # the worker may have another disk
+                self._reads.note(access)
         if worker is None:  # its case has been started afresh since
             self._record(replace(conversation, discarded=_LOST))
             return

@@ -6,7 +6,7 @@ import tempfile
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ from evalmatrix.secrets import scrub
 from evalmatrix.usercode.host import ProcessInUseError, host_restored
 from evalmatrix.usercode.imports import describe
 from evalmatrix.usercode.loop import run_blocking
+from evalmatrix.usercode.reads import WorkerReads
 
 _LONGEST_IDLE = 600  # seconds for which a worker keeps a run that sends it nothing, since its driver may be dead
 _runs: dict[str, "WorkerRun"] = {}  # by the name of the driver's queue
@@ -70,8 +71,8 @@ def play_batch(driver_queue: str, pickled_cases: bytes, alone: bool) -> None:
 class _WorkerRunner(CaseRunner):
     """Tells the driver, which holds the locks and the store, what it would otherwise keep."""
 
-    def __init__(self, participants: Participants, run_id: str, tell: Callable[..., None]) -> None:
-        super().__init__(participants, run_id, lambda conversation: tell("record", conversation))
+    def __init__(self, participants: Participants, run_id: str, tell: Callable[..., None], reads: WorkerReads) -> None:
+        super().__init__(participants, run_id, lambda conversation: tell("record", conversation, reads.take_new()))
         self._tell = tell
 
     def note_stuck(self, locks: list[str], change: int) -> None:
@@ -153,11 +154,16 @@ class WorkerRun:
 
     async def _play_batches(self) -> None:
         packed, run_id, caps_cost, traced = await self._ask("join", self._worker.address)
-        with tempfile.TemporaryDirectory(prefix="evalmatrix-") as scratch, host_restored(), more_open_files():
+        with (
+            tempfile.TemporaryDirectory(prefix="evalmatrix-") as scratch,
+            host_restored(),
+            more_open_files(),
+            closing(WorkerReads(packed.folder)) as reads,
+        ):
             participants = await _unpack(packed, Path(scratch))
             if caps_cost is not None:
                 participants.models.use_admission(self, caps_cost=caps_cost)
-            runner = _WorkerRunner(participants, run_id, self._tell)
+            runner = _WorkerRunner(participants, run_id, self._tell, reads)
             runner.traced = traced
             limiters = participants.models.limiters
             playing: set[asyncio.Task[None]] = set()
