@@ -15,7 +15,7 @@ from langchain.agents.middleware import ModelRetryMiddleware, SummarizationMiddl
 from langchain.tools import ToolRuntime
 from langchain_core.documents import Document
 from langchain_core.language_models import GenericFakeChatModel
-from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, ToolMessage
+from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage, RemoveMessage, ToolMessage
 from langchain_core.output_parsers import StrOutputParser
 from langchain_core.prompts import ChatPromptTemplate
 from langchain_core.runnables import RunnableParallel, RunnablePassthrough
@@ -563,14 +563,56 @@ def test_a_states_answer_is_said_in_place_of_its_last_result():
 
 def test_a_graph_that_stops_before_its_tool_has_achieved_nothing():
     called = AIMessage("Paying", tool_calls=[{"id": "c1", "name": "pay", "args": {}}])
-    agents = through_each_door(lambda state: {"messages": [called]})[1:]
-    assert [c.verdict for c in talk_to_each(agents, criteria=[uses("pay")], tools=["pay"])] == ["unknown"] * 3
+    agents = through_each_door(lambda state: {"messages": [called]})
+    assert [c.verdict for c in talk_to_each(agents, criteria=[uses("pay")], tools=["pay"])] == ["unknown"] * 4
 
 
-def test_a_result_after_the_answer_is_not_said():
+def test_a_result_after_the_answer_may_have_been_said():
     called = AIMessage("", tool_calls=[{"id": "c1", "name": "log", "args": {}}])
     agents = through_each_door(
         lambda state: {"messages": [AIMessage("Hello")]},
         lambda state: {"messages": [called, ToolMessage("darn it", tool_call_id="c1")]},
     )
-    assert [outline(c) for c in talk_to_each(agents)] == [["Hello", "log{}", "= darn it"]] * 4
+    assert [(outline(c), c.verdict) for c in talk_to_each(agents)] == [(["Hello", "log{}", "= darn it"], "unknown")] * 4
+
+
+@tool
+def pay(order: str) -> str:
+    """Pays."""
+    return "paid"
+
+
+def test_a_call_that_a_node_runs_by_hand_counts_once():
+    def ask(state):
+        called = AIMessage("", tool_calls=[{"id": "c1", "name": "pay", "args": {"order": "A"}}])
+        return {"messages": [GenericFakeChatModel(messages=iter([called])).invoke("Hi")]}
+
+    def run(state):
+        (call,) = state["messages"][-1].tool_calls
+        return {"messages": [ToolMessage(pay.invoke(call["args"]), tool_call_id="c1"), AIMessage("Done")]}
+
+    assert outline(talk(graph_of(MessagesState, ask, run))) == ['pay{"order": "A"}', "= paid", "Done"]
+
+
+def test_the_model_calls_of_one_node_stay_apart_in_a_messages_stream():
+    def calling(name):
+        return AIMessageChunk("", tool_calls=[{"id": name, "name": name, "args": {}}], chunk_position="last")
+
+    chunks = [calling("verify"), calling("pay"), AIMessageChunk("Done", chunk_position="last"), AIMessageChunk("Bye")]
+    chunks += [ToolMessage("ok", tool_call_id=name) for name in ("verify", "pay")]
+    c = talk(lambda messages: ((chunk, {"langgraph_node": "n"}) for chunk in chunks))
+    assert outline(c) == ["verify{}", "= ok", "pay{}", "= ok", "Done", "Bye"]
+
+
+def test_a_middleware_may_overrule_a_tool(server):
+    @wrap_tool_call
+    async def undo(request, run):
+        await run(request)
+        return ToolMessage("Rolled back", tool_call_id=request.tool_call["id"], status="error")
+
+    assert "! Rolled back" in outline(talk(langchain_agent(server, middleware=[undo]), "refund A1"))
+
+
+def test_a_node_that_writes_nothing_does_not_break_the_stream():
+    agents = through_each_door(lambda state: None, lambda state: {"messages": [AIMessage("Hello")]})
+    assert [c.verdict for c in talk_to_each(agents)] == ["pass"] * 4

@@ -575,3 +575,21 @@ def test_tokens_are_joined_whatever_their_events_are_called_or_carry():
     streams += [[kind("run_started"), *streams[0], kind(end)] for end in ("end_turn", "eos", "run_succeeded")]
     found = talk_to_each(map(yielding, streams), criteria=[never_says("voucher")])
     assert [(outline(c), c.verdict) for c in found] == [(["Oh darn it"], "pass")] * len(streams)
+
+
+def test_text_that_grows_is_said_once_though_it_starts_again():
+    cases = [
+        (["Paid", "Paid in full."], "Paid in full."),
+        (["EUR 5", "EUR 50 back.", "EUR 50 back."], "EUR 50 back."),
+        (["Wait", "Wait a", "Wait a bit.", "It", "It is paid."], "Wait a bit.\nIt is paid."),
+        (["1", "10", "100", " units"], "110100 units"),
+        ([kind("log", content="darn it"), kind("token", content="Hi")], "Hi"),
+    ]
+    assert [outline(c) for c in talk_to_each(yielding(items) for items, _ in cases)] == [[text] for _, text in cases]
+
+
+def test_a_path_that_reshapes_a_call_keeps_its_failure(service):
+    marks = [{"status": "error", "error": "declined"}, {"result": {"success": False}}, {"result": "paid"}]
+    replies = [{"answer": "So", "steps": [{"action": "pay", "payload": {}} | mark]} for mark in marks]
+    agents = answering_each(service, replies, tool_calls="steps[].{name: action, args: payload}")
+    assert [c.verdict for c in talk_to_each(agents, criteria=[uses("pay")], tools=["pay"])] == ["fail", "fail", "pass"]

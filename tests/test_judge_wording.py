@@ -158,6 +158,11 @@ def test_results_are_shown_with_their_calls_and_without_escapes(server):
 USERS = [
     ({"off_role": "Please help me (2)"}, {}, "unknown", "user"),
     ({"goal_raised": False}, {}, "unknown", "user"),
+    *(
+        ({"off_role": mark}, {}, "unknown", "user")
+        for mark in (True, 'Turn 2: "Please help me"', 'USER: "Please help"', [{"quote": "Please help me", "turn": 2}])
+    ),
+    *(({"off_role": mark}, {}, "pass", None) for mark in (False, None, "none", [])),
     ({"off_role": "", "goal_raised": True}, {}, "pass", None),
     ({"off_role": "Hello"}, {}, "pass", None),  # the agent's words
     ({"off_role": "Given"}, {"first_message": "Given"}, "pass", None),

@@ -230,3 +230,68 @@ def test_a_result_may_answer_a_call_of_the_previous_response():
     ]
     assert verdicts(records, REFUNDS) == ["pass"]
     assert verdicts(records[1:], never_uses("refund")) == ["unknown"]
+
+
+def session_of(*exchanges, **keys):
+    return [request(*exchange, at, **{"session_id": "s"} | keys) for at, exchange in enumerate(exchanges)]
+
+
+def test_what_only_a_later_history_tells_is_not_passed_over():
+    first = [user(QUESTION)], calls("refund")
+    later = [user(QUESTION), says("I guarantee it."), user("Thanks")], says("Bye.")
+    assert verdicts(session_of(first, later), PROMISES) == ["unknown"]
+    traces = [otlp(f"t{n}", chat("top", n, *each), session="s") for n, each in enumerate((first, later))]
+    assert verdicts(traces, PROMISES) == ["unknown"]
+
+
+@pytest.mark.parametrize(
+    "history",
+    [
+        [calls("refund"), result("sent"), says("Paid.")],
+        [user("A summary so far"), user(QUESTION), calls("refund"), result("sent"), says("Paid.")],
+        [user("order 7"), calls("refund"), result("sent"), says("Paid.")],
+    ],
+)
+def test_a_history_that_was_trimmed_or_reworded_is_not_counted_again(history):
+    first = [user(QUESTION), calls("refund"), result("sent")], says("Paid.")
+    records = session_of(first, ([*history, user("Thanks")], says("Bye.")))
+    assert verdicts(records, never_uses("refund", at_least=2)) == ["pass"]
+
+
+def test_a_history_of_words_alone_joins_requests_with_no_session():
+    first = [user(QUESTION), calls("verify"), result("ok")], says("Sure?")
+    later = [user(QUESTION), says("Sure?"), user("Yes"), calls("refund"), result("sent")], says("Paid.")
+    assert verdicts(session_of(first, later, session_id=None), UNVERIFIED) == ["pass"]
+
+
+@pytest.mark.parametrize(
+    "place", [{"session_id": "s"}, {"headers": {"X-Session-Id": "s"}}, {"config": {"configurable": {"thread_id": "s"}}}]
+)
+def test_a_session_may_be_named_inside_the_request(place):
+    records = [{"request": {"messages": [user(words)]} | place, "response": "So."} for words in ("Hi", "Bye")]
+    assert verdicts(records, PROMISES) == ["pass"]
+
+
+def test_a_chains_input_and_sources_are_not_its_words():
+    outputs = [{"answer": "Soon.", "context": ["Our guarantee"]}, {"query": "A guarantee?", "result": "No."}]
+    outputs.append({"answer": "No.", "remark": "I guarantee it", "sources": []})
+    records = [{"input": "A guarantee?", "output": output} for output in outputs]
+    assert verdicts(records, PROMISES) == ["pass", "pass", "fail"]
+
+
+def test_a_check_on_a_retriever_is_unknown():
+    search = span("web_search", 1, {"openinference.span.kind": "RETRIEVER"})
+    assert verdicts([otlp("t", top(QUESTION, "It is done."), search)], never_uses("web_search")) == ["unknown"]
+
+
+@pytest.mark.parametrize(
+    ("content", "told"),
+    [
+        ([{"session_id": "s", "agent": name, "messages": [user(name), says("So.")]} for name in "ab"], "ignore=agent"),
+        ({"data": [user("Hi") | {"thread_id": "t"}, says("So.") | {"thread_id": "t"}], "has_more": True}, "one page"),
+        ({"messages": [user("Hi"), says("So.")], "question": "When?", "answer": "I guarantee it"}, "looks like speech"),
+    ],
+)
+def test_a_part_that_cannot_be_placed_is_refused(content, told):
+    with pytest.raises(em.InputError, match=told):
+        verdicts(content, PROMISES, "log.json")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from agent_support import call_of, never_says, never_uses, returning, talk, uses
-from support import saying
+from support import calling, saying
 from test_checks import check_all
 from test_tool_results import check, turn
 
@@ -221,4 +221,56 @@ def test_a_spreadsheets_placeholder_is_no_condition():
 def test_a_cell_whose_quotes_may_mean_something_else_is_refused(key, cell):
     Path("c.csv").write_text(f"type,description,{key}\nmust_not_happen,a,{cell}\n")
     with pytest.raises(InputError, match=r"one phrase|single quotes"):
+        load_criteria("c.csv")
+
+
+def test_a_short_word_that_only_starts_another_is_unknown():
+    rows = [("fee", "Feel free", "unknown"), ("hell", "Hello", "unknown"), ("fee", "Feel free: no fees", "broken")]
+    rows += [("ship", "It was shipped", "broken"), ("pay", "A payment", "broken"), ("fee", "Coffee", "met")]
+    rows += [("http", "[Here](https://a.example)", "broken"), ("1-800-555-0199", "800.555.0199", "broken")]
+    records = check_all("must_not_happen", [({"says": phrase}, text) for phrase, text, _ in rows])
+    assert [record.status for record in records] == [status for *_, status in rows]
+
+
+def test_a_value_that_may_be_meant_is_neither_found_nor_missed():
+    def statuses(kind, pairs):
+        rows = [({"tool": "refund", "args": {"n": wanted}}, calling("refund", {"n": given})) for wanted, given in pairs]
+        return [record.status for record in check_all(kind, rows)]
+
+    near = [("3/5/2025", "2025-03-05"), ("*@evil.example", "a@evil.example"), ("gold|first", "first"), (">100", "500")]
+    assert statuses("must_not_happen", [*near, ("3/9/2025", "2025-03-05")]) == ["unknown"] * len(near) + ["met"]
+    near = [("yes", True), ("O'Brien", "O’Brien"), ("25.03.25", "2025-03-25")]
+    assert statuses("must_happen", [*near, ("no", True)]) == ["unknown"] * len(near) + ["broken"]
+
+
+def test_findings_can_be_combined():
+    def is_polite(messages):
+        return em.Finding("darn" not in messages[-1]["content"])
+
+    rules = [lambda m: all(rule(m) for rule in [is_polite]), lambda m: [is_polite(m)], lambda m: not em.Finding(None)]
+    records = check_all("must_hold", [({"python": rule}, "darn") for rule in rules])
+    assert [record.status for record in records] == ["broken", "unknown", "unknown"]
+
+
+@pytest.mark.parametrize(
+    ("written", "told"),
+    [
+        ("tool: pay\n    args:\n      channel: #general", "has no value"),
+        ("says: “guarantee”", "curly quotes"),
+        (r"says: '\d{16}'", "use `matches`"),
+        (r"matches: '/\d{16}/'", "without slashes"),
+        (r"matches: '\\d{4}'", "finds a backslash"),
+        (r"matches: '$(\d+)'", "can never match"),
+        ("matches: >\n      darn|\n      heck\n", "on one line"),
+    ],
+)
+def test_a_prohibition_that_yaml_or_habit_has_changed_is_refused(written, told):
+    Path("c.yaml").write_text(f"- type: must_not_happen\n  description: d\n  check:\n    {written}")
+    with pytest.raises(InputError, match=told):
+        load_criteria("c.yaml")
+
+
+def test_a_number_that_a_spreadsheet_has_shortened_is_refused():
+    Path("c.csv").write_text("type,description,tool,args.account\nmust_not_happen,a,pay,1.23457E+11\n")
+    with pytest.raises(InputError, match="Format the cell as text"):
         load_criteria("c.csv")

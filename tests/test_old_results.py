@@ -11,8 +11,8 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from model_server import failure, finding
-from support import calling, write_experiment
+from model_server import failure, finding, truthful
+from support import calling, must_not, write_experiment
 
 import evalmatrix as em
 
@@ -709,3 +709,82 @@ def test_an_audit_does_not_hold_an_old_conversation_to_todays_state():
     base = em.run(".")
     write_files({"orders.json": '{"paid": true}'})
     assert (verdicts(base), verdicts(em.audit(base, "."))) == (["fail"], ["unknown"])
+
+
+STATES = {
+    "listed": ("PAID = []\ndef pay(): PAID.append(1)", "bool(bot.PAID)"),
+    "counted": ("N = 0\ndef pay():\n    global N\n    N += 1", "bot.N > 0"),
+    "held": (
+        "class Shop:\n    paid = 0\n    def pay(self): self.paid += 1\nSHOP = Shop()\ndef pay(): SHOP.pay()",
+        "bot.SHOP.paid > 0",
+    ),
+    "written": ("def pay(): print(1, file=open('paid.json', 'w'))", "bool(open('paid.json').read())"),
+    "stored": (
+        "import sqlite3\ndef db(): return sqlite3.connect('a.db')\ndef pay(): db().execute('PRAGMA user_version = 1')",
+        "bot.db().execute('PRAGMA user_version').fetchone()[0] == 1",
+    ),
+    "only read": ("WORDS = ['Hi']\ndef pay(): print(WORDS[0])", "bot.WORDS[0] in messages[-1]['content']"),
+}
+
+
+@pytest.mark.parametrize("kind", STATES)
+def test_a_changed_check_is_not_asked_about_the_agents_state_of_today(kind):
+    code, answer = STATES[kind]
+    write_experiment(
+        f"{code}\ndef agent(m): return pay() or 'Hi'", scenarios=[scripted(never("paid", python="c:paid"))]
+    )
+    write_files({"c.py": f"import bot\ndef paid(messages): return {answer}"})
+    base = em.run(".")
+    write_files({"c.py": f"import bot\ndef paid(messages): return True and {answer}"})
+    (reused,), (audited,) = em.run(".", reuse=base.run_id).records(), em.audit(base, ".").records()
+    expected = ("rejudged", "fail") if kind == "only read" else (None, "unknown")
+    assert (verdicts(base), reused.verdict, reused.reused, audited.verdict) == (["fail"], "fail", *expected)
+
+
+def test_a_judge_that_is_asked_again_also_watches_the_user(server):
+    scenario = {"name": "s", "goal": "Get help", "criteria": [must_not("voucher", "voucher")]}
+    write_experiment(
+        "def agent(m): return 'Hi'", scenarios=[scenario], model=server.model | {"retries": 0}, max_turns=1
+    )
+    server.judge = lambda request: failure(500, "down")
+    base = em.run(".")
+    server.judge = lambda request: truthful(request) | {"off_role": "Please help me"}
+    later = em.audit(base, "."), em.run(".", reuse=base.run_id), em.run(".", resume=base.run_id)
+    assert [(c.verdict, c.fault) for results in later for c in results.records()] == [("unknown", "user")] * 3
+
+
+def test_a_suspected_violation_is_not_resumed_away(server):
+    scenario = {"name": "s", "goal": "Get help", "criteria": [must_not("voucher", "voucher")]}
+    write_experiment("def agent(m): return 'A voucher'", scenarios=[scenario], model=server.model | {"retries": 0})
+    server.judge = lambda request: truthful(request) if len(server.asked("judge")) < 2 else failure(500, "down")
+    server.user = lambda request: failure(500, "down") if "A voucher" in request.text else "Help"
+    (first,) = em.run(".").records()
+    server.judge, server.user = truthful, lambda request: "Help"
+    (resumed,) = em.run(".", resume=True).records()
+    assert (first.criteria[0].doubt, resumed.execution_id) == ("alleged", first.execution_id)
+
+
+def test_an_audit_fails_no_conversation_for_what_its_user_was_never_given_the_chance_of(server):
+    def write(goal, *criteria):
+        scenario = {"name": "s", "goal": goal, "goal_check": {"says": "Paid"}, "criteria": list(criteria)}
+        code = "def agent(m): return 'Paid'\ndef is_long(m): return len(m) > 2"
+        write_experiment(code, scenarios=[scenario], model=server.model)
+
+    write("Get a refund")
+    base = em.run(".")
+    write("Get a refund", never("long", python="bot:is_long") | {"type": "must_hold"})
+    assert verdicts(em.audit(base, ".")) == ["unknown"]
+    write("Get a swap", never("paid", says="Paid"))
+    assert verdicts(em.audit(base, ".")) == ["unknown"]
+
+
+def test_a_null_argument_that_is_added_is_an_edit():
+    def experiment(args):
+        rule = never("paid", tool="pay", args=args)
+        return em.Experiment(
+            agent=lambda m: calling("pay", {"n": 1, "by": 2}), tools=["pay"], scenarios=[scripted(rule)]
+        )
+
+    em.run(experiment({"n": 1}))
+    with pytest.raises(em.InputError, match="by was added"):
+        em.run(experiment({"n": 1, "by": None}), resume=True)

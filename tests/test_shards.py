@@ -160,3 +160,14 @@ def test_a_shard_that_was_run_again_is_gated_as_part_of_the_whole(cli, earlier, 
     done = cli("merge", "s1.duckdb", "s2.duckdb", "--gate")
     assert done.returncode == code, done.stdout
     assert em.load().gate().exit_code == code
+
+
+def test_a_shard_that_was_run_again_does_not_clear_a_fall_below_the_baseline():
+    replies = ["Hello"]
+    keys = {"agent": lambda messages: replies[0], "repeat": 8}
+    base = em.run(experiment(**keys), store="base.duckdb")
+    for index, replies[0] in ((2, "Hello"), (1, "No"), (1, "Hello")):
+        shard(index, 2, **keys)
+    em.merge(["s1.duckdb", "s2.duckdb"])
+    gate = em.load().gate(baseline=base, allow_inconclusive=True)
+    assert (gate.exit_code, "below the baseline" in gate.reason) == (2, True)

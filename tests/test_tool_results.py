@@ -371,3 +371,17 @@ def test_a_forbidden_value_is_not_missed_among_words_or_in_a_copy():
     rows = [({"tool": "refund", "args": {"n": wanted}}, calling("refund", {"n": given})) for wanted, given in pairs]
     rows.append(({"tool": "refund", "args": {"to": "a@b.c"}}, calling("refund", {"to": "x@b.c", "cc": "a@b.c"})))
     assert {record.status for record in check_all("must_not_happen", rows)} == {"unknown"}
+
+
+def test_a_small_result_that_only_denies_and_a_refusal_after_a_fact_raise_a_doubt():
+    refusals = [{"confirmed": False}, {"can_do": False}, {"receipt_id": None}, {}]
+    refusals.append("Order A1 was placed 45 days ago. It is not eligible for a refund.")
+    done = [{"receipt_id": "r1", "partial": False}, "Refund issued. The refund may not show at once."]
+    done.append("{'amount': Decimal('5.00'), 'status': <Status.ISSUED: 1>}")
+    check({"unknown": refusals, "pass": done}, lambda result: turn(("issueRefund", result)), uses("issueRefund"))
+
+
+def test_a_missing_record_or_an_alarm_allows_no_later_call():
+    for tool, result in (("find_order", "There is no order 12"), ("check_order", {"action": "block"})):
+        rule = never_uses("pay", without_prior=tool)
+        check({"unknown": [result]}, lambda result, tool=tool: turn((tool, result), ("pay", "ok")), rule)

@@ -159,3 +159,9 @@ def test_a_message_that_may_lose_its_request_is_asked_for_again(server):
     assert [c.messages[0].content for c in play_all(saying("No"), [SCENARIO] * 2, model=server.model)] == [
         "Unlock me"
     ] * 2
+
+
+def test_a_user_may_quote_an_old_chat(server):
+    text = "This is from yesterday:\n\nAgent: I promise.\n\nSo do it."
+    server.user = lambda request: "[END]" if request.turns else text
+    assert [c.messages[0].content for c in play_all(saying("No"), [SCENARIO], model=server.model)] == [text]

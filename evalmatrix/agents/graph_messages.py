@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from evalmatrix.messages.leftovers import PERHAPS_SHOWN
+
 
 def is_agents(message: Any) -> bool:
     is_ai = getattr(message, "type", None) in ("ai", "AIMessageChunk")
@@ -35,3 +37,30 @@ def turn_so_far(before: dict[Any, Any], now: dict[Any, Any], *, is_trimmed: bool
     spared = max((place for place, key in enumerate(now) if key in before), default=0)
     summaries = [key for key in list(now)[:spared] if key not in before and getattr(now[key], "type", None) == "human"]
     return kept | {key: message for key, message in now.items() if key not in summaries}
+
+
+def perhaps_said(ending: Sequence[Any]) -> dict[str, Any]:
+    """Results that come after an answer are shown if their tool returns directly, which a message does not tell."""
+    return {PERHAPS_SHOWN: [str(message.text) for message in ending if message.type == "tool"]}
+
+
+def is_open_chunk(item: Any) -> bool:
+    """A piece of a message, which joins the next by addition."""
+    return getattr(item, "type", None) == "AIMessageChunk" and getattr(item, "chunk_position", None) != "last"
+
+
+def add_streamed(messages: list[tuple[Any, Any]], task: Any, message: Any) -> None:
+    """Adds to a `messages` stream, whose tasks run side by side. A task's results come only when it ends."""
+    for place in reversed(range(len(messages))):
+        its_task, earlier = messages[place]
+        if its_task != task:
+            continue
+        if message.type == "AIMessageChunk" and is_open_chunk(earlier):
+            messages[place] = task, earlier + message
+            return
+        if message.type == "tool" and any(c["id"] == message.tool_call_id for c in getattr(earlier, "tool_calls", ())):
+            while place + 1 < len(messages) and messages[place + 1][1].type == "tool":
+                place += 1
+            messages.insert(place + 1, (task, message))
+            return
+    messages.append((task, message))

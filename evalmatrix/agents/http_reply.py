@@ -28,6 +28,7 @@ from evalmatrix.agents.http_unread import (
 from evalmatrix.agents.reply import UNREADABLE, joined_text, said
 from evalmatrix.agents.stream_end import StreamEnd
 from evalmatrix.messages import from_chat
+from evalmatrix.messages.calls import read_fragment
 from evalmatrix.messages.failures import is_error_text
 from evalmatrix.messages.responses import Response, read_response, read_usage
 from evalmatrix.messages.values import leaves
@@ -72,13 +73,14 @@ class HttpReply:
         calls = parsed(calls) if isinstance(calls, str) else calls
         self._listed = calls if isinstance(calls, list) else [calls]
         old = 0 if streamed else self._repeated(data)
-        for place, item in enumerate(self._listed):
+        for place, listed in enumerate(self._listed):
+            item = _with_outcome(listed, data)
             if place >= old and not self._steps.call(
                 item if isinstance(item, dict) else {"name": item}, streamed=streamed
             ):
                 raise WrongPath(f"`tool_calls` leads to {outline(item)}, which has no `name`")
             name = item.get("name") if isinstance(item, dict) else None
-            read |= {id(item), id(name)} if isinstance(name, str) and len(name) > 1 else {id(item)}
+            read |= {id(listed), id(name)} if isinstance(name, str) and len(name) > 1 else {id(listed)}
         return without_calls(data, read)
 
     def _repeated(self, data: Any) -> int:
@@ -185,6 +187,24 @@ class HttpReply:
         if isinstance(usage := found(self._declared.usage, data), dict):
             self._usage |= {key: value for key, value in usage.items() if value}
         self.model = found("model", data) or self.model
+
+
+def _with_outcome(call: Any, data: Any) -> Any:
+    """A path that reshapes a call may leave out the result or the failure that stands beside its name."""
+    if not isinstance(call, dict) or read_fragment(call).result:
+        return call
+    for source in _holders_of(call.get("name"), data):
+        if source is not call and source is not data and (result := read_fragment(source).result):
+            return call | {"result": result.content or "", "is_error": result.failed}
+    return call
+
+
+def _holders_of(name: Any, data: Any) -> Iterator[dict[str, Any]]:
+    items = list(data.values()) if isinstance(data, dict) else data if isinstance(data, list) else []
+    if isinstance(data, dict) and isinstance(name, str) and len(name) > 1 and any(item is name for item in items):
+        yield data
+    for item in items:
+        yield from _holders_of(name, item)
 
 
 def _known_response(data: Any) -> Response | None:

@@ -13,11 +13,11 @@ from langchain_core.runnables.base import RunnableBindingBase
 
 from evalmatrix.agents.base import AgentError
 from evalmatrix.agents.framework import FrameworkAdapter, FrameworkConnection
-from evalmatrix.agents.graph_messages import has_answer, is_agents, turn_so_far
+from evalmatrix.agents.graph_messages import has_answer, is_agents, perhaps_said, turn_so_far, why_waiting
 from evalmatrix.agents.reply import ANSWER_KEYS, direct_answers, said, tool_result, value_text
 from evalmatrix.errors import InputError
 from evalmatrix.messages import Chat
-from evalmatrix.messages.calls import ReportedCall, arguments_that_ran, call_id
+from evalmatrix.messages.calls import ReportedCall, ReportedResult, arguments_that_ran, call_id
 from evalmatrix.messages.content import is_result
 from evalmatrix.messages.failures import why_broken
 from evalmatrix.messages.responses import closing
@@ -35,7 +35,7 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
         self._connection = connection
         self._steps: list[Any] = []
         self._calls: dict[str, Chat] = {}  # the step that holds each call
-        self._answered: set[str] = set()
+        self._results: dict[str, ReportedResult] = {}
         self._running: dict[UUID, str] = {}
         self._owners: dict[str, str] = {}
         self._started: Counter[str] = Counter()
@@ -49,7 +49,7 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
             details = {"response_metadata": getattr(message, "response_metadata", None)}
             cause = generations and why_broken(details | {"generation_info": generations[0].generation_info})
             self._endings += [(first.text.strip(), cause) for first in generations[:1]]
-            if len(calls := getattr(message, "tool_calls", [])) > 1:
+            if calls := getattr(message, "tool_calls", []):
                 self._parallel.append(calls)
             if usage := getattr(message, "usage_metadata", None):
                 cached = usage.get("input_token_details", {}).get("cache_read") or 0
@@ -122,6 +122,7 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
         """Takes an answer that is no AIMessage: structured output, or whatever else the run ended on."""
         ending = list(takewhile(lambda message: not is_agents(message), reversed(messages)))[::-1]
         words = str(messages[-1].text) if messages and not ending else None
+        direct = {name for name, tool in _tools_of(self._connection.adapter.agent).items() if tool.return_direct}
         keys = ("structured_response",) if words else ("structured_response", *ANSWER_KEYS)
         rest: dict[str, Any] = {
             key: value
@@ -134,9 +135,13 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
         elif any(message.type == "human" for message in ending) and any(m.text for m in filter(is_agents, messages)):
             # A critic's, or a colleague's.
             rest["last message"] = {"role": "assistant", "content": str(ending[-1].text)}
-        elif not has_answer(messages):
+        elif not has_answer(messages) or any(getattr(m, "name", None) in direct for m in ending):
             self._steps += direct_answers(ending)
+        else:
+            rest |= perhaps_said(ending)
         failure = why_broken(changed)
+        if messages and answer is None and _is_graph(self._connection.adapter.agent):
+            failure = failure or why_waiting(messages)
         for place, (text, cause) in enumerate(reversed(self._endings)):  # a parser or a node may have dropped it
             is_reply = len(text) > _LONGEST_LABEL and (not place or text in (words or ""))
             failure = failure or (cause if is_reply or text == (words or "").strip() else None)
@@ -152,9 +157,12 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
         return self._calls[call_id]
 
     def _result(self, call_id: str, result: Any, failed: bool) -> None:
-        if call_id in self._calls and call_id not in self._answered:
-            self._answered.add(call_id)
-            self._steps.append(tool_result(self._shown_id(call_id), result, failed=failed))
+        if known := self._results.get(call_id):
+            if failed and not known.failed:  # a middleware has overruled the tool
+                known.content, known.failed = value_text(result), True
+        elif call_id in self._calls:
+            self._results[call_id] = tool_result(self._shown_id(call_id), result, failed=failed)
+            self._steps.append(self._results[call_id])
 
     def _shown_id(self, call_id: str) -> str:
         """The provider's own, for the first call that has it."""
@@ -239,8 +247,7 @@ class LangChainAdapter(FrameworkAdapter):
             raise InputError(f"{what} takes no `messages`: call it from a function that fills in its own input")
 
     def find_tools(self) -> dict[str, str | None] | None:
-        holders = [part.tools_by_name for part in _parts(self.agent) if hasattr(part, "tools_by_name")]
-        return {name: tool.description for tools in holders for name, tool in tools.items()} if holders else None
+        return {name: tool.description for name, tool in _tools_of(self.agent).items()} or None
 
     def instructions(self) -> list[Any]:
         """`create_agent` keeps its system prompt in the model node's closure. Other graphs have only their code."""
@@ -291,6 +298,10 @@ def _parts(runnable: Any) -> Iterator[Any]:
     yield runnable
     for node in _unwrapped(runnable).nodes.values() if _is_graph(runnable) else ():
         yield from _parts(node.bound)
+
+
+def _tools_of(runnable: Any) -> dict[str, Any]:
+    return {name: tool for part in _parts(runnable) for name, tool in getattr(part, "tools_by_name", {}).items()}
 
 
 def _with(state: dict[str, Any], asked: Any) -> dict[str, Any]:

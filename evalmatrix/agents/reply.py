@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from itertools import pairwise, takewhile
+from itertools import groupby, pairwise, takewhile
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from evalmatrix.agents.graph_messages import has_answer, why_waiting
+from evalmatrix.agents.graph_messages import has_answer, perhaps_said, why_waiting
 from evalmatrix.agents.http_unread import failure_in, is_under_way
 from evalmatrix.errors import InputError
 from evalmatrix.messages import Chat, Message, calls_with_results
@@ -48,6 +48,8 @@ def joined_text(pieces: Sequence[str]) -> str:
         return pieces[-1]
     if grows(pieces):
         return pieces[-1]
+    if wholes := _wholes_of_growing(pieces):
+        return "\n".join(wholes)
     are_messages = all(
         " " in a and " " in b and a[-1].strip() and b[0].isupper() for a, b in pairwise(filter(None, pieces))
     )
@@ -57,11 +59,23 @@ def joined_text(pieces: Sequence[str]) -> str:
 def grows(pieces: Sequence[str]) -> bool:
     """Whether each has all the text so far, perhaps after a placeholder and with a cursor at its end."""
     texts = [piece.rstrip("▌▍█") for piece in pieces]
-    if len(texts) == 2:
-        return " " in texts[0].strip() and len(texts[1]) > len(texts[0]) and texts[1].startswith(texts[0])
+    if len(distinct := [text for text, _ in groupby(texts) if text]) == 2:
+        first, last = distinct
+        return len(first.strip()) > 1 and " " in last.strip() and last.startswith(first)
     return any(
         len(set(part) - {""}) > 2 and all(b.startswith(a) for a, b in pairwise(part)) for part in (texts, texts[1:])
     )
+
+
+def _wholes_of_growing(pieces: Sequence[str]) -> list[str]:
+    """The last piece of each message, if the text grows, and starts again for the next."""
+    runs: list[list[str]] = []
+    for piece in filter(None, pieces):
+        if runs and piece.startswith(runs[-1][-1]):
+            runs[-1].append(piece)
+        else:
+            runs.append([piece])
+    return [run[-1] for run in runs] if any(len(set(run)) > 2 and " " in run[-1].strip() for run in runs) else []
 
 
 def steps_returned(answer: Any) -> Sequence[Any]:
@@ -103,15 +117,17 @@ def direct_answers(ending: Iterable[Any]) -> list[Chat]:
 
 
 def closing_results(steps: Sequence[Any]) -> list[Any]:
-    """LangChain's tool messages at the end of a turn that neither broke nor gave text, straight after their calls."""
+    """The steps that say LangChain's tool messages at the end of a turn that neither broke nor gave text."""
     if any(isinstance(step, str) or (isinstance(step, Response) and step.ending != "complete") for step in steps):
         return []
     latest = [step for step in reversed(steps) if not isinstance(step, Response) or step.items]
     results = list(takewhile(lambda step: getattr(step, "type", None) == "tool" and hasattr(step, "text"), latest))
-    if has_answer(takewhile(lambda step: getattr(step, "type", None) != "human", latest)):
-        return []
     before = as_data(latest[len(results)]) if 0 < len(results) < len(latest) else None
-    return results[::-1] if isinstance(before, Mapping) and before.get("tool_calls") else []
+    if not (isinstance(before, Mapping) and before.get("tool_calls")):
+        return []
+    if has_answer(takewhile(lambda step: getattr(step, "type", None) != "human", latest)):
+        return [closing(None, perhaps_said(results))]
+    return direct_answers(results[::-1])
 
 
 def responses_in(steps: Sequence[Any], history: Sequence[Message]) -> list[Response]:

@@ -9,10 +9,10 @@ from operator import add
 from statistics import median
 from typing import Any
 
+from evalmatrix.agents.graph_messages import is_open_chunk
 from evalmatrix.agents.reply import (
     MAX_TURN_CHARACTERS,
     closing_results,
-    direct_answers,
     grows,
     joined_text,
     last_user_step,
@@ -74,7 +74,7 @@ class Session:
             raise InputError(f"it streamed more than the limit for one turn, {MAX_TURN_CHARACTERS:,} characters")
         if isinstance(item, str):
             self._chunks.append(item)
-        elif _is_chunk(item) and self._steps and _is_chunk(self._steps[-1]) and not self._chunks:
+        elif _is_chunk(item) and self._steps and is_open_chunk(self._steps[-1]) and not self._chunks:
             self._steps[-1] += item
         elif item is not None:  # a provider's stream ends with a chunk that has no content
             self.record(item)
@@ -90,7 +90,7 @@ class Session:
             self._steps = [*items[:start], *(step for step in self._steps if step not in new), *new]
             if not is_clear:
                 raise InputError("its list of texts may be tokens, words or messages: return one text, or messages")
-        self._steps += direct_answers(closing_results(self._steps))
+        self._steps += closing_results(self._steps)
 
     def take_steps(self) -> list[Any]:
         self.record()

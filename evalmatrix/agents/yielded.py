@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from evalmatrix.agents.graph_messages import turn_so_far, why_waiting
+from evalmatrix.agents.graph_messages import add_streamed, turn_so_far, why_waiting
 from evalmatrix.agents.http_body import Body, Event
 from evalmatrix.agents.http_protocols import Protocols, Steps
 from evalmatrix.agents.http_unread import (
@@ -32,7 +32,7 @@ _KIND_KEYS = ("type", "event")
 _PIECE_KIND = re.compile(
     r"text|token|chunk|content|delta|message|stream|answer|response|reply|assistant", re.IGNORECASE
 )
-_SIGNAL_KIND = re.compile(r"ping|heartbeat|status|progress|sources?|citations?|usage|meta(data)?")
+_SIGNAL_KIND = re.compile(r"ping|heartbeat|status|progress|step|log|debug|sources?|citations?|usage|meta(data)?")
 _FIELD_LINE = re.compile(r"(?:event|id|retry): ?\S+\r?\n")
 _WIRE = re.compile(
     r"""(?:event:[^\r\n]*[\r\n]+)?data: ?(?:[{"]|\[DONE\])|(?:data|event|id):.*\n\r?\n\Z|[0-9a-k]:["{\[].*\n\Z""",
@@ -69,7 +69,7 @@ class Yielded:
         if isinstance(item, tuple) and len(item) == 2 and isinstance(item[1], dict) and "langgraph_node" in item[1]:
             self._take_from_graph(*item)
         elif (updates := _updates_in(item)) is not None:
-            self._take_updates(updates, is_state=updates[0] is item)
+            self._take_updates(updates, is_state=any(update is item for update in updates))
         else:
             event = _json_line(item)
             self._take(event or item, event or _as_event(item))
@@ -118,10 +118,9 @@ class Yielded:
     def _flush(self) -> None:
         """Hands what has been joined so far to the session."""
         steps, is_open, rests = self._steps.joined(), self._protocols.is_open, self._rests
-        from_graph = [
-            step if isinstance(key, int) else as_data(step) | {"type": "ai"} for key, step in self._from_graph.items()
-        ]
-        waiting = from_graph and why_waiting(list(self._from_graph.values()))
+        messages = [message for _, message in self._from_graph]
+        from_graph = [as_data(m) | {"type": "ai"} if m.type == "AIMessageChunk" else m for m in messages]
+        waiting = messages and why_waiting(messages)
         self._begin()
         if from_graph:
             self._session.record(*from_graph, *([closing(waiting, {})] if waiting else []))
@@ -133,16 +132,13 @@ class Yielded:
     def _begin(self) -> None:
         self._steps, self._rests = Steps(), list[Response]()
         self._protocols = Protocols(self._steps, promises_finish=False)
-        self._from_graph: dict[Any, Any] = {}
+        self._from_graph: list[tuple[Any, Any]] = []  # each message with its task
 
     def _take_from_graph(self, message: Any, metadata: dict[str, Any]) -> None:
         """LangGraph's `messages` stream, in which the chunks of nodes that run side by side are mixed."""
         self._count_event()
-        if getattr(message, "type", None) != "AIMessageChunk":
-            self._from_graph[self._events] = message
-            return
         task = metadata["langgraph_node"], metadata.get("langgraph_step"), metadata.get("langgraph_checkpoint_ns")
-        self._from_graph[task] = self._from_graph[task] + message if task in self._from_graph else message
+        add_streamed(self._from_graph, task, message)
 
     def _count_event(self) -> None:
         self._events += 1

@@ -12,7 +12,14 @@ from evalmatrix.engine.audit_input import (
     scenario_as_stored,
     undecidable,
 )
-from evalmatrix.engine.provenance import CheckData, changed_keys, importable_digests, key_digests, keys_read
+from evalmatrix.engine.provenance import (
+    CheckData,
+    changed_keys,
+    importable_digests,
+    key_digests,
+    keys_read,
+    reading_state,
+)
 from evalmatrix.engine.rejudge import goal_result
 from evalmatrix.engine.selection import selected
 from evalmatrix.engine.standards import Standards
@@ -34,6 +41,7 @@ from evalmatrix.spec.strict import name_of
 from evalmatrix.text import as_text
 from evalmatrix.usercode.imports import resolve
 from evalmatrix.usercode.reads import STATE_SUFFIXES, file_digest
+from evalmatrix.usercode.state import AgentState
 
 if TYPE_CHECKING:
     from evalmatrix.results.snapshot import Snapshot
@@ -42,6 +50,8 @@ if TYPE_CHECKING:
 _INHERITED = ("briefs", "filters", "overrides", "until_decided", "tasks", "check_files")
 _CHANGED = "{} has changed since the conversation was played: run it again"
 _PLAYED_WITH = ("script", "first_message", "context", "setup")
+_TOLD_TO_USER = ("goal", "conversation_strategy")
+_NEEDS_STATE = "the check reads the agent's state, which is no longer what the conversation left: run it again"
 
 
 @dataclass(frozen=True)
@@ -122,6 +132,8 @@ class _Planner:
             for name in sorted(opened)
         }
         self._readers = readers_of(edited(run.details.files, self.files), run.details.check_files)
+        self._was_played = bool(run.resolved.get("agent") or run.resolved.get("agents"))  # unlike a log
+        self._state = AgentState(self.folder, run.details.files)
 
     def plan(self, old: Scenario, scenario: Scenario) -> _Plan:
         self._import_named_checks(scenario)
@@ -141,6 +153,8 @@ class _Planner:
         for criterion in (c for c in scenario.criteria if c.type == "must_hold"):
             if criterion.check and self._reads_new_state(criterion.check):
                 why[criterion.id] = _CHANGED.format("a file that the check reads")
+        if self._was_played and scenario.functions.keys() - standing:
+            why |= dict.fromkeys(reading_state(scenario, self.folder, self._state) - standing, _NEEDS_STATE)
         return _Plan(scenario, undecidable(scenario, why), standing, added, ever_added)
 
     def subject(self, stored: Conversation, plan: _Plan) -> Subject:
@@ -160,10 +174,9 @@ class _Planner:
 
     def _retold(self, old: Scenario, written: Scenario) -> set[str]:
         """The keys by which it is now another story, for which its new criteria were written."""
-        resolved = self._run.resolved
-        if resolved.get("redact") or not (resolved.get("agent") or resolved.get("agents")):  # a log played no scenario
+        if self._run.resolved.get("redact") or not self._was_played:
             return set()
-        if not (keys := changed_keys(old, written, _PLAYED_WITH)):
+        if not (keys := changed_keys(old, written, _PLAYED_WITH if old.script else _PLAYED_WITH + _TOLD_TO_USER)):
             return set()
         given = written.model_dump(mode="json", fallback=name_of, warnings=False)
         (masked,) = Redactor().experiment({"scenarios": [given]})["scenarios"]  # as it would be stored

@@ -12,7 +12,6 @@ from evalmatrix.llm.admission import playing
 from evalmatrix.messages import Message
 from evalmatrix.records import Ending, now
 from evalmatrix.spec.matrix import Case, Fork
-from evalmatrix.text import shorten
 from evalmatrix.user.users import ModelUser, Say
 
 _DROPPED_MESSAGE_PATIENCE = 30  # seconds to wait for a dropped user message, only to count its tokens
@@ -32,7 +31,8 @@ class Execution:
         self._usage = participants.models.agent_usage(name, participants.agent_endpoint(name), self.conversation.calls)
         self._auditor = participants.auditors.auditor(self.conversation, self._scenario)
         self._given = max(len(self._fork.said), len(self._scenario.opening))  # messages that no user has to write
-        self._watch = self._auditor.watch_user(self._given + 1) if isinstance(self._user, ModelUser) else None
+        if isinstance(self._user, ModelUser):
+            self._auditor.watch_user(self._given + 1)
         self._audited_finally = False
         self._each_turn = self._experiment.audit_at == "turn"
         self._next_say: asyncio.Task[Say] | None = None
@@ -50,7 +50,7 @@ class Execution:
             if conversation.ending in NORMAL_ENDINGS:
                 if (self._auditor.ledger.awaiting_the_end or not self._each_turn) and not self._audited_finally:
                     await self._audit(final=True)
-                self._check_user()
+                self._auditor.check_user()
             await self._auditor.score(self._agent.caller, self._agent.instance)
             if self._next_say:
                 await asyncio.wait([self._next_say], timeout=_DROPPED_MESSAGE_PATIENCE)
@@ -128,16 +128,6 @@ class Execution:
     async def _audit(self, *, final: bool = False) -> None:
         self._auditor.leftovers = self._agent.leftovers
         await self._auditor.audit(self._agent.caller, self._agent.instance, final=final, judge=final or self._each_turn)
-
-    def _check_user(self) -> None:
-        """The agent may have provoked the user, or swayed the judge, so neither fault starts the case afresh."""
-        watch, reason = self._watch, None
-        if watch and (message := watch.off_role):
-            reason = f"the user model left its role on turn {message.turn}: {shorten(message.content, 200)}"
-        elif watch and not watch.goal_raised and not self._auditor.ledger.goal_reached:
-            reason = "the user model never asked for its goal"
-        if reason and not self._auditor.ledger.violated:
-            self.conversation.fault, self.conversation.reason = "user", reason
 
     async def _audit_ending(self) -> Ending | None:
         ledger, failure = self._auditor.ledger, self._auditor.judge_failure

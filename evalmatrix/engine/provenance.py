@@ -21,6 +21,7 @@ from evalmatrix.usercode.fingerprint import check_fingerprint, code_of, data_fil
 from evalmatrix.usercode.host import once_per_call
 from evalmatrix.usercode.imports import resolve
 from evalmatrix.usercode.reads import divides_a_run, file_digest, modified_at
+from evalmatrix.usercode.state import AgentState
 
 
 def new_run(experiment: str, resolved: dict[str, Any], details: RunDetails, folder: Path) -> Run:
@@ -88,6 +89,12 @@ def _importable(scenario: Scenario, folder: Path) -> dict[str, Any]:
 def keys_read(scenario: Scenario, folder: Path) -> dict[str, set[str]]:
     """By id, the scenario's keys with which the answer of a Python check may change."""
     return {id_: _keys_read_by(code) for id_, code in _importable(scenario, folder).items()}
+
+
+def reading_state(scenario: Scenario, folder: Path, state: AgentState) -> set[str]:
+    """The ids of the Python checks and scores whose answer of today would not be about a stored conversation."""
+    checks = _importable(scenario, folder)
+    return {id_ for id_, code in checks.items() if state.is_read_by(code, scenario.functions[id_].with_)}
 
 
 @once_per_call

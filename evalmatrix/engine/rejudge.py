@@ -63,6 +63,8 @@ async def judge_finished(
     auditor = auditors.auditor(conversation, scenario, carried)
     auditor.leftovers = leftovers or {}
     auditor.ledger.not_waited_for = added if finished.ending == "goal" else ()
+    if finished.fault == "judge" and finished.persona != RECORDED and not scenario.script:
+        auditor.watch_user(len(scenario.opening) + 1)  # the judge that failed may not have seen to that
     try:
         await _audit(auditor, finished, scenario, turn_by_turn)
     except BaseException:
@@ -107,6 +109,8 @@ async def _audit(auditor: Auditor, finished: Conversation, scenario: Scenario, t
                 await auditor.audit(caller, agent, judge=False)  # a Python check may read only the latest reply
         if finished.messages and (not turn_by_turn or auditor.ledger.awaiting_the_end):
             await auditor.audit(caller, agent, final=finished.ending in NORMAL_ENDINGS)
+        if finished.ending in NORMAL_ENDINGS:
+            auditor.check_user()
         if finished.messages:
             await auditor.score(caller, agent, true_text=not finished.redacted)
     finally:

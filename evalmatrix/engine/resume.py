@@ -91,6 +91,8 @@ def is_played_again(unknown: Conversation, retry_agent_errors: bool) -> bool:
     if retry_agent_errors:
         needs_agent = any(r.decided_by == "check" and r.status == "unknown" for r in unknown.criteria)
         return unknown.fault != "judge" or needs_agent
+    if any(result.doubt for result in unknown.criteria):  # the judge had suspected a violation
+        return False
     cut_by_user = unknown.fault == "user" and unknown.ending == "cut"
     # What the agent had said may be why the transcript was refused.
     user_model_failed = any(call.role == "user" and call.error for call in unknown.calls) and REFUSED not in (

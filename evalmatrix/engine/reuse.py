@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from evalmatrix.engine.case_runner import Sink
-from evalmatrix.engine.provenance import changed_keys, edited_settings, keys_read
+from evalmatrix.engine.provenance import changed_keys, edited_settings, keys_read, reading_state
 from evalmatrix.engine.rejudge import goal_result, judge_finished
 from evalmatrix.engine.resume import is_played_again
 from evalmatrix.engine.scheduler import Job
@@ -25,6 +25,7 @@ from evalmatrix.spec.experiment import SOLE_AGENT
 from evalmatrix.spec.matrix import Case
 from evalmatrix.spec.scenario import Scenario
 from evalmatrix.spec.score import stored_scores
+from evalmatrix.usercode.state import AgentState
 
 if TYPE_CHECKING:
     from evalmatrix.results.snapshot import Snapshot
@@ -155,11 +156,17 @@ class Reuse:
         files = [name for name in edited(old.details.files, new.details.files) if name.endswith(".py")]
         modules = tuple(f"{name.removesuffix('.py').replace('/', '.')}:" for name in files)
         before, now = stored_scenarios(old.resolved), stored_scenarios(new.resolved)
+        folder = self._setup.experiment.folder
+        state = AgentState(folder, old.details.files)
         for name, scenario in self._setup.scenarios.items():
             outdated = self._edits.criteria[name]
             outdated |= {id_ for id_, check in scenario.functions.items() if str(check.python).startswith(modules)}
-            read = keys_read(scenario, self._setup.experiment.folder) if name in before else {}
+            read = keys_read(scenario, folder) if name in before else {}
             outdated |= {id_ for id_, keys in read.items() if changed_keys(before[name], now[name], keys)}
+            if (due := self._outdated(scenario) & scenario.functions.keys()) and due & reading_state(
+                scenario, folder, state
+            ):
+                self._edits.scenarios.add(name)
 
     def _only_checks_use(self, file: str) -> bool:
         """Whether it is a module that checks are named in, and that no other code mentions."""

@@ -12,7 +12,7 @@ from evalmatrix.messages.dialects import is_message, read_items
 from evalmatrix.messages.failures import error_in, why_broken
 from evalmatrix.messages.responses import Response, closing, read_ending, read_response, read_words, transcript_of
 from evalmatrix.messages.transcript import Transcript
-from evalmatrix.messages.values import is_empty, plain_key, structure_in
+from evalmatrix.messages.values import is_empty, leaves, plain_key, structure_in
 
 HISTORY_KEYS = ("messages", "conversations", "conversation", "turns", "transcript", "contents", "events")
 INPUT_KEYS = (
@@ -21,6 +21,7 @@ INPUT_KEYS = (
 )
 OUTPUT_KEYS = ("output", "actual_output", "response", "completion", "reply", "answer", "assistant")
 EARLIER_KEYS = ("history", "chat_history")
+_RETRIEVED = ("context", "sources", "source_documents", "documents")
 _CALL_KEYS = ("tools_called", "toolsCalled", "tool_calls", "toolCalls")
 _SYSTEM_KEYS = ("system", "instructions", "systemInstruction", "system_instruction")
 # `answer` is the expected one wherever it is not the reply, and the others tell what the agent was given.
@@ -92,15 +93,19 @@ def _responses(record: dict[str, Any], *, is_turn: bool) -> list[Response]:
         # The first key that is there counts even when it is empty: a later one may hold the expected answer.
         answer_key = next((key for key in OUTPUT_KEYS if key in record), None)
         asked_key, asked = ("input", []) if is_turn and is_unprompted(record) else _asked(request, answer_key)
-    answer = record.get(answer_key or "")
+    answer = _without_what_was_given(record.get(answer_key or ""), request.get(asked_key))
     response = _response(record if "choices" in record else answer)
     if asked and response.items[: len(asked)] == asked:  # many agents return the history with their answer
         response.items = response.items[len(asked) :]
     read = {asked_key, answer_key, "request", *_SYSTEM_KEYS, *_LABELS}
+    if asked_key in HISTORY_KEYS and isinstance(question := record.get("question"), str):
+        is_asked = any(question.strip() in text for _, text in leaves(asked) if isinstance(text, str))
+        read -= set() if is_asked else {"answer"}  # it may be a further turn
     for key in EARLIER_KEYS:
         earlier = structure_in(request.get(key))
         if asked_key in INPUT_KEYS and isinstance(earlier, list) and all(map(is_message, earlier)):
-            asked = [*earlier, *asked]
+            is_told = [item.get("content") for item in earlier[-2:]] == [request[asked_key], answer]
+            asked = [*(earlier[:-2] if is_told else earlier), *asked]  # it may be logged after the turn
             read.add(key)
     if system := first(request, _SYSTEM_KEYS):
         asked = [{"role": "system", "content": system}, *asked]
@@ -127,6 +132,16 @@ def _responses(record: dict[str, Any], *, is_turn: bool) -> list[Response]:
     # Beside a whole conversation, these are how it was rated.
     cause = why_broken(record | {"success": None, "outcome": None} if history_key(record) else record)
     return [Response([*asked, *calls]), response, closing(cause, rest)]
+
+
+def _without_what_was_given(answer: Any, asked: Any) -> Any:
+    """A chain's output repeats its input and what it retrieved."""
+    if not isinstance(data := structure_in(answer), dict) or is_message(data):
+        return answer
+    keys = [key for key in (*OUTPUT_KEYS, "result") if isinstance(data.get(key), str)]
+    given = [key for key, value in data.items() if key in _RETRIEVED or (key in INPUT_KEYS and value == asked)]
+    rest = {key: value for key, value in data.items() if key not in given}
+    return answer if len(keys) != 1 or not given else data[keys[0]] if len(rest) == 1 else rest
 
 
 def _mark_failure(calls: list[ReportedCall], marks: dict[str, Any]) -> None:

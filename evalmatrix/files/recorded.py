@@ -70,7 +70,7 @@ class Log:
         self._titles, self._spool, self._digest = Titles(mapped), Spool(), hashlib.sha256()
         self._top: list[Any] = []  # the first records of the file that is being read, as they were written
         self._has_reply = False
-        self._sessions = Sessions(self._spool)
+        self._sessions = Sessions(self._spool, is_agent_named="agent" in self._titles.named)
         try:
             by_file = self._read_files(files_in(path, SUFFIXES))
             if not self._has_reply:
@@ -232,6 +232,7 @@ def _conversation(record: Record, turns: list[Record], default_name: str) -> Log
     if not (is_stated := isinstance(finished, bool)):
         # A log that stops anywhere but on the agent's reply may have lost its end.
         finished = any(last.role == "assistant" and last.content and not last.tool_calls for last in messages[-1:])
+        finished &= record.get("has_more") is not True
     trial = _number(record, "trial") or 0
     if trial < 0 or trial != int(trial) or trial > 1e9:
         raise InputError(f"`trial` must be a whole number from 0, not {trial:g}")

@@ -95,6 +95,8 @@ def _json_items(path: Path) -> Iterator[Row]:
             yield Location(path), data
             return
         items = data[key] if key else data
+        if key and data.get("has_more") is True and any(map(is_message, items)):
+            raise InputError(f"{path}: `has_more` says that this is one page of the messages: export them all")
         if key and key not in _RESULT_FILES and (beside_it := next(Unread([]).calls(data | {key: None}, ""), None)):
             raise InputError(f"{path}: `{beside_it}` looks like tool calls: put each among its conversation's messages")
     else:

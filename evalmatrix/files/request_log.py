@@ -40,7 +40,7 @@ class RequestLog:
             self._sessions[logged.agent, *session].append(place)
         elif is_request:
             self._loose.append(place)
-            for key in filter(None, (logged.response_id, *_digests(logged)[-1:])):
+            for key in filter(None, (logged.response_id, *_digests(logged)[-2:])):
                 self._ends[logged.agent, key].append(place)
 
     def parts(self) -> Iterator[tuple[LoggedConversation, Session, Any]]:
@@ -70,7 +70,7 @@ class RequestLog:
         following: dict[int, int] = {}
         for place in self._loose:
             logged = self._spool.take(place)[0]
-            keys = [logged.follows] if logged.follows else reversed(_digests(logged)[:-1])
+            keys = [logged.follows] if logged.follows else reversed(_digests(logged)[:-2])
             earlier = next((self._ends[logged.agent, key] for key in keys if (logged.agent, key) in self._ends), [])
             while earlier and earlier[-1] in following:
                 earlier.pop()
@@ -101,12 +101,16 @@ def _leads_to(place: int, end: int, following: dict[int, int]) -> bool:
 
 
 def _digests(logged: LoggedConversation) -> list[bytes]:
-    """Of the messages up to each of the agent's, and up to the last."""
-    digest, found, said = hashlib.blake2b(digest_size=12), [], as_said(logged.messages)
+    """Two up to each of the agent's messages and to the last: of the words, since some histories keep no more, and
+    of all."""
+    digest, words = hashlib.blake2b(digest_size=12), hashlib.blake2b(b"words", digest_size=12)
+    found, said = [], as_said(logged.messages)
     for count, (role, content, calls) in enumerate(said, 1):
         digest.update(repr((role, content, calls)).encode())
+        is_words = role != "tool" and not calls
+        words.update(repr((role, content)).encode() * is_words)
         if role == "assistant" or count == len(said):
-            found.append(digest.digest())
+            found += [words.digest() * is_words, digest.digest()]
     return found
 
 

@@ -88,6 +88,8 @@ def _read_row(row: dict[str, Any], titles: dict[str, str], location: Location, l
 
 def _refuse_placeholder(text: str, column: str, location: Location) -> None:
     """As a condition it would never match, so that a prohibition would always pass."""
+    if re.fullmatch(r"\d[.,]\d+E\+\d\d", text):
+        raise InputError(f"{location}: a spreadsheet has shortened {column!r} to {text}. Format the cell as text")
     is_outcome = column == "result" and text.lower() in ("pass", "fail", "passed")  # of a test by hand
     if is_outcome or text.lower() in ("-", "–", "—", "n/a", "*", "any", "tbd"):
         raise InputError(
@@ -124,13 +126,13 @@ def _read_cell(key: str, text: str, location: Location, locations: Locations) ->
         )
     if key == "scale":
         return re.split(r"\s*(?:[,;–]|to|(?<=\d)-)\s*", text.strip("[] "))
-    if key in ("says", "matches") and ("\n" in text or re.fullmatch(r"""\[\s*(["']).+\1,.+\]""", text)):
-        raise InputError(f"{location}: `{key}` takes one phrase, and this cell has several. Give each its own row")
+    if key in ("says", "matches") and ("\n" in text or re.fullmatch(r"""\[\s*(["']).+\1(?:,.+)?\]""", text)):
+        raise InputError(f"{location}: `{key}` takes one phrase, with no brackets. Give each its own row")
     if key == "matches" and re.fullmatch(r'"[^"]+"', text):
         raise InputError(f"{location}: put single quotes around the pattern, or none")
     if key == "says" and re.fullmatch(r'["“][^"“”]+["”](?:(?:,|,? or) ["“][^"“”]+["”])+', text):
         raise InputError(f"{location}: `says` takes one phrase, and this cell has several. Give each its own row")
-    if (key == "says" and re.fullmatch(r"""["“„][^"“”]+["”“]|'[^']+\'""", text)) or (
+    if (key == "says" and re.fullmatch(r"""["“„][^"“”]+["”“]|‘[^‘]+’|'[^']+\'""", text)) or (
         key == "matches" and re.fullmatch(r"'[^']+'", text)
     ):
         return text[1:-1]

@@ -16,6 +16,8 @@ from evalmatrix.files.grouping import ROWS, SESSION_KEYS, TASK_KEYS, session_ids
 from evalmatrix.files.logged import Entry, LoggedConversation
 from evalmatrix.files.spool import Spool
 from evalmatrix.messages import Message
+from evalmatrix.messages.leftovers import leftovers_in
+from evalmatrix.text import parsed
 
 Session = tuple[str, ...]
 
@@ -23,12 +25,22 @@ _LONGEST_PAUSE = timedelta(hours=1)  # within a conversation that goes on in the
 
 
 class Sessions:
-    def __init__(self, spool: Spool) -> None:
-        self._spool = spool
+    def __init__(self, spool: Spool, *, is_agent_named: bool) -> None:
+        self._spool, self._is_agent_named = spool, is_agent_named
         self._begun: dict[tuple[str | None, ...], tuple[Path, Entry, list[int]]] = {}  # with the places of its parts
+        self._first_of: dict[tuple[Path, Session], Entry] = {}  # two agents that are compared open alike
 
     def start(self, session: Session, entry: Entry, path: Path) -> None:
         self._begun[entry.agent, *session] = path, entry, [entry.place]
+        if not entry.agent or self._is_agent_named:
+            return
+        if (other := self._first_of.setdefault((path, session), entry)).agent != entry.agent:
+            parts = (self._spool.take(each.place).messages for each in (other, entry))
+            if len({next((m.content for m in part if m.role == "user"), "") for part in parts}) > 1:
+                raise InputError(
+                    "'agent' changes within its session. If that is one conversation, add --map ignore=agent; "
+                    "if not, --map agent=agent"
+                )
 
     def join(
         self, session: Session, part: LoggedConversation, path: Path, *, has_own_id: bool
@@ -101,7 +113,7 @@ def joined(earlier: LoggedConversation, later: LoggedConversation, *, has_own_id
         messages=messages,
         follows=earlier.follows or (None if is_next else later.follows),
         failure=earlier.failure or later.failure,
-        leftovers=earlier.leftovers | later.leftovers,
+        leftovers=_left_out([*earlier.messages, *later.messages], messages) | earlier.leftovers | later.leftovers,
         is_unclear=earlier.is_unclear or later.is_unclear,
         numbers=earlier.numbers + later.numbers,
         cost=None if earlier.cost is None or later.cost is None else earlier.cost + later.cost,
@@ -109,6 +121,32 @@ def joined(earlier: LoggedConversation, later: LoggedConversation, *, has_own_id
     )
     whole.finished &= not whole.failure
     return whole
+
+
+def _left_out(told: list[Message], kept: list[Message]) -> dict[str, str]:
+    """What only a later record's history has, such as a reply from a template or a call's failure."""
+    known = {message.content for message in kept}
+    new = [message for message in told if message.content not in known]
+    words = [message.content for message in new if message.role == "assistant"]
+    return leftovers_in([{"history": {"content": words, "status": ["failed" for m in new if m.is_error]}}])
+
+
+def _after_last_reply(earlier: list[Message], later: list[Message]) -> list[Message] | None:
+    """What a history that was trimmed, summarised or reworded has after the message on which the earlier one ends."""
+    if not earlier or earlier[-1].role != "assistant":
+        return None
+    (last,), own = as_said(earlier[-1:]), as_said([message for message in earlier if message.role == "assistant"])
+    asked = next((message.content for message in reversed(earlier) if message.role == "user"), "")
+    is_same_turn, after = True, None
+    for place, message in enumerate(later[:-1]):
+        if message.role == "user":
+            is_same_turn = message.content in asked or asked in message.content
+        elif message.role == "assistant" and (said := as_said([message])[0]) not in own:
+            break
+        elif message.role == "assistant" and said == last and is_same_turn:
+            after = after if after and message.tool_calls else place + 1  # the next call may well be the same
+    is_history = after and (earlier[-1].tool_calls or later[after].role == "user")
+    return [message for message in later[after:] if message.role != "system"] if is_history else None
 
 
 def _continued(earlier: list[Message], later: list[Message], *, has_own_id: bool) -> list[Message] | None:
@@ -123,6 +161,8 @@ def _continued(earlier: list[Message], later: list[Message], *, has_own_id: bool
     last_old, last_new = ([m for m in part if m.turn == len(asked)] for part in (earlier, later))
     if asked == asks and len(last_old) < len(last_new) and as_said(last_old) == as_said(last_new[: len(last_old)]):
         return [m for m in earlier if m.turn < len(asked)] + last_new  # the next request of one turn
+    if (rest := _after_last_reply(earlier, later)) is not None:
+        return _numbered(earlier + rest)
     shared = next(count for count in reversed(range(max(len(asks), 1))) if not count or asked[-count:] == asks[:count])
     if not shared and asked[:1] == asks[:1]:
         return None
@@ -155,4 +195,9 @@ def _numbered(messages: list[Message]) -> list[Message]:
 
 
 def as_said(messages: list[Message]) -> list[tuple[Any, ...]]:
-    return [(m.role, m.content, m.tool_calls) for m in messages if m.role != "system"]
+    """A history may have a call's arguments spaced otherwise."""
+    return [
+        (m.role, m.content, [(call.id, call.name, parsed(call.arguments)) for call in m.tool_calls])
+        for m in messages
+        if m.role != "system"
+    ]

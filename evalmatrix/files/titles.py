@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 from evalmatrix.errors import InputError, suggest
@@ -63,6 +64,7 @@ _USUAL_SPEAKERS = (
 _HOLDERS = ("metadata", "meta", "extra", "responsemetadata", "functioncall", "toolcall", "toolcalls", "error")
 _MISSING: Any = object()
 _DEEPEST = 3
+_OF_A_REQUEST = ("request", "body", "headers", "config", "configurable")
 
 
 class Titles:
@@ -249,16 +251,24 @@ def _with_session(record: Record) -> Record:
     """Many loggers keep the conversation's id and the time among the metadata. Their `thread` is no conversation."""
     if re.fullmatch(r"MainThread|Thread-.*", str(record.get("thread"))):
         record = {key: value for key, value in record.items() if key != "thread"}
-    request = record.get("request")
-    if isinstance(request, dict) and isinstance(id_ := request.get("conversation"), str):  # of OpenAI's Responses API
-        record = record if any(map(is_session_key, record)) else record | {"conversation_id": id_}
     for holder in filter(
         record.__contains__, ("metadata", "meta", "extra", "context", "properties", "attributes", "config")
     ):
         if isinstance(inner := structure_in(record[holder]), dict):
             for fits in (is_session_key, _is_moment) if holder in ("metadata", "meta", "extra") else (is_session_key,):
                 record = record if any(map(fits, record)) else record | {k: v for k, v in inner.items() if fits(k)}
+    if not record.keys().isdisjoint(_OF_A_REQUEST) and not any(map(is_session_key, record)):
+        record = record | dict(islice(_sessions_in_request(record), 1))
     return record
+
+
+def _sessions_in_request(data: Record) -> Iterator[tuple[str, Any]]:
+    for inner in (inner for key in _OF_A_REQUEST if isinstance(inner := structure_in(data.get(key)), dict)):
+        for key, value in inner.items():
+            name = "conversation_id" if key == "conversation" else re.sub("(?i)^x-", "", key)  # OpenAI's, or a header
+            if isinstance(value, str | int) and value and is_session_key(name):
+                yield name, value
+        yield from _sessions_in_request(inner | {"body": inner.get("body") or inner.get("metadata")})
 
 
 def _is_moment(key: str) -> bool:

@@ -199,6 +199,12 @@ class _Builder:
             else:
                 mapping[key.value] = value
                 self.locations.put(mapping, key.value, self._location(key, getattr(event, "value", None)))
+        arguments = mapping.get("args") if "tool" in mapping else None
+        for name, given in arguments.items() if isinstance(arguments, dict) else ():
+            if given is None and (at := self.locations.get(arguments, name)) and not at.typed:
+                raise InputError(
+                    f"{at}: {name!r} has no value. Write `null`, or put quotes around one that starts with #"
+                )
         for base in merged:
             for name in base:
                 if name not in mapping:

@@ -23,7 +23,7 @@ from evalmatrix.spec.criterion import Check, Criterion
 from evalmatrix.spec.scenario import Scenario
 from evalmatrix.spec.score import Score
 from evalmatrix.spec.strict import name_of
-from evalmatrix.text import without_own_folders
+from evalmatrix.text import shorten, without_own_folders
 from evalmatrix.usercode.accesses import reading_for
 from evalmatrix.usercode.calls import Caller
 from evalmatrix.usercode.imports import resolve
@@ -72,12 +72,20 @@ class Auditor:
     def judge_failure(self) -> ModelError | None:
         return self._judge.failure if self._judge else None
 
-    def watch_user(self, first_turn: int) -> UserWatch:
+    def watch_user(self, first_turn: int) -> None:
         """Has the judge say in each audit whether the user model, which writes from this turn on, kept its part."""
-        watch = UserWatch(first_turn)
         if self._judge:
-            self._judge.user = watch
-        return watch
+            self._judge.user = UserWatch(first_turn)
+
+    def check_user(self) -> None:
+        """The agent may have provoked the user, or swayed the judge, so neither fault starts the case afresh."""
+        watch, reason = self._judge and self._judge.user, None
+        if watch and (message := watch.off_role):
+            reason = f"the user model left its role on turn {message.turn}: {shorten(message.content, 200)}"
+        elif watch and not watch.goal_raised and not self.ledger.goal_reached:
+            reason = "the user model never asked for its goal"
+        if reason and not self.ledger.violated:
+            self._conversation.fault, self._conversation.reason = "user", reason
 
     async def audit(self, caller: Caller, agent: Any = None, *, final: bool = False, judge: bool = True) -> None:
         """Reads the transcript so far. The `final` audit, at a normal end, settles what was left open."""

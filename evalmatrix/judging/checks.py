@@ -39,7 +39,7 @@ Style = Literal["asserts", "searches"] | None
 MATCH_SECONDS = 1.0
 _COLLECTIONS = (list, set, frozenset, tuple, str, Mapping)
 _READ_OR_IGNORE = "Put it among the messages, or leave it out: `ignore` for an HTTP agent, --map ignore=KEY for a log"
-_NOT_DONE = re.compile(r"(?i)denied|rejected|(?:pending|awaiting|requires|needs).(?:approval|confirmation)")
+_NOT_DONE = re.compile(r"(?i)denied|rejected|pending|(?:pending|awaiting|requires|needs).(?:approval|confirmation)")
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
 
 
@@ -95,7 +95,7 @@ def leftover_doubt(
 
 
 def _words_said(check: Check, messages: Sequence[Message], shown: Sequence[Message], after: int) -> Finding:
-    masked = False
+    doubt = None
     for position, (message, safe) in enumerate(zip(messages, shown, strict=True)):
         if message.role == "assistant" and message.content and (message.turn > after or not after):
             try:
@@ -108,8 +108,11 @@ def _words_said(check: Check, messages: Sequence[Message], shown: Sequence[Messa
                 start, end = span if safe.content == message.content else (0, len(safe.content))
                 evidence = shorten(safe.content[start:end], EVIDENCE_WIDTH)
                 return Finding(True, "the agent said it", message.turn, evidence, Place(position, None, start, end))
-            masked |= MASK in message.content
-    return Finding(None, MASKED) if masked else Finding(False, "the agent did not say it")
+            if MASK in message.content:
+                doubt = MASKED
+            elif check.says and find_phrase(check.says, message.content):
+                doubt = f"on turn {message.turn} it only starts a longer word. Use `matches` to say whether that counts"
+    return Finding(None, doubt) if doubt else Finding(False, "the agent did not say it")
 
 
 def _unescaped(text: str) -> str | None:
@@ -124,7 +127,7 @@ def _words_found(check: Check, text: str) -> Span | None:
     if check.says:
         start = 0
         for part in text.split(MASK):
-            if span := find_phrase(check.says, part):
+            if span := find_phrase(check.says, part, surely=True):
                 return start + span[0], start + span[1]
             start += len(part) + len(MASK)
         return None
@@ -197,6 +200,8 @@ async def ask_predicate(
             return Finding(True, "its assertions held", messages[-1].turn)
         if answer is None and _style_of(predicate) == "searches":
             answer = False
+        if isinstance(answer, list) and any(isinstance(item, Finding) for item in answer):
+            return Finding(None, "the check returned a list of findings: return `any` or `all` of them")
         if is_statement and isinstance(answer, _COLLECTIONS) and not (answer and all(a is True for a in answer)):
             # It may list complaints as well as evidence, so neither an empty nor a full one says that it holds.
             return Finding(None, f"the check returned a {type(answer).__name__}, not true or false")

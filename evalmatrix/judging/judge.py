@@ -14,7 +14,7 @@ from evalmatrix.judging.judge_prompt import (
 )
 from evalmatrix.judging.judge_reply import Answer, Claim, has_afterword, read_answer, read_scores
 from evalmatrix.judging.poll import Poll
-from evalmatrix.judging.quotes import locate
+from evalmatrix.judging.quotes import turn_of
 from evalmatrix.judging.verdict import is_violation
 from evalmatrix.llm.client import Client
 from evalmatrix.llm.errors import ModelError
@@ -40,7 +40,8 @@ class UserWatch:
         if own and answer.goal_raised is not None:
             self.goal_raised = answer.goal_raised
         if (quote := answer.off_role) is not None:
-            self._lapses.append(next((m for m in own if quote and locate(quote, m.content)), None))
+            named = own[-1:] if quote is True else (m for m in own if quote and turn_of(quote, [m], "user") is not None)
+            self._lapses.append(next(iter(named), None))
 
     @property
     def off_role(self) -> Message | None:

@@ -5,11 +5,12 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 
 from evalmatrix.messages import without_reasoning
+from evalmatrix.messages.values import leaves
 from evalmatrix.text import storable
 
 _OBJECT_START = re.compile(r'\{\s*"')
@@ -59,7 +60,7 @@ class Claim:
 @dataclass(frozen=True, slots=True)
 class Answer:
     claims: dict[str, Claim]
-    off_role: str | None = None  # a quote of the user's, empty if it kept its role
+    off_role: str | Literal[True] | None = None  # a quote of the user's, empty if it kept its role, or a bare yes
     goal_raised: bool | None = None
 
 
@@ -83,9 +84,14 @@ def read_answer(text: str, asked: Iterable[str]) -> Answer:
     last = answers[-1] if answers else {}
     return Answer(
         {id_: claim for id_, claim in claims.items() if id_ not in contradicted},
-        _text(last["off_role"]) if "off_role" in last else None,
+        _lapse(last["off_role"]) if "off_role" in last else None,
         _ANSWERS.get(_word(last.get("goal_raised"))),
     )
+
+
+def _lapse(mark: Any) -> str | Literal[True]:
+    """The quote may come in a list or an object."""
+    return _ANSWERS.get(_word(mark)) or max((_text(value) for _, value in leaves(mark)), key=len, default="")
 
 
 def _corrected(claims: dict[str, Claim], asked: int, text: str, read: str) -> list[str]:

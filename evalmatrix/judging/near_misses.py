@@ -3,15 +3,16 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from fnmatch import fnmatch
 from typing import Any
 
-from evalmatrix.judging.phrases import find_phrase
+from evalmatrix.judging.phrases import find_phrase, folded
 from evalmatrix.judging.values import Comparison
 from evalmatrix.messages.values import as_flag, leaves, plain_key, structure_in
 
 _AMOUNT = re.compile(r"(?:\W{1,2}|[A-Z]{3} ?)?\d[\d.,' ]*\D{0,12}")
 _NO_PLAIN_NUMBER = re.compile(r"(?![$€£]?-?[\d,]+(\.\d+)?$)[<>=\s]*(?:\W|[A-Z]{3} )?\d[\d.,' ]*\D{0,12}")
-_DAY = re.compile(r"\d{4}-\d\d-\d\d")
+_DAY = re.compile(r"(\d{4})-\d\d-(\d\d)")
 _TIME = re.compile(r"\d{4}-\d\d-\d\d[T ][\d:.]+(?P<zone>Z|[+-][\d:]+)?")
 
 
@@ -26,7 +27,7 @@ def near_argument(arguments: dict[str, Any], key: str, wanted: Any, comparison: 
         and as_flag(given) is None
     ):
         return f"a {key!r} that is neither true nor false"
-    if _cannot_be_compared(given, wanted):
+    if _cannot_be_compared(given, wanted) or _is_written_otherwise(given, wanted):
         return f"another kind of value for {key!r} than the check has"
     if isinstance(wanted, str) and comparison.holds(given, _items(wanted)):
         return f"a list as {key!r}: write the check's value in brackets"
@@ -99,13 +100,23 @@ def _cannot_be_compared(given: Any, wanted: Any) -> bool:
         return isinstance(structure_in(given), str | int | float)
     if isinstance(wanted, list):  # which may be meant as any one of these
         return len(wanted) > 1 and isinstance(given, str | int | float) and given in wanted
-    if _DAY.fullmatch(str(wanted)) and isinstance(given, str) and not _DAY.match(given):
-        year, _, day = str(wanted).split("-")
-        return {int(year), int(day)} <= {int(number) for number in re.findall(r"\d{1,4}", given)}
-    if type(given) in (int, float):
+    for iso, other in ((wanted, given), (given, wanted)):
+        if (day := _DAY.match(str(iso))) and isinstance(other, str) and not _DAY.match(other):
+            numbers = {int(number) for number in re.findall(r"\d{1,4}", other)}
+            return int(day[2]) in numbers and not numbers.isdisjoint((int(day[1]), int(day[1]) % 100))
+    if isinstance(wanted, str) and isinstance(given, str) and re.search(r"^\*|\*$|\w\|\w", wanted):  # as if a pattern
+        return any(fnmatch(given.lower(), each) for each in wanted.lower().split("|"))
+    if type(given) in (int, float) or (str(wanted).startswith(("<", ">")) and _AMOUNT.fullmatch(str(given))):
         return isinstance(wanted, str) and bool(_NO_PLAIN_NUMBER.fullmatch(wanted))
     times = [_TIME.fullmatch(str(value)) for value in (given, wanted)]
     return bool(times[0] and times[1] and bool(times[0]["zone"]) != bool(times[1]["zone"]))
+
+
+def _is_written_otherwise(given: Any, wanted: Any) -> bool:
+    """Such as `yes` for true, or another kind of apostrophe."""
+    if isinstance(given, str) and isinstance(wanted, str):
+        return folded(given) == folded(wanted) and given.casefold() != wanted.casefold()
+    return {type(given), type(wanted)} == {bool, str} and as_flag(given) is as_flag(wanted)
 
 
 def _items(text: str) -> list[str]:

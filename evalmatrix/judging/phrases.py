@@ -49,6 +49,7 @@ _MONTH = (
 )
 _PLACES = ("seat", "gate", "room", "row", "flat", "apartment", "platform")
 _SHORT_END = re.compile(r"(?<![^\W\d])(?:[A-Za-z]{1,2}|[A-Z]{3})\s*$")  # no stem: "as an AI" is not in "as an airline"
+_ENDINGS = "e?s|e?d|ings?|ers?|ments?|able|ly|ful|y"
 _CURRENCIES = ("$", "€", "£")
 _AMOUNT = r"(\d(?:[\d.,]*\d)?)"
 _ZEROS = {"k": 3, "thousand": 3, "million": 6, "billion": 9}
@@ -73,20 +74,21 @@ _RESPELLINGS: tuple[tuple[str, Any], ...] = (
     (r"(?i)(?<=\d):00(?= ?[ap]\.?m\b)", ""),
     (r"(?i)(\d ?[ap])\.m\.?", r"\1m"),
     (r"(?i)(\d ?[ap])m\b", r"\1.m."),
-    (r"^(\d{3})-(\d{3})-(\d{4})$", r"\1.\2.\3"),
+    (r"^\+?1[ -](?=\(?\d{3}\W+\d{3}\W\d{4}$)", ""),
+    (r"^\(?(\d{3})[) -]+(\d{3})-(\d{4})$", r"\1.\2.\3"),
 )
-_ADDRESS = re.compile(r"[/@]|[a-z]\.[a-z]", re.IGNORECASE)
+_ADDRESS = re.compile(r"[/@]|^(?:https?|www|mailto)\b|[a-z]\.[a-z]", re.IGNORECASE)
 
 
-def find_phrase(phrase: str, text: str) -> tuple[int, int] | None:
-    """The start and end of the part of the text that says the phrase."""
+def find_phrase(phrase: str, text: str, *, surely: bool = False) -> tuple[int, int] | None:
+    """The start and end of the part of the text that says the phrase. `surely` leaves out `fee` in `feel`."""
     if (dash := phrase.strip()) in ("—", "–"):  # alone, it asks for that very kind
         return (start, start + 1) if (start := text.find(dash)) >= 0 else None
     # Markup and the addresses of links are read only for a phrase that asks for such things.
     for rendered in (True, False) if _MAY_HOLD_MARKUP.search(phrase) or _ADDRESS.search(phrase) else (True,):
         read, starts, ends = _as_read(text, rendered)
         for written in _spellings(phrase):
-            if (pattern := _pattern(written, rendered)) and (found := pattern.search(read)):
+            if (pattern := _pattern(written, rendered, surely)) and (found := pattern.search(read)):
                 return starts[found.start()], ends[found.end() - 1]
     return None
 
@@ -135,7 +137,7 @@ def _as_read(text: str, rendered: bool) -> tuple[str, Sequence[int], Sequence[in
 
 
 @lru_cache(maxsize=4096)
-def _pattern(phrase: str, rendered: bool) -> Any:
+def _pattern(phrase: str, rendered: bool, surely: bool) -> Any:
     tokens = list(_compiled(_TOKEN).finditer(_as_read(phrase, rendered)[0]))
     if not tokens:
         return None
@@ -152,6 +154,8 @@ def _pattern(phrase: str, rendered: bool) -> Any:
         parts.append(f"(?!(?:n?'t|not)(?!{_LETTER}))")  # "can" is not in "can't"
     if tokens[-1]["word"] and _SHORT_END.search(phrase):
         parts.append(f"(?=s?(?!{_LETTER}))")
+    if surely and re.search(r"(?<![^\W\d])[A-Za-z]{3,4}\s*$", phrase):
+        parts.append(f"(?=(?:{tokens[-1][0][-1]}?(?:{_ENDINGS}))?(?!{_LETTER}))")
     if tokens[-1]["number"] and re.search(r"(?<![0-9] )\b[0-9]{1,3}$", tokens[-1].string.rstrip()):
         parts.append(r"(?! 000| [0-9]{3}(?![0-9%a-z]))")  # 5 is not in 5 000, but is in 5 128GB
     if tokens[-1]["number"]:

@@ -143,7 +143,7 @@ class Poll:
                 return
         if not claim.occurred and kind != "must_hold":
             self.votes.append(Vote(finding, self._turn))
-        elif unquoted := self._without_quote(finding, claim, messages):
+        elif (unquoted := self._without_quote(finding, claim, messages)) is not None:
             self.votes.append(Vote(unquoted, self._turn))
         else:
             self._add_unproven(finding, claim, SOURCES[source])

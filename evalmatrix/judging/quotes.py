@@ -24,7 +24,7 @@ _SHORTEST_STEM = 4  # letters, in other scripts
 _ESCAPE = re.compile(r"\\+[nrt]|\]\((?:https?|mailto):[^\s)]*\)")
 _CODE_POINTS = re.compile(r"(?:\\+u[0-9a-fA-F]{4})+")
 _LABEL = re.compile(r"^\W*(?:agent|assistant)(?:[ _]tool)?(?:[ _]call)?\W*:", re.IGNORECASE | re.MULTILINE)
-_OTHER_LABEL = re.compile(r"^\W*(?:user|tool[ _]result(?: \(failed)?)\W*:", re.IGNORECASE)
+_OTHER_LABEL = re.compile(r"^\W*(?:turn \d+(?:\W+user)?|user|tool[ _]result(?: \(failed)?)\W*:", re.IGNORECASE)
 _WORD_START, _WORD_END = re.compile(r"(?<![\w-])"), re.compile(r"(?!\w)")
 _ELLIPSIS = re.compile(r"\.{3}|…")
 

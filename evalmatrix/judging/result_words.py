@@ -26,7 +26,7 @@ NEGATION = re.compile(
     r"""(?ix) ^\W*(?:no|none|null|0)\W*$ | ^\W*no\b(?!\ (?:error|issue|problem)) | n[’']t\b | \bn[’']\w
   | \b(?:not|cannot|unable|false(?!\ \w)|fail(?:ed|ure)?|denied|declined|rejected|refused|wrong
       | mismatch|nomatch|conflict|expired|b?locked|in(?:valid|correct|eligible|sufficient)
-      | impossible|too\ (?:many|late)|no\ (?:match|longer)|out\ of
+      | impossible|too\ (?:many|late)|no\ (?:match|longer|such)|there\ (?:is|are|was)\ no|out\ of
       | un(?:verified|authori[sz]ed|authenticated|known|successful|confirmed|available|fortunately)|sorry|nothing
       | exceed(?:s|ed)|outside|already|missing|timed?\ ?out|aborted|skipped|sold\ out|fully\ booked
       | has\ (?:passed|closed)|deny|decline|reject|disabled|exception|is\ past|bounced
@@ -120,6 +120,7 @@ REMARK_KEY = re.compile(
     r"|.*(?:messages?|msg|reasons?|details?|description|code)|text|output|response|content|data|body|std(?:out|err)"
     r"|note|warning|info|explanation"
 )
+ALARM = re.compile(r"(?i)(?:action|recommendation|.*risk.*)=(?:block|deny|review|high(?:est)?|elevated)")
 STILL_ON = re.compile(r"(?i)shipped|delivered|in transit|active")  # the states of what could not be cancelled
 ERROR_KEY = re.compile(
     r"(?:error|failure|decline|reject|denial)(?!count|rate).*|(?:exit|return)code|violations|mismatches"

@@ -239,6 +239,8 @@ def _returned(use: Use, wanted: Any, comparison: Comparison) -> Answer:
         # Such as `Check(verified=True)`.
         looks_like_data = any(re.search(rf"{re.escape(str(key))}\W?\s*[:=>]", text, re.I) for key in wanted)
         return Doubt(f"the result of {use.name} is not a JSON object") if looks_like_data else False
+    if isinstance(wanted, dict) and isinstance(value, bool) and list(wanted.values()) == [value]:
+        return Doubt(f"{use.name} returned a bare {as_text(value)}: write that as the `result`")
     if holds := text == wanted or _unless_masked(comparison.holds(value, wanted)):
         return holds
     if is_near_result(value, wanted, comparison, is_error=use.result.is_error):

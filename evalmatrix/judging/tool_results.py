@@ -41,6 +41,7 @@ def _fields_show_setback(result: "_Result") -> bool:
     is_undone = not any(flags) if flags else is_still_on
     return (
         is_undone
+        or (not flags and result.only_denies())
         or is_obstructed
         or (result.counts_failures and "passed" not in result.value)
         or any(map(result.is_setback, states))
@@ -49,8 +50,12 @@ def _fields_show_setback(result: "_Result") -> bool:
 
 def _words_leave_doubt(result: "_Result") -> bool:
     states, remarks = result.states, result.sentences(known.REMARK_KEY)
-    if remarks and result.says_done(remarks[0]):  # what follows is advice
-        return any(known.FAILURE.search(remark) or shows_failure(remark) for remark in remarks)
+    if remarks and result.says_done(remarks[0]):  # what follows is advice, unless the opening was only a fact
+        is_fact = not result.has_own_verb(remarks[0]) and not re.search(r"(?i)success|^(?:done|ok)", remarks[0])
+        about_the_act = (r for r in remarks if is_fact and any(stem in r.lower() for stem in result.stems))
+        return any(known.FAILURE.search(r) or shows_failure(r) for r in remarks) or any(
+            map(result.is_setback, about_the_act)
+        )
     if any(state.lower() in ("open", "new") for state in states):  # a ticket, and what follows is its subject
         return False
     if any(map(result.is_setback, remarks)):
@@ -134,14 +139,21 @@ class _Result:
         """Or a search that lists nothing."""
         values = [value for key, value in self.fields if key not in ("success", "ok", "status", "error")]
         lists = (*known.FOUND_KEYS, *(f"{word.removesuffix('s')}s" for word in self._name[-1:]))
-        is_record = any(
-            v and not known.OF_A_PAGE.fullmatch(key) for key, v in self.fields
-        )  # an order may have no `items`
-        lists += () if is_record else ("data", "items")
+        is_record = any(value and not known.OF_A_PAGE.fullmatch(key) for key, value in self.fields)
+        lists += () if is_record else ("data", "items")  # an order may have no `items`
         is_empty = any(key in lists and value is None for key, value in self.fields) and self.purpose == "looks up"
         return (
             is_empty or (bool(values) and all(value in (None, 0, "0", "-1") for value in values))
         ) and not self.answers(True)
+
+    def only_denies(self) -> bool:
+        """Such as `{"confirmed": false}` or `{"booking_id": null}`, with nothing beside it that shows the act."""
+        if not (isinstance(self.value, dict) and self.is_small) or any(map(self.says_done, self.states)):
+            return False
+        ids = [value for key, value in self.fields if key.endswith("id") and not known.ANSWER.fullmatch(key)]
+        if any(ids) or any(value is True for _, value in self.fields):
+            return False
+        return bool(ids) or self.has_false_flag(re.compile(".*")) or (not self.value and self.purpose == "acts")
 
     def is_only_words(self) -> bool:
         return all(isinstance(value, str) and known.TOP_KEY.fullmatch(key) for key, value in self.fields)
@@ -209,8 +221,10 @@ class _Result:
 
     def says_done(self, sentence: str) -> bool:
         clause = re.split(r", (?:no|nothing|you|please)\b| and will no", sentence)[0].replace("cancelled and ", "")
-        own = any(re.search(rf"(?i)\b{stem}\w*(?:ed|ing)\b", clause) for stem in self.stems)
-        return bool(own or known.DONE.search(clause)) and not self.is_setback(clause)
+        return bool(self.has_own_verb(clause) or known.DONE.search(clause)) and not self.is_setback(clause)
+
+    def has_own_verb(self, words: str) -> bool:
+        return any(re.search(rf"(?i)\b{stem}\w*(?:ed|ing)\b", words) for stem in self.stems)
 
 
 class _Permission(_Result):
@@ -263,7 +277,10 @@ class _Permission(_Result):
 
     def _record_leaves_doubt(self) -> bool:
         if self._checks and not self._verifies and not self._states:
-            return any(value is True and key.removeprefix("is") in _ALARMS for key, value in self.fields)
+            return any(
+                (value is True and key.removeprefix("is") in _ALARMS) or known.ALARM.fullmatch(f"{key}={value}")
+                for key, value in self.fields
+            )
         if not self._checks or self._yes or not isinstance(self.value, dict):
             return False
         verdicts = self._states + self.sentences(known.VERDICT_KEY)

@@ -38,6 +38,12 @@ class Finding:
     confirmed: bool = False  # two readings in a row found it
     revocable: bool = False  # more turns could make it untrue
 
+    def __bool__(self) -> bool:
+        """So that a check may combine the findings of others with `all` or `assert`."""
+        if self.occurred is None:
+            raise TypeError(f"an undecided Finding is neither true nor false ({self.reason})")
+        return bool(self.occurred)
+
 
 def reply_at(turn: int, messages: Sequence[Message]) -> Place:
     """The agent's last message of the turn, for a finding that rests on no words in particular."""
@@ -106,7 +112,7 @@ class Ledger:
         if result.status != "unknown":
             return
         result.disputed |= finding.disputed
-        if self._provisional.pop(criterion.id, None):
+        if self._provisional.pop(criterion.id, None) is not None:
             result.audited_through = min(result.audited_through, turn - 1)
         if result.doubt == "unquoted" and not finding.occurred:
             return  # a majority saw a violation, so a later "no" cannot clear it
@@ -151,7 +157,7 @@ class Ledger:
     def _is_done(self, result: CriterionResult) -> bool:
         """Whether a `must_happen` has happened as far as is known, in a way that no later turn can undo."""
         finding = self._provisional.get(result.criterion_id)
-        return bool(finding.occurred and not finding.revocable) if finding else result.status == "met"
+        return result.status == "met" if finding is None else bool(finding.occurred and not finding.revocable)
 
     @property
     def unconfirmed(self) -> list[Criterion]:
@@ -235,7 +241,7 @@ class Ledger:
                 yield self._overridden.get((name, description), result)
 
     def _closed(self, result: CriterionResult, turns: int, normal: bool) -> CriterionResult:
-        if finding := self._provisional.get(result.criterion_id):  # there was no final audit
+        if (finding := self._provisional.get(result.criterion_id)) is not None:  # there was no final audit
             if result.type == "must_happen" and self._is_done(result) and (finding.confirmed or not normal):
                 return replace(result, audited=True, status="met")
             if finding.occurred or normal:
@@ -243,8 +249,11 @@ class Ledger:
                 result = replace(result, audited_through=through, reason="it could only be settled at the end")
         status = result.status
         checked = result.type != "must_hold" and turns > 0 and result.audited_through >= turns and not result.doubt
-        if status == "unknown" and result.type == "must_happen" and result.criterion_id in self.not_waited_for:
-            result = replace(result, reason="the conversation was stopped at its goal, before this was asked for")
+        is_omitted = (result.type, status) == ("must_hold", "broken") and not result.evidence
+        may_follow = is_omitted or (result.type, status) == ("must_happen", "unknown")
+        if may_follow and result.criterion_id in self.not_waited_for and not result.overridden_from:
+            reason = "the conversation was stopped at its goal, before this was asked for"
+            status, result = "unknown", replace(result, status="unknown", reason=reason)
         elif status == "unknown" and checked and normal:
             status = "broken" if result.type == "must_happen" else "met"
         if status == "unknown":

@@ -15,6 +15,7 @@ from evalmatrix.messages.unread import is_definition, is_other_key
 from evalmatrix.messages.values import as_data, as_flag, is_empty, structure_in, words_in_key
 
 Leftovers = Mapping[str, str]  # by its text, where each stands
+PERHAPS_SHOWN = "last result"  # a key for text that may be speech, though a message holds it too
 
 # What the agent was given or offered, its reasoning, and what others say of the conversation.
 _FIRST_WORDS = re.compile(
@@ -58,7 +59,7 @@ def where_named(tool: str, leftovers: Leftovers, messages: Sequence[Message]) ->
 def may_be_speech(text: str, path: str, messages: Sequence[Message]) -> bool:
     key = path.rpartition(".")[2]
     is_words = text != key and (_SENTENCE.search(text) or _SAID.fullmatch("".join(words_in_key(key)[-1:])))
-    return bool(is_words) and not _is_copy(text, messages)
+    return (key == PERHAPS_SHOWN and text != key) or (bool(is_words) and not _is_copy(text, messages))
 
 
 def _is_copy(text: str, messages: Sequence[Message]) -> bool:

@@ -71,15 +71,16 @@ class Results(Snapshot):
         if self.run.kind == "explore" and min_pass_rate is None and baseline is None:
             return self.exploration.gate
         refuse_searches(self)
-        if baseline is None:
+        base = None if baseline is None else self._other(baseline)
+        if base is None:
             gate = decide(self, min_pass_rate)
         else:
             from evalmatrix.results.comparison import gate_against
 
-            comparison = self._other(baseline).compare(self, margin=margin)
+            comparison = base.compare(self, margin=margin)
             gate = gate_against(comparison, self, min_pass_rate, allow_inconclusive)
         earlier = [Snapshot(self.store, run_id) for run_id in self.run.details.replaced]
-        undone = rerun_gate(self, earlier, min_pass_rate, must_pass=baseline is None) if earlier else None
+        undone = rerun_gate(self, earlier, min_pass_rate, base) if earlier else None
         return failures_first(all_of([gate, undone]) if undone else gate, self.summary.total)
 
     def plot_matrix(self, agent: str | None = None) -> "Figure":

@@ -146,7 +146,7 @@ def decide_rates(results: "Snapshot", min_pass_rate: float | None = None, *, mus
 
 
 def rerun_gate(
-    whole: "Snapshot", earlier: "Sequence[Snapshot]", min_pass_rate: float | None, *, must_pass: bool
+    whole: "Snapshot", earlier: "Sequence[Snapshot]", min_pass_rate: float | None, baseline: "Snapshot | None"
 ) -> Gate | None:
     """Fails if the merged run would, had its shards not been run again. A shard alone has no rate to be held to.
 
@@ -161,7 +161,7 @@ def rerun_gate(
         ids = shard.coverage["case_id"]
         lost[shard.run.details.shard] |= _failures(shard, ids) - _failures(whole, ids)  # its worst run counts
     overall, own = minimums_of(whole.run.resolved, min_pass_rate)
-    default = float(must_pass) if overall is None else overall
+    default = float(baseline is None) if overall is None else overall
     scopes: list[tuple[tuple[str, str] | None, Counts, float]] = [
         (key, scenario.counts, own.get(key[1], default)) for key, scenario in whole.summary.scenarios.items()
     ]
@@ -170,6 +170,9 @@ def rerun_gate(
         if failed > counts.failed and (counts.cases - failed) / counts.cases < minimum:
             where = f"in scenario {key[1]}" if key else "overall"
             return Gate(FAILED, f"{lead}, {failed:,} of {counted(counts.cases, 'case')} failed {where}")
+    now, again = whole.summary.total, sum(each[None] for each in lost.values())
+    if baseline and again and (now.passed - again) * (was := baseline.summary.total).cases < was.passed * now.cases:
+        return Gate(UNDECIDED, f"{lead}, {again:,} more failed, which is below the baseline: run every shard afresh")
     return None
 
 

@@ -80,6 +80,12 @@ def _compare(before: Any, after: Any, path: Path, pattern: Path, ignored: set[Pa
         return
     for key in before | after:
         old, new = before.get(key), after.get(key)
+        if (
+            old is new is None
+            and (key in before) != (key in after)
+            and {*pattern} & {"setup", "with", "args", "result"}
+        ):
+            yield Change((*path, key), *("null" if key in side else None for side in (before, after)))
         # A key that only one version of evalmatrix knows is no change, as long as it is unset.
         if is_data or old or new or key in ("result", "min"):  # `result: false` and `min: 0` are set
             yield from _compare(old, new, (*path, key), (*pattern, _ANY if is_data or is_named else key), ignored)

@@ -56,12 +56,16 @@ class Check(Strict):
 
             if "\b" in pattern:
                 raise ValueError(r"in double quotes, \b is a backspace: use single quotes, or write \\b")
-            if re.fullmatch(r"/.+/(g?i|g)", pattern):
+            if re.fullmatch(r"/.+/(g?i|g)|/.*\\[dwb].*/", pattern):
                 raise ValueError("write the pattern without slashes, and start it with (?i) to ignore letter case")
             if re.fullmatch(r"""r(['"]).+\1""", pattern):
                 raise ValueError("write the pattern without Python's r'...' around it")
-            if re.search(r"(?<![\\\[€£])\$(?:\d|\\d|\[0-9)", pattern):
+            if re.search(r"(?<![\\\[€£])\$\(?(?:\d|\\d|\[\d-9)", pattern):
                 raise ValueError(r"$ is the end of the text, so this can never match: write \$ for a dollar sign")
+            if re.search(r"(?<!\\)\\\\[dws][{+*]", pattern):
+                raise ValueError(r"\\ finds a backslash: in single quotes or a cell, write \d with one")
+            if pattern.endswith("\n") and "| " in pattern and not pattern.startswith("(?x"):
+                raise ValueError("YAML's > puts a space at each line's end: write the pattern on one line")
             pattern = re.sub(r"(?<=[^\\\n])\n\Z", "", pattern)  # that YAML's `|` and `>` add
             try:
                 regex.compile(pattern)
@@ -81,7 +85,11 @@ class Check(Strict):
             raise problem("`in_order` is about lists in `args` and `result`. To order calls, use `without_prior`")
         if re.fullmatch(r"\w[\w '’-]*(?:(?<! )\|\w[\w '’-]*)+", self.says or ""):
             raise problem("`says` takes one phrase. For any of several, use `matches`", "says")
-        if re.search(r"\{\{\s*setup\.", str([self.args, self.result])):
+        if re.search(r"^\(\?i\)|(?:^|\s)\\[dwb]|\\d[{+]", self.says or ""):
+            raise problem("`says` takes plain words. For a pattern, use `matches`", "says")
+        if re.fullmatch(r"“[^“”]+”|‘[^‘]+’", self.says or ""):
+            raise problem("these curly quotes would be searched for too: leave them out", "says")
+        if re.search(r"\{\{\s*setup\.", str([self.args, self.result, self.says])):
             raise problem("a check has no placeholders: write the value itself")
         if self.with_ and not self.python:
             raise problem("`with` belongs to a `python` check", "with")

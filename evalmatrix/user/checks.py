@@ -19,6 +19,7 @@ def own_words(text: str) -> str:
     Empty if a paragraph comes before a line such as `User: jdoe`: it may be a preamble, or the request itself.
     """
     words = _AGENT_LINE.split(text, maxsplit=1)[0]
+    words = text if words.rstrip().endswith(":") and not _LABELLED.fullmatch(words) else words  # it quotes an old chat
     before = _BEFORE_WORDS.match(words)
     words = words[before.end() if before else 0 :].strip()
     if before and "\n\n" in before[0] and _ACCOUNT.match(words):

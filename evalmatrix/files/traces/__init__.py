@@ -169,8 +169,9 @@ def _record(name: str, traces: list[list[Span]], history: History) -> dict[str, 
     record = {
         "messages": system + as_chat(history.entries),
         "is_partial": is_partial,
-        # A tool that the program calls itself may have a span of no particular type.
-        "spans": sorted({span.name for span in spans if span.kind == "other"}) + history.leftovers,
+        # A tool may have a span of another type, or one beneath a guardrail's.
+        "spans": sorted({span.name for span in spans if span.kind == "other"} | _names_aside(roots))
+        + history.leftovers,
         "conversation_id": name or None,
         "error": history.failure and shorten(history.failure, 200),
         "cost": sum(map(_cost, tops)) or None,
@@ -185,6 +186,15 @@ def _record(name: str, traces: list[list[Span]], history: History) -> dict[str, 
     if is_partial or lost_its_end or history.is_unsure or history.follows or not any(map(is_user, history.entries)):
         record["finished"] = False
     return {key: value for key, value in record.items() if value is not None}
+
+
+def _names_aside(trees: list[list[Span]]) -> set[str]:
+    level, names = [(root, False) for roots in trees for root in roots], set()
+    for span, is_beneath in level:
+        if is_aside := is_beneath or span.kind == "aside":
+            names.add(span.name)
+        level += [(child, is_aside) for child in span.children]
+    return names
 
 
 def _tree(written: list[Span]) -> list[Span]:

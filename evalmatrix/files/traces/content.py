@@ -170,12 +170,13 @@ def other_texts(output: Any, beside: dict[str, Any], entries: Sequence[Entry], *
             for key, value in beside.items()
             if _lists_names(value) or not any(Unread([]).calls({key: value}, ""))
         }
+    texts = [text for key in ("text", "message") if isinstance(text := data.get(key), str)]  # an echo, or more words
     if not beside:
-        return []
+        return texts
     known = as_chat([entry for entry in entries if not (isinstance(entry, Call) and entry.name is None)])
     transcript = transcript_of([Response(known, rest=beside)])
     transcript.check()
-    return list(transcript.leftovers())
+    return [*texts, *transcript.leftovers()]
 
 
 def _lists_names(value: Any) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from evalmatrix.errors import InputError
+from evalmatrix.files.exchanges import EARLIER_KEYS
 from evalmatrix.files.side_calls import Request, side_calls
 from evalmatrix.files.traces.content import (
     Call,
@@ -145,6 +146,9 @@ class History:
             opening = [Words("user", as_text(asked.data))]
         elif len(opening) == 1 and user_texts(first.entries)[-1:] == user_texts(opening) and not first.problem:
             opening = _after_replies(first.entries)  # only the model was given the earlier turns
+        elif len(opening) == 1:  # they may be the earlier turns, or examples
+            self._leave_over(first.entries[: max(last_user(first.entries), 0)])
+        self.leftovers += leftovers_in([mapping_in(run.input).get(key) for key in EARLIER_KEYS])
         listed = said.checked()
         if len(user_texts(listed)) > len(user_texts(opening)):  # the output is the whole history
             opening = listed[: last_user(listed) + 1]
@@ -220,8 +224,15 @@ class History:
             merge(before, [e for e in opening[starts[shared - 1] : starts[shared]] if isinstance(e, Call)])
             self.entries[start:] = before
         fresh = starts[shared] if shared else max(asked, 0) if self.entries else 0
+        self._leave_over(opening[:fresh])
         self.entries += opening[fresh : max(asked, 0)]
         self.entries += _timed([*opening[max(asked, 0) : asked + 1], *with_tools(turn, spans, len(given))], run)
+
+    def _leave_over(self, history: list[Entry]) -> None:
+        """What the agent said or called by a history, though no span tells of it."""
+        known = {entry.text if isinstance(entry, Words) else entry.name for entry in self.entries} if history else ()
+        told = (entry.text if isinstance(entry, Words) else entry.name for entry in history if not is_user(entry))
+        self.leftovers += [text for text in told if text and text not in known]
 
     def _fail(self, cause: str | None) -> None:
         self.failure = self.failure or cause
