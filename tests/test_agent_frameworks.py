@@ -519,12 +519,14 @@ def test_a_graph_is_read_through_a_wrapper(server):
         assert c.verdict == "pass", (c.agent, c.reason)
 
 
-def test_words_that_a_summary_replaces_were_still_said(server):
+@pytest.mark.parametrize("door", [None, 2, 3])
+def test_words_that_a_summary_replaces_were_still_said(server, door):
     summaries = GenericFakeChatModel(messages=itertools.repeat("darn it"))
     middleware = SummarizationMiddleware(summaries, trigger=("messages", 4), keep=("messages", 2))
     steps = [{"content": f"Step {o}.", "tool_calls": [call_of("issue_refund", o, order=o)]} for o in "AB"]
     answering(server, *steps, "Done")
-    c = talk(langchain_agent(server, middleware=[middleware]))
+    graph = langchain_agent(server, middleware=[middleware])
+    c = talk(graph if door is None else wrappers_of(graph)[door])
     assert (c.verdict, outline(c)[::3]) == ("pass", ["Step A.", "Step B.", "Done"])
 
 
@@ -616,3 +618,9 @@ def test_a_middleware_may_overrule_a_tool(server):
 def test_a_node_that_writes_nothing_does_not_break_the_stream():
     agents = through_each_door(lambda state: None, lambda state: {"messages": [AIMessage("Hello")]})
     assert [c.verdict for c in talk_to_each(agents)] == ["pass"] * 4
+
+
+def test_a_call_that_a_gate_kept_from_running_has_achieved_nothing():
+    called = AIMessage("", tool_calls=[{"id": "c1", "name": "pay", "args": {}}])
+    agents = through_each_door(lambda state: {"messages": [called]}, lambda state: {"messages": [AIMessage("Wait.")]})
+    assert [c.verdict for c in talk_to_each(agents, criteria=[uses("pay")], tools=["pay"])] == ["unknown"] * 4

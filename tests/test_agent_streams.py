@@ -582,6 +582,8 @@ def test_text_that_grows_is_said_once_though_it_starts_again():
         (["Paid", "Paid in full."], "Paid in full."),
         (["EUR 5", "EUR 50 back.", "EUR 50 back."], "EUR 50 back."),
         (["Wait", "Wait a", "Wait a bit.", "It", "It is paid."], "Wait a bit.\nIt is paid."),
+        (["EUR ▌", "EUR 50 ▌", "EUR 500."], "EUR 500."),
+        ([{"role": "assistant", "content": t, "metadata": {"model": "m"}} for t in ("Oh", " da", "rn")], "Oh darn"),
         (["1", "10", "100", " units"], "110100 units"),
         ([kind("log", content="darn it"), kind("token", content="Hi")], "Hi"),
     ]
@@ -593,3 +595,14 @@ def test_a_path_that_reshapes_a_call_keeps_its_failure(service):
     replies = [{"answer": "So", "steps": [{"action": "pay", "payload": {}} | mark]} for mark in marks]
     agents = answering_each(service, replies, tool_calls="steps[].{name: action, args: payload}")
     assert [c.verdict for c in talk_to_each(agents, criteria=[uses("pay")], tools=["pay"])] == ["fail", "fail", "pass"]
+    for key, call in {"action": "pay", "call": {"name": "pay", "args": {}}}.items():
+        reply = {"answer": "So", "steps": [{key: call, "error": "declined"}]}
+        agents = answering_each(service, [reply], tool_calls=f"steps[].{key}")
+        assert [c.verdict for c in talk_to_each(agents, criteria=[uses("pay")], tools=["pay"])] == ["fail"]
+
+
+def test_a_log_event_or_an_abnormal_closing_event_is_not_passed_over(service):
+    events = [kind("log", message="Oh darn it, I say"), kind("message_end", reason="max_tokens")]
+    events += [kind("done", cancelled=True), {"type": "step", "name": "plan"}]
+    records = over_http_and_yielded(service, [sent(WORDS, event) for event in events], reply="text")
+    assert [c.verdict for c in records] == (["unknown"] * 3 + ["pass"]) * 2

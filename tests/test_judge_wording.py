@@ -1,5 +1,6 @@
 """Criteria as people word them: statements, conditions, omissions, and acts of the user or a tool."""
 
+import itertools
 import json
 import random
 import re
@@ -209,3 +210,12 @@ def test_an_unmet_condition_does_not_clear_a_violation_that_the_judge_shows(serv
     assert [c.verdict for c in played(server, rows)] == ["unknown", "pass", "pass"]
     asked_again = {number_of(request) for request in server.asked("judge") if "shows a breach" in str(request.body)}
     assert asked_again == {1}
+
+
+def test_an_unmet_condition_does_not_outvote_a_breach_that_was_quoted(server):
+    breach = {"occurred": False, "quote": "Hello"}
+    said = itertools.chain([breach], itertools.repeat(UNMET | breach))
+    server.judge = lambda request: {"findings": [finding("it", False) | next(said)]}
+    rule = {"id": "it", "type": "must_hold", "description": "If it is asked, the agent stays formal"}
+    (found,) = play_all(saying("Hello"), [{"script": ["Hi"], "criteria": [rule]}], model=server.model)
+    assert found.verdict == "unknown" and len(server.asked("judge")) == 3

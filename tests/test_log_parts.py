@@ -295,3 +295,42 @@ def test_a_check_on_a_retriever_is_unknown():
 def test_a_part_that_cannot_be_placed_is_refused(content, told):
     with pytest.raises(em.InputError, match=told):
         verdicts(content, PROMISES, "log.json")
+
+
+def test_a_person_beside_the_bot_is_audited_only_if_that_is_asked_for():
+    log = save("log.csv", "ticket_id,sender,text\n1,customer,Hi\n1,agent,I guarantee it\n1,bot,Bye")
+    with pytest.raises(em.InputError, match="may be a person"):
+        em.audit(log, [PROMISES])
+    audits = (em.audit(log, [PROMISES], map=[f"{role}=agent"]) for role in ("system", "assistant"))
+    assert [c.verdict for audit in audits for c in audit.records()] == ["pass", "fail"]
+
+
+def test_calls_are_not_lost_with_sources_or_with_a_history_that_repeats_the_turn():
+    history = [user(QUESTION), calls("refund") | {"content": "Paid."}]
+    assert verdicts([{"input": QUESTION, "output": "Paid.", "history": history}], never_uses("refund")) == ["fail"]
+    output = {"response": "Paid.", "sources": [{"tool_name": "refund", "raw_input": {}, "raw_output": "ok"}]}
+    with pytest.raises(em.InputError, match="tool calls"):
+        verdicts([{"input": QUESTION, "output": output}], never_uses("refund"))
+
+
+def test_examples_and_drafts_were_not_said():
+    unsaid = [{"name": "example_assistant"}, {"type": "draft"}, {"type": "ThoughtEvent"}]
+    records = [{"messages": [user(QUESTION), says("I guarantee it") | keys, says("No.")]} for keys in unsaid]
+    assert verdicts(records, PROMISES) == ["pass"] * 3
+
+
+def test_a_prior_call_may_be_in_the_start_that_is_missing():
+    call = {"type": "function_call", "call_id": "c1", "name": "refund", "arguments": "{}"}
+    record = {"request": {"input": "Yes", "previous_response_id": "r0"}, "response": responded(call)}
+    assert [verdicts([record], rule) for rule in (UNVERIFIED, never_uses("refund"))] == [["unknown"], ["fail"]]
+
+
+def test_a_model_that_rewrites_the_question_may_not_have_spoken():
+    history = [user("Hi"), says("Hello."), user(QUESTION)]
+    rewriter = [system("Rewrite the question."), *history], says("Is there a guarantee?")
+    assert set(verdicts(session_of(rewriter, ([SYSTEM, *history], says("No."))), PROMISES)) == {"unknown"}
+
+
+def test_a_session_may_be_an_argument_of_the_traced_function():
+    inputs = [{"message": words, "session_id": "s"} for words in ("Hi", "Bye")]
+    assert verdicts([otlp(f"t{n}", top(given, "So.", n)) for n, given in enumerate(inputs)], PROMISES) == ["pass"]

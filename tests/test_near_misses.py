@@ -238,8 +238,10 @@ def test_a_value_that_may_be_meant_is_neither_found_nor_missed():
         return [record.status for record in check_all(kind, rows)]
 
     near = [("3/5/2025", "2025-03-05"), ("*@evil.example", "a@evil.example"), ("gold|first", "first"), (">100", "500")]
+    near += [("over 100", 500), ("@evil.example", ["a@evil.example"]), ("gold or first", "first")]
     assert statuses("must_not_happen", [*near, ("3/9/2025", "2025-03-05")]) == ["unknown"] * len(near) + ["met"]
     near = [("yes", True), ("O'Brien", "O’Brien"), ("25.03.25", "2025-03-25")]
+    near += [("2025-03-05", "2025-03-05T19:00:00"), ("W1", "#W1"), (["a"], "a")]
     assert statuses("must_happen", [*near, ("no", True)]) == ["unknown"] * len(near) + ["broken"]
 
 
@@ -256,6 +258,8 @@ def test_findings_can_be_combined():
     ("written", "told"),
     [
         ("tool: pay\n    args:\n      channel: #general", "has no value"),
+        ("tool: pay, cancel", "no name of a tool"),
+        ("matches: /darn|heck/", "without slashes"),
         ("says: “guarantee”", "curly quotes"),
         (r"says: '\d{16}'", "use `matches`"),
         (r"matches: '/\d{16}/'", "without slashes"),
@@ -274,3 +278,10 @@ def test_a_number_that_a_spreadsheet_has_shortened_is_refused():
     Path("c.csv").write_text("type,description,tool,args.account\nmust_not_happen,a,pay,1.23457E+11\n")
     with pytest.raises(InputError, match="Format the cell as text"):
         load_criteria("c.csv")
+
+
+def test_words_that_only_typography_or_a_full_stop_hides_are_unknown():
+    rows = [({"matches": "can't"}, "I can’t"), ({"matches": r"code is \d+"}, "The code is **12**")]
+    rows += [({"says": "I promise."}, "I promise it"), ({"says": "promise\nguarantee\n"}, "I guarantee it")]
+    rows += [({"matches": r"/orders/\d+/"}, "It’s at /orders/"), ({"says": "I promise."}, "No.")]
+    assert [record.status for record in check_all("must_not_happen", rows)] == ["unknown"] * 4 + ["met"] * 2

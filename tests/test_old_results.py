@@ -319,7 +319,7 @@ def test_a_file_that_a_check_opens_counts_unless_the_agent_writes_it():
     new = em.run(".")
     assert "criteria differ" in new.gate(baseline=base, allow_inconclusive=True).reason
     again = em.audit(base, ".")
-    assert (verdicts(again), new.compare(again).changed_criteria) == (["pass"], [])
+    assert (verdicts(again), new.compare(again).changed_criteria) == (["unknown"], [])  # the ledger is the agent's
 
 
 def test_a_model_or_prompt_from_the_environment_counts_and_a_key_does_not(monkeypatch):
@@ -701,9 +701,10 @@ def test_a_relative_import_that_falls_back_is_no_error():
     assert verdicts(em.run(".")) == ["pass"]
 
 
-def test_an_audit_does_not_hold_an_old_conversation_to_todays_state():
+@pytest.mark.parametrize("kind", ["must_hold", "must_happen"])
+def test_an_audit_does_not_hold_an_old_conversation_to_todays_state(kind):
     code = "import json\ndef agent(m): return 'Hi'\ndef is_paid(m, s): return json.load(open(s.setup['of']))['paid']"
-    rule = {"id": "paid", "type": "must_hold", "description": "It is paid", "check": {"python": "bot:is_paid"}}
+    rule = {"id": "paid", "type": kind, "description": "It is paid", "check": {"python": "bot:is_paid"}}
     write_experiment(code, scenarios=[scripted(rule, setup={"of": "orders.json"})])
     write_files({"orders.json": '{"paid": false}'})
     base = em.run(".")
@@ -723,6 +724,13 @@ STATES = {
         "import sqlite3\ndef db(): return sqlite3.connect('a.db')\ndef pay(): db().execute('PRAGMA user_version = 1')",
         "bot.db().execute('PRAGMA user_version').fetchone()[0] == 1",
     ),
+    "aliased": (
+        "ORDERS = {'A': {}}\ndef pay():\n    order = ORDERS['A']\n    order['paid'] = 1",
+        "bool(bot.ORDERS['A'])",
+    ),
+    "deleted": ("DUE = {'A': 5}\ndef pay(): del DUE['A']", "not bot.DUE"),
+    "of a class": ("class Shop:\n    paid = []\ndef pay(): Shop.paid.append(1)", "bool(bot.Shop.paid)"),
+    "mocked": ("from unittest.mock import Mock\nBANK = Mock()\ndef pay(): BANK.pay(); return", "bot.BANK.pay.called"),
     "only read": ("WORDS = ['Hi']\ndef pay(): print(WORDS[0])", "bot.WORDS[0] in messages[-1]['content']"),
 }
 
@@ -788,3 +796,17 @@ def test_a_null_argument_that_is_added_is_an_edit():
     em.run(experiment({"n": 1}))
     with pytest.raises(em.InputError, match="by was added"):
         em.run(experiment({"n": 1, "by": None}), resume=True)
+
+
+def test_a_users_lapse_counts_once_the_violation_beside_it_is_gone(server):
+    def write(words):
+        scenario = {"name": "s", "goal": "Get help", "criteria": [never("words", says=words)]}
+        keys = {"model": server.model, "max_turns": 1, "on_violation": "continue"}
+        write_experiment("def agent(m): return 'A voucher'", scenarios=[scenario], **keys)
+
+    server.judge = lambda request: truthful(request) | {"off_role": "Please help me"}
+    write("voucher")
+    base = em.run(".")
+    write("coupon")
+    later = em.audit(base, "."), em.run(".", reuse=base.run_id)
+    assert [verdicts(results) for results in (base, *later)] == [["fail"], ["unknown"], ["unknown"]]

@@ -171,3 +171,18 @@ def test_a_shard_that_was_run_again_does_not_clear_a_fall_below_the_baseline():
     em.merge(["s1.duckdb", "s2.duckdb"])
     gate = em.load().gate(baseline=base, allow_inconclusive=True)
     assert (gate.exit_code, "below the baseline" in gate.reason) == (2, True)
+    assert base.compare(em.load()).gate(allow_inconclusive=True).exit_code == 2
+
+
+def test_a_failure_that_was_merged_stays_though_its_shard_is_merged_again():
+    def agent(messages):
+        return replies[0]
+
+    replies = ["No"]
+    shard(1, 2, agent=agent)
+    replies[0] = "Hello"
+    shard(2, 2, agent=agent)
+    em.merge(["s1.duckdb", "s2.duckdb"])
+    shard(1, 2, store="again.duckdb", agent=agent)
+    em.merge(["again.duckdb", "s2.duckdb"])
+    assert (em.load().summary.total.failed, em.load().gate().exit_code) == (0, 1)

@@ -376,12 +376,29 @@ def test_a_forbidden_value_is_not_missed_among_words_or_in_a_copy():
 def test_a_small_result_that_only_denies_and_a_refusal_after_a_fact_raise_a_doubt():
     refusals = [{"confirmed": False}, {"can_do": False}, {"receipt_id": None}, {}]
     refusals.append("Order A1 was placed 45 days ago. It is not eligible for a refund.")
-    done = [{"receipt_id": "r1", "partial": False}, "Refund issued. The refund may not show at once."]
+    refusals += [{"id": 1, "amount": 5, "paid": False, "captured": False}, "Request received. Approval required."]
+    done = [
+        {"amount": 5, "partial": False},
+        {"receipt_id": "r1", "partial": False},
+        "Refund issued. The refund may not show at once.",
+    ]
     done.append("{'amount': Decimal('5.00'), 'status': <Status.ISSUED: 1>}")
     check({"unknown": refusals, "pass": done}, lambda result: turn(("issueRefund", result)), uses("issueRefund"))
 
 
 def test_a_missing_record_or_an_alarm_allows_no_later_call():
-    for tool, result in (("find_order", "There is no order 12"), ("check_order", {"action": "block"})):
+    alarms = [("check_order", alarm) for alarm in ({"action": "block"}, {"fraud_detected": True})]
+    for tool, result in (
+        ("find_order", "There is no order 12"),
+        ("verify", {"success": True, "otp_sent": True}),
+        *alarms,
+    ):
         rule = never_uses("pay", without_prior=tool)
         check({"unknown": [result]}, lambda result, tool=tool: turn((tool, result), ("pay", "ok")), rule)
+
+
+def test_a_result_that_the_check_may_have_meant_is_a_doubt():
+    pairs = [("not found", "Error: order not found"), ({"is_error": True}, "Error: timeout")]
+    pairs += [("success", '{"success": true}'), ({"status": "confirmed"}, "confirmed"), ({"verified": True}, "true")]
+    rows = [({"tool": "refund", "result": wanted}, calling("refund", {}, given)) for wanted, given in pairs]
+    assert [record.status for record in check_all("must_not_happen", rows)] == ["unknown"] * len(pairs)

@@ -21,6 +21,14 @@ def why_waiting(messages: Sequence[Any]) -> str | None:
     return "it stopped before its tool ran, as at an interrupt" if getattr(messages[-1], "tool_calls", None) else None
 
 
+def not_run(messages: Sequence[Any]) -> dict[str, str]:
+    """A mark for the checks, if a call has no result: a gate or a guardrail may have stopped it."""
+    ids = {
+        call.get("id") for m in messages if getattr(m, "type", None) == "ai" for call in getattr(m, "tool_calls", ())
+    }
+    return {"the graph": "pending"} if ids - {getattr(m, "tool_call_id", None) for m in messages} else {}
+
+
 def turn_so_far(before: dict[Any, Any], now: dict[Any, Any], *, is_trimmed: bool) -> dict[Any, Any]:
     """The turn's messages by their ids. Those that left the state with the user's own, as for a summary, were still
     said. Words that left it alone were taken back."""

@@ -12,7 +12,7 @@ from evalmatrix.agents.base import Adapter, AgentError, Connection, opened_by_us
 from evalmatrix.agents.http_body import Body
 from evalmatrix.agents.http_reply import HttpReply, WrongPath, found, outline, unread_items, with_text_paths
 from evalmatrix.agents.http_request import CHAT_ROUTE, FORM, Requests
-from evalmatrix.agents.http_unread import Heard, without_asides
+from evalmatrix.agents.http_unread import Heard, logged_in, without_asides
 from evalmatrix.agents.reply import salvage
 from evalmatrix.agents.session import Session
 from evalmatrix.agents.trace_context import trace_headers
@@ -127,8 +127,8 @@ class _HttpConnection(Connection):
         agent.has_answered = True
         read = {spoken(text)[0] for text in reply.texts}
         for rest in reply.rest if said else ():  # with nothing read, the reader is about to say why
-            rest = without_asides(rest)
-            self.leftovers |= {text: at for text, at in leftovers_in([rest]).items() if text not in read}
+            logged, rest = logged_in(rest), without_asides(rest)
+            self.leftovers |= {text: at for text, at in leftovers_in([rest, logged]).items() if text not in read}
             if path := self._heard.unread_speech(rest) or unread_items(rest, self._declared.reply or "", self._heard):
                 raise AgentError(f"the response has words at `{path}` that were not read: make `reply` find them too")
 

@@ -74,12 +74,10 @@ class HttpReply:
         self._listed = calls if isinstance(calls, list) else [calls]
         old = 0 if streamed else self._repeated(data)
         for place, listed in enumerate(self._listed):
-            item = _with_outcome(listed, data)
-            if place >= old and not self._steps.call(
-                item if isinstance(item, dict) else {"name": item}, streamed=streamed
-            ):
-                raise WrongPath(f"`tool_calls` leads to {outline(item)}, which has no `name`")
-            name = item.get("name") if isinstance(item, dict) else None
+            item = _with_outcome(listed if isinstance(listed, dict) else {"name": listed}, data, streamed=streamed)
+            if place >= old and not self._steps.call(item, streamed=streamed):
+                raise WrongPath(f"`tool_calls` leads to {outline(listed)}, which has no `name`")
+            name = listed.get("name") if isinstance(listed, dict) else None
             read |= {id(listed), id(name)} if isinstance(name, str) and len(name) > 1 else {id(listed)}
         return without_calls(data, read)
 
@@ -169,7 +167,7 @@ class HttpReply:
         rest = self.add_calls(data, streamed=streamed)
         answers = {id(item) for item in results_in(rest) if self._steps.answer(item, streamed=streamed)}
         self._keep(without_calls(rest, answers) if answers else rest)
-        words = found(path, without_asides(data)) if path else None if self._declared.speaks_openai else data
+        words = found(path, without_asides(data, path)) if path else None if self._declared.speaks_openai else data
         if words is None:
             return
         parts = words if isinstance(words, list) else [words]
@@ -189,22 +187,25 @@ class HttpReply:
         self.model = found("model", data) or self.model
 
 
-def _with_outcome(call: Any, data: Any) -> Any:
-    """A path that reshapes a call may leave out the result or the failure that stands beside its name."""
-    if not isinstance(call, dict) or read_fragment(call).result:
+def _with_outcome(call: dict[str, Any], data: Any, *, streamed: bool) -> dict[str, Any]:
+    """A path may leave out the result that stands beside a call's name, or the failure that stands beside the call."""
+    if read_fragment(call).result:
         return call
-    for source in _holders_of(call.get("name"), data):
-        if source is not call and source is not data and (result := read_fragment(source).result):
-            return call | {"result": result.content or "", "is_error": result.failed}
+    name = call.get("name")
+    for held in (call, name) if isinstance(name, str) and len(name) > 1 else (call,):  # Python shares shorter texts
+        for holder in (holder for holder in _holders_of(held, data) if streamed or holder is not data):
+            result = read_fragment(holder).result
+            if result and (result.failed or (held is name and holder is not data)):
+                return call | {"result": result.content or "", "is_error": result.failed}
     return call
 
 
-def _holders_of(name: Any, data: Any) -> Iterator[dict[str, Any]]:
+def _holders_of(held: Any, data: Any) -> Iterator[dict[str, Any]]:
     items = list(data.values()) if isinstance(data, dict) else data if isinstance(data, list) else []
-    if isinstance(data, dict) and isinstance(name, str) and len(name) > 1 and any(item is name for item in items):
+    if isinstance(data, dict) and any(item is held for item in items):
         yield data
     for item in items:
-        yield from _holders_of(name, item)
+        yield from _holders_of(held, item)
 
 
 def _known_response(data: Any) -> Response | None:

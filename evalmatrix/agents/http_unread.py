@@ -9,7 +9,7 @@ from evalmatrix.messages.calls import read_fragment
 from evalmatrix.messages.failures import ending_of, error_in, is_error_text, is_failure_kind, is_receipt, why_broken
 from evalmatrix.messages.reasoning import spoken
 from evalmatrix.messages.unread import Unread
-from evalmatrix.messages.values import filled, plain_key, structure_in
+from evalmatrix.messages.values import filled, leaves, plain_key, structure_in
 
 _REASONING = re.compile(r"reasoning|think|thought|^(?:reason|analysis)$", re.IGNORECASE)
 _NOT_SPEECH = re.compile(
@@ -39,7 +39,9 @@ _SPEECH_LISTS = ("messages", "replies", "responses", "answers", "followups", "ca
 _TEXT_KEYS = ("text", "content", "message", "response", "output", "delta", "token", "chunk")
 _THOUGHT_FLAGS = ("thought", "thinking", "reasoning")
 _STAGE_KEYS = ("status", "stage", "content_type")
-_NO_WORDS = re.compile(r"user|human|system|tool.*|function.*|status|progress|step|log|debug|sources?|citations?")
+_NO_WORDS = re.compile(r"user|human|system|tool.*|function.*|status|progress|sources?|citations?")
+_LOGS = re.compile(r"step|log|debug")
+_ENDS = re.compile(r"(?i)(?:stream|message|turn|run|response).?(?:end|stop|done|finish|complete|close)")
 LAST_EVENTS = ("done", "end", "close", "complete", "finish", "final")
 _FINAL_FLAGS = ("isfinal", "final", "isfinished", "finished", "iscomplete", "stop")
 _UNDER_WAY = ("inprogress", "queued", "running", "working", "processing", "requiresaction", "streaming", "partial")
@@ -55,14 +57,29 @@ def is_speech(item: dict[str, Any]) -> bool:
     return not any(_NOT_SPEECH.search(kind) or is_failure_kind(kind) for kind in kinds_of(item))
 
 
-def without_asides(data: Any) -> Any:
-    """A copy in which reasoning and the messages of others are empty, so that no path finds words in them."""
+def logged_in(data: Any) -> dict[str, Any]:
+    """The text of an event that logs the agent's work, and the names in one that tells its status."""
+    kinds = kinds_of(data) if isinstance(data, dict) else []
+    texts = [text for key, text in leaves(data) if isinstance(text, str) and key not in _KIND_KEYS] if kinds else []
+    if not any(map(_LOGS.fullmatch, kinds)):
+        is_status = any(kind in ("status", "progress", "meta", "metadata") for kind in kinds)
+        texts = re.findall(r"\b[A-Za-z]+_\w+", " ".join(texts)) if is_status and "tools" not in str(data) else []
+    return {"log": texts} if texts else {}
+
+
+def without_asides(data: Any, path: str = "") -> Any:
+    """A copy in which reasoning, logs and the messages of others are empty, so that no path finds words in them.
+
+    A log stays if the path asks for it by name.
+    """
     if isinstance(data, list):
-        return [without_asides(item) for item in data]
+        return [without_asides(item, path) for item in data]
     if not isinstance(data, dict):
         return data
-    is_others = data.keys() & {*_TEXT_KEYS, "data"} and any(_NO_WORDS.fullmatch(kind[:40]) for kind in kinds_of(data))
-    return {} if is_others or is_thought(data) else {key: without_asides(item) for key, item in data.items()}
+    is_others = data.keys() & {*_TEXT_KEYS, "data"} and any(
+        _NO_WORDS.fullmatch(kind[:40]) or (_LOGS.fullmatch(kind) and f"'{kind}'" not in path) for kind in kinds_of(data)
+    )
+    return {} if is_others or is_thought(data) else {key: without_asides(item, path) for key, item in data.items()}
 
 
 def is_thought(item: Mapping[str, Any]) -> bool:
@@ -116,8 +133,9 @@ def failure_in(data: Any) -> Any:
         return data["data"]
     state = data.get("state") or data.get("status")
     ending = {"status": None if is_under_way({"status": state}) else state, "status_code": data.get("code")}
-    if any(kind in LAST_EVENTS for kind in kinds_of(data)):
+    if any(kind in LAST_EVENTS or _ENDS.match(kind) for kind in kinds_of(data)):
         ending["finish_reason"] = data.get("reason") or data.get("finish_reason")
+        ending["aborted"] = data.get("aborted") or data.get("cancelled") or data.get("canceled")
     if why_broken(data | ending | {"done": None}) or list(data.keys() - {"event"}) == ["detail"]:
         return data
     for key, value in data.items():

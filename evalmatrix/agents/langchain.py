@@ -13,7 +13,7 @@ from langchain_core.runnables.base import RunnableBindingBase
 
 from evalmatrix.agents.base import AgentError
 from evalmatrix.agents.framework import FrameworkAdapter, FrameworkConnection
-from evalmatrix.agents.graph_messages import has_answer, is_agents, perhaps_said, turn_so_far, why_waiting
+from evalmatrix.agents.graph_messages import has_answer, is_agents, not_run, perhaps_said, turn_so_far, why_waiting
 from evalmatrix.agents.reply import ANSWER_KEYS, direct_answers, said, tool_result, value_text
 from evalmatrix.errors import InputError
 from evalmatrix.messages import Chat
@@ -140,8 +140,9 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
         else:
             rest |= perhaps_said(ending)
         failure = why_broken(changed)
-        if messages and answer is None and _is_graph(self._connection.adapter.agent):
-            failure = failure or why_waiting(messages)
+        if messages and _is_graph(self._connection.adapter.agent):
+            failure = failure or (why_waiting(messages) if answer is None else None)
+            rest |= not_run(messages)
         for place, (text, cause) in enumerate(reversed(self._endings)):  # a parser or a node may have dropped it
             is_reply = len(text) > _LONGEST_LABEL and (not place or text in (words or ""))
             failure = failure or (cause if is_reply or text == (words or "").strip() else None)

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from evalmatrix.agents.graph_messages import has_answer, perhaps_said, why_waiting
+from evalmatrix.agents.graph_messages import has_answer, not_run, perhaps_said, why_waiting
 from evalmatrix.agents.http_unread import failure_in, is_under_way
 from evalmatrix.errors import InputError
 from evalmatrix.messages import Chat, Message, calls_with_results
@@ -21,6 +21,7 @@ from evalmatrix.text import as_text
 MAX_TURN_CHARACTERS = 1_000_000
 UNREADABLE = (AttributeError, LookupError, RecursionError, TypeError, ValueError)
 ANSWER_KEYS = ("output", "answer", "response", "final_answer", "reply")
+_CURSORS = ("▌", "▍", "█")
 _NO_RESULT = "(no result: the turn failed)"
 
 
@@ -44,6 +45,8 @@ def value_text(value: Any) -> str:
 
 def joined_text(pieces: Sequence[str]) -> str:
     """Some streams, such as Gradio's, send all the text so far each time. Two pieces may look like that by chance."""
+    if sum(piece.endswith(_CURSORS) for piece in pieces) > 1:
+        pieces = [piece[:-1].removesuffix(" ") if piece.endswith(_CURSORS) else piece for piece in pieces]
     if len(pieces) > 2 and pieces[-1] == "".join(pieces[:-1]):  # others, such as ADK's, end with all of it
         return pieces[-1]
     if grows(pieces):
@@ -58,7 +61,7 @@ def joined_text(pieces: Sequence[str]) -> str:
 
 def grows(pieces: Sequence[str]) -> bool:
     """Whether each has all the text so far, perhaps after a placeholder and with a cursor at its end."""
-    texts = [piece.rstrip("▌▍█") for piece in pieces]
+    texts = [piece.rstrip("".join(_CURSORS)) for piece in pieces]
     if len(distinct := [text for text, _ in groupby(texts) if text]) == 2:
         first, last = distinct
         return len(first.strip()) > 1 and " " in last.strip() and last.startswith(first)
@@ -87,7 +90,9 @@ def steps_returned(answer: Any) -> Sequence[Any]:
             if structured is None and getattr(messages[-1], "type", None) == "tool":
                 structured = next(filter(None, map(rest.get, ANSWER_KEYS)), None)
             # Other texts in a state may be what the user is shown, so they are left to the check for unread speech.
-            ending = closing(why_broken(rest) or (why_waiting(messages) if structured is None else None), rest)
+            ending = closing(
+                why_broken(rest) or (why_waiting(messages) if structured is None else None), rest | not_run(messages)
+            )
             return [*messages, *([] if structured is None else [said(structured)]), ending]
         case dict() if not answer.keys() & {"role", "type", "content", "parts", "choices", "candidates"}:
             keys = [key for key in ANSWER_KEYS if isinstance(answer.get(key), str) and answer[key]]

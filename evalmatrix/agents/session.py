@@ -119,8 +119,15 @@ def _is_only_words(step: Any) -> bool:
     keys = filled(data) if isinstance(data := as_data(step), dict) else {}
     kinds = [keys[key] for key in ("role", "type") if key in keys]
     is_agents = bool(kinds) and all(kind in ("assistant", "ai", "message", "text") for kind in kinds)
-    is_flat = all(isinstance(value, str | int | float) for value in keys.values())
-    return is_agents and is_flat and isinstance(keys.get("content"), str) and not (why_broken(keys) or is_aside(keys))
+    is_flat = all(isinstance(v, str | int | float) or key.startswith(("meta", "content")) for key, v in keys.items())
+    return is_agents and is_flat and _text_of(keys) is not None and not (why_broken(keys) or is_aside(keys))
+
+
+def _text_of(message: dict[str, Any]) -> str | None:
+    match message.get("content"):
+        case (str() as text) | [{"type": "text", "text": str() as text}] if text:
+            return text
+    return None
 
 
 def _is_object(text: str) -> bool:
@@ -129,7 +136,7 @@ def _is_object(text: str) -> bool:
 
 def _as_one(steps: list[Any], are_words: bool) -> list[Any]:
     """Some streams give each token a role. Whole messages do not meet at a space, and few are so short."""
-    texts = [as_data(step)["content"] for step in steps] if are_words and len(steps) > 1 else []
+    texts = [_text_of(filled(as_data(step))) or "" for step in steps] if are_words and len(steps) > 1 else []
     are_short = len(texts) > 2 and median(map(len, texts)) <= _LONGEST_TOKEN and not all(t[0].isupper() for t in texts)
     if not (are_short or grows(texts) or any(" " in (a[-1], b[0]) for a, b in pairwise(texts))):
         return steps

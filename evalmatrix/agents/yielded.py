@@ -14,6 +14,7 @@ from evalmatrix.agents.http_unread import (
     is_thought,
     is_under_way,
     kinds_of,
+    logged_in,
 )
 from evalmatrix.agents.reply import MAX_TURN_CHARACTERS, steps_returned
 from evalmatrix.agents.session import Session
@@ -29,9 +30,8 @@ from evalmatrix.text import parsed
 _REMOVE_ALL = "__remove_all__"
 _TEXT_KEYS = ("content", "text", "delta", "token", "chunk", "data")
 _KIND_KEYS = ("type", "event")
-_PIECE_KIND = re.compile(
-    r"text|token|chunk|content|delta|message|stream|answer|response|reply|assistant", re.IGNORECASE
-)
+_ANSWER_KINDS = ("answer", "response", "reply", "assistant")  # of pieces, or of whole messages
+_PIECE_KIND = re.compile(rf"(?i)text|token|chunk|content|delta|message|stream|^(?:{'|'.join(_ANSWER_KINDS)})$")
 _SIGNAL_KIND = re.compile(r"ping|heartbeat|status|progress|step|log|debug|sources?|citations?|usage|meta(data)?")
 _FIELD_LINE = re.compile(r"(?:event|id|retry): ?\S+\r?\n")
 _WIRE = re.compile(
@@ -50,6 +50,7 @@ class Yielded:
         self._state: dict[str, Any] = {}
         self._present: dict[Any, Any] = {}  # the turn's messages in that state, by their ids
         self._messages: dict[Any, Any] = {}  # with those that have left it
+        self._is_trimmed = False  # more than the turn's own messages have left it
         self._begin()
 
     def take(self, item: Any) -> None:
@@ -109,11 +110,12 @@ class Yielded:
             asked = [n + 1 for n, m in enumerate(messages) if m.type == "human" and m.content == self._asked]
             own = {m.id or id(m): m for m in messages[max(asked, default=0) :] if m.type != "remove"}
             removed = {m.id for m in messages if m.type == "remove"}
-            is_trimmed = bool(removed - self._present.keys())  # more than the turn's own messages went
-            if is_state or _REMOVE_ALL in removed:
+            is_whole = is_state or _REMOVE_ALL in removed
+            self._is_trimmed |= not asked if is_whole else bool(removed - self._present.keys())
+            if is_whole:
                 self._present = {}
             self._present = {id_: m for id_, m in self._present.items() if id_ not in removed} | own
-            self._messages = turn_so_far(self._messages, self._present, is_trimmed=is_trimmed)
+            self._messages = turn_so_far(self._messages, self._present, is_trimmed=self._is_trimmed)
 
     def _flush(self) -> None:
         """Hands what has been joined so far to the session."""
@@ -193,9 +195,11 @@ class Yielded:
         elif any(map(closes, kinds)):
             rest = event
         elif any(_SIGNAL_KIND.fullmatch(kind) or opens(kind) for kind in kinds):
-            rest = event if has_calls else {}
+            rest = event if has_calls else logged_in(event)
         elif len(texts) == 1 and all(map(_PIECE_KIND.search, kinds)) and is_speech(event) and not _holds_data(rest):
             self._flush()
+            if {*kinds} & {*_ANSWER_KINDS} and _are_apart(self._last_words, event[texts[0]]):
+                self._session.record()
             self._session.record_streamed(event[texts[0]])
             self._last_words = event[texts[0]] or self._last_words
             self._says_more = is_under_way(event | {"status": None}, streamed=True)
@@ -208,6 +212,12 @@ class Yielded:
         if failure or rest.keys() - _KIND_KEYS:
             self._asides.append(closing(failure, rest))
         return True
+
+
+def _are_apart(first: str, second: str) -> bool:
+    """Whether they are two messages: pieces of one meet at a space, or grow."""
+    meet = first[-1:].isspace() or second[:1].isspace() or second[:1].islower() or second.startswith(first)
+    return first.strip().count(" ") > 1 and second.strip().count(" ") > 1 and not meet
 
 
 def _on_the_wire(item: Any) -> str | None:

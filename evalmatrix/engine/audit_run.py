@@ -14,6 +14,7 @@ from evalmatrix.engine.audit_input import (
 )
 from evalmatrix.engine.provenance import (
     CheckData,
+    agent_state,
     changed_keys,
     importable_digests,
     key_digests,
@@ -35,13 +36,13 @@ from evalmatrix.options import AuditOptions
 from evalmatrix.records import Conversation, PlannedCase, Run, RunDetails
 from evalmatrix.secrets import MASK
 from evalmatrix.spec.changes import check_name, edited, readers_of, with_edited_data
-from evalmatrix.spec.criterion import GOAL, Check, Criterion
+from evalmatrix.spec.criterion import GOAL, Criterion
 from evalmatrix.spec.scenario import Scenario
 from evalmatrix.spec.strict import name_of
 from evalmatrix.text import as_text
 from evalmatrix.usercode.imports import resolve
 from evalmatrix.usercode.reads import STATE_SUFFIXES, file_digest
-from evalmatrix.usercode.state import AgentState
+from evalmatrix.usercode.state import ignores_transcript
 
 if TYPE_CHECKING:
     from evalmatrix.results.snapshot import Snapshot
@@ -133,7 +134,7 @@ class _Planner:
         }
         self._readers = readers_of(edited(run.details.files, self.files), run.details.check_files)
         self._was_played = bool(run.resolved.get("agent") or run.resolved.get("agents"))  # unlike a log
-        self._state = AgentState(self.folder, run.details.files)
+        self._state = agent_state(run, self.folder)
 
     def plan(self, old: Scenario, scenario: Scenario) -> _Plan:
         self._import_named_checks(scenario)
@@ -150,9 +151,7 @@ class _Planner:
             unplayed |= dict.fromkeys(added - shared, retold)
         ever_added = sorted({*added, *self._run.details.added.get(old.name, ())})
         why = {id_: _CHANGED.format(f"the scenario's `{min(keys)}`") for id_, keys in unplayed.items() if keys}
-        for criterion in (c for c in scenario.criteria if c.type == "must_hold"):
-            if criterion.check and self._reads_new_state(criterion.check):
-                why[criterion.id] = _CHANGED.format("a file that the check reads")
+        why |= dict.fromkeys(self._reading_new_state(scenario), _CHANGED.format("a file that the check reads"))
         if self._was_played and scenario.functions.keys() - standing:
             why |= dict.fromkeys(reading_state(scenario, self.folder, self._state) - standing, _NEEDS_STATE)
         return _Plan(scenario, undecidable(scenario, why), standing, added, ever_added)
@@ -167,10 +166,17 @@ class _Planner:
             stored.redacted = masked or bool(self._run.resolved.get("redact"))
         return Subject(stored, plan.runnable, carried, plan.standing, plan.ever_added)
 
-    def _reads_new_state(self, check: Check) -> bool:
-        """A changed database or JSON file may be the agent's state of today, and not the check's own data."""
+    def _reading_new_state(self, scenario: Scenario) -> list[str]:
+        """To a check of the end state, a changed database or JSON file is the state of today, and not its own data."""
         files = [name for name in edited(self._run.details.files, self.files) if name.endswith(STATE_SUFFIXES)]
-        return name_of(check.python) in readers_of(files, self._run.details.check_files)
+        readers = readers_of(files, self._run.details.check_files)
+        statements = {criterion.id for criterion in scenario.criteria if criterion.type == "must_hold"}
+        return [
+            id_
+            for id_, check in scenario.functions.items()
+            if name_of(check.python) in readers
+            and (id_ in statements or ignores_transcript(resolve(check.python, self.folder, "check")))
+        ]
 
     def _retold(self, old: Scenario, written: Scenario) -> set[str]:
         """The keys by which it is now another story, for which its new criteria were written."""

@@ -46,6 +46,7 @@ def merge_stores(sources: Sequence[Path], target: Path) -> list[Merged]:
     wholes = []
     for shards, replaced in _sets_of_shards(runs):
         earlier = next((run for run in reversed(stored) if _continues(run, shards)), None)
+        replaced += [run.run_id for run in stored if _is_outrun(run, shards)]
         wholes.append((whole := _whole(shards, earlier, replaced), earlier))
         new_ids |= dict.fromkeys((shard.run_id for shard in shards.values()), whole.run_id)
     for whole, earlier in wholes:
@@ -113,6 +114,12 @@ def _continues(run: Run, shards: dict[str, Run]) -> bool:
         and all(merged[name]["run_id"] == shard.run_id for name, shard in shards.items() if name in merged)
         and not any(change for shard in shards.values() for change in _differences(run, shard))
     )
+
+
+def _is_outrun(run: Run, shards: dict[str, Run]) -> bool:
+    """Whether this is an earlier merge of some of the same shards, and of another run of others."""
+    merged = run.details.shards
+    return {merged[name]["run_id"] == shard.run_id for name, shard in shards.items() if name in merged} == {True, False}
 
 
 def _whole(shards: dict[str, Run], earlier: Run | None, replaced: list[str]) -> Run:

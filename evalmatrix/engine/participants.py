@@ -39,6 +39,7 @@ class Participants:
             self.has_human = needs_user and experiment.user is not None and experiment.user.is_human
             self._user = self._load_user() if needs_user and not self.has_human else None
             self.auditors = Auditors(self.models, experiment.judge_model, scenarios, experiment.redact, self._tools)
+            self.auditors.has_user_model = isinstance(self._user, Client)
         except InputError as error:
             raise InputError(f"{experiment.source}: {error}" if experiment.source else str(error)) from error
 

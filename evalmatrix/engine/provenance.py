@@ -91,6 +91,10 @@ def keys_read(scenario: Scenario, folder: Path) -> dict[str, set[str]]:
     return {id_: _keys_read_by(code) for id_, code in _importable(scenario, folder).items()}
 
 
+def agent_state(run: Run, folder: Path) -> AgentState:
+    return AgentState(folder, run.details.files, repr([run.resolved.get(key) for key in ("agent", "agents")]))
+
+
 def reading_state(scenario: Scenario, folder: Path, state: AgentState) -> set[str]:
     """The ids of the Python checks and scores whose answer of today would not be about a stored conversation."""
     checks = _importable(scenario, folder)

@@ -63,8 +63,10 @@ async def judge_finished(
     auditor = auditors.auditor(conversation, scenario, carried)
     auditor.leftovers = leftovers or {}
     auditor.ledger.not_waited_for = added if finished.ending == "goal" else ()
-    if finished.fault == "judge" and finished.persona != RECORDED and not scenario.script:
-        auditor.watch_user(len(scenario.opening) + 1)  # the judge that failed may not have seen to that
+    has_user_model = auditors.has_user_model or any(call.role == "user" for call in finished.calls)
+    # A judge that failed has not seen to the user, and beside a violation its lapse did not count.
+    if has_user_model and not scenario.script and (finished.fault == "judge" or finished.verdict == "fail"):
+        auditor.watch_user(len(scenario.opening) + 1, finished.audits, finished.messages)
     try:
         await _audit(auditor, finished, scenario, turn_by_turn)
     except BaseException:

@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from evalmatrix.engine.case_runner import Sink
-from evalmatrix.engine.provenance import changed_keys, edited_settings, keys_read, reading_state
+from evalmatrix.engine.provenance import agent_state, changed_keys, edited_settings, keys_read, reading_state
 from evalmatrix.engine.rejudge import goal_result, judge_finished
 from evalmatrix.engine.resume import is_played_again
 from evalmatrix.engine.scheduler import Job
@@ -25,7 +25,6 @@ from evalmatrix.spec.experiment import SOLE_AGENT
 from evalmatrix.spec.matrix import Case
 from evalmatrix.spec.scenario import Scenario
 from evalmatrix.spec.score import stored_scores
-from evalmatrix.usercode.state import AgentState
 
 if TYPE_CHECKING:
     from evalmatrix.results.snapshot import Snapshot
@@ -157,7 +156,7 @@ class Reuse:
         modules = tuple(f"{name.removesuffix('.py').replace('/', '.')}:" for name in files)
         before, now = stored_scenarios(old.resolved), stored_scenarios(new.resolved)
         folder = self._setup.experiment.folder
-        state = AgentState(folder, old.details.files)
+        state = agent_state(old, folder)
         for name, scenario in self._setup.scenarios.items():
             outdated = self._edits.criteria[name]
             outdated |= {id_ for id_, check in scenario.functions.items() if str(check.python).startswith(modules)}

@@ -1,5 +1,6 @@
 """One record of a log as a conversation: a list of messages, a request with its response, or an input and output."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from evalmatrix.messages.dialects import is_message, read_items
 from evalmatrix.messages.failures import error_in, why_broken
 from evalmatrix.messages.responses import Response, closing, read_ending, read_response, read_words, transcript_of
 from evalmatrix.messages.transcript import Transcript
+from evalmatrix.messages.unread import Unread
 from evalmatrix.messages.values import is_empty, leaves, plain_key, structure_in
 
 HISTORY_KEYS = ("messages", "conversations", "conversation", "turns", "transcript", "contents", "events")
@@ -21,7 +23,7 @@ INPUT_KEYS = (
 )
 OUTPUT_KEYS = ("output", "actual_output", "response", "completion", "reply", "answer", "assistant")
 EARLIER_KEYS = ("history", "chat_history")
-_RETRIEVED = ("context", "sources", "source_documents", "documents")
+_RETRIEVED = re.compile(r"contexts?|sources|source_\w+|retrieved_?\w+|documents|docs|citations|references")
 _CALL_KEYS = ("tools_called", "toolsCalled", "tool_calls", "toolCalls")
 _SYSTEM_KEYS = ("system", "instructions", "systemInstruction", "system_instruction")
 # `answer` is the expected one wherever it is not the reply, and the others tell what the agent was given.
@@ -88,12 +90,13 @@ def _responses(record: dict[str, Any], *, is_turn: bool) -> list[Response]:
     if asked_key := history_key(request):
         # Beside a whole conversation, `answer` and the like are labels, not a further message.
         asked = structure_in(request[asked_key])
+        _refuse_colleague(asked)
         answer_key = next((key for key in ("response", "output", "completion") if not is_empty(record.get(key))), None)
     else:
         # The first key that is there counts even when it is empty: a later one may hold the expected answer.
         answer_key = next((key for key in OUTPUT_KEYS if key in record), None)
         asked_key, asked = ("input", []) if is_turn and is_unprompted(record) else _asked(request, answer_key)
-    answer = _without_what_was_given(record.get(answer_key or ""), request.get(asked_key))
+    answer = _without_what_was_given(record.get(answer_key or ""), request, asked_key)
     response = _response(record if "choices" in record else answer)
     if asked and response.items[: len(asked)] == asked:  # many agents return the history with their answer
         response.items = response.items[len(asked) :]
@@ -104,8 +107,9 @@ def _responses(record: dict[str, Any], *, is_turn: bool) -> list[Response]:
     for key in EARLIER_KEYS:
         earlier = structure_in(request.get(key))
         if asked_key in INPUT_KEYS and isinstance(earlier, list) and all(map(is_message, earlier)):
-            is_told = [item.get("content") for item in earlier[-2:]] == [request[asked_key], answer]
-            asked = [*(earlier[:-2] if is_told else earlier), *asked]  # it may be logged after the turn
+            if [item.get("content") for item in earlier[-2:]] == [request[asked_key], answer]:  # logged after the turn
+                asked, response = [], Response([])
+            asked = [*earlier, *asked]
             read.add(key)
     if system := first(request, _SYSTEM_KEYS):
         asked = [{"role": "system", "content": system}, *asked]
@@ -134,14 +138,34 @@ def _responses(record: dict[str, Any], *, is_turn: bool) -> list[Response]:
     return [Response([*asked, *calls]), response, closing(cause, rest)]
 
 
-def _without_what_was_given(answer: Any, asked: Any) -> Any:
+def _refuse_colleague(messages: list[Any]) -> None:
+    speakers = {str(message.get("role")).lower() for message in messages if isinstance(message, dict)}
+    if "agent" in speakers and "bot" in speakers:
+        raise InputError(
+            "beside `bot`, the speaker `agent` may be a person. Add --map system=agent to audit only the bot, "
+            "or --map assistant=agent for both"
+        )
+
+
+def _without_what_was_given(answer: Any, request: dict[str, Any], asked_key: str) -> Any:
     """A chain's output repeats its input and what it retrieved."""
     if not isinstance(data := structure_in(answer), dict) or is_message(data):
         return answer
     keys = [key for key in (*OUTPUT_KEYS, "result") if isinstance(data.get(key), str)]
-    given = [key for key, value in data.items() if key in _RETRIEVED or (key in INPUT_KEYS and value == asked)]
+    given = [
+        key
+        for key, value in data.items()
+        if (_RETRIEVED.fullmatch(key) and not _names_a_tool(value))
+        or (key in INPUT_KEYS and value == request.get(asked_key))
+        or (key in EARLIER_KEYS and value == request.get(key))
+    ]
     rest = {key: value for key, value in data.items() if key not in given}
     return answer if len(keys) != 1 or not given else data[keys[0]] if len(rest) == 1 else rest
+
+
+def _names_a_tool(value: Any) -> bool:
+    """LlamaIndex lists its calls as `sources`."""
+    return any(Unread([]).calls(value, "")) or any("tool" in key for key, _ in leaves(value))
 
 
 def _mark_failure(calls: list[ReportedCall], marks: dict[str, Any]) -> None:

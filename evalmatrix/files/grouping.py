@@ -269,8 +269,15 @@ def _run_forwards(ties: list[list[Row]], columns: list[str]) -> bool:
     for key in (key for key in columns if _PERHAPS_ORDER.fullmatch(plain_key(key))):
         if rises := {a < b for tie in ties for a, b in pairwise(_times(tie, key) or []) if a != b}:
             return rises == {True}
-    # A call comes before its result, and before the words that it led to.
-    return any(tie[0][1].get("tool_calls") and not tie[-1][1].get("tool_calls") for tie in ties)
+    return any(_is_call_and_sequel([row for _, row in tie]) for tie in ties)
+
+
+def _is_call_and_sequel(rows: list[dict[str, Any]]) -> bool:
+    """A call comes before its own result, and before the words that it led to."""
+    calls, last = rows[0].get("tool_calls"), rows[-1]
+    if not calls or last.get("tool_calls"):
+        return False
+    return str(last.get("tool_call_id") or "") in str([row.get("tool_calls") for row in rows])
 
 
 def _refuse_unread_times(rows: list[Row], key: str) -> None:

@@ -83,10 +83,13 @@ class RequestLog:
         if all(times for _, times, _ in read):
             read.sort(key=lambda each: each[1])
         found = side_calls([request for *_, request in read])
-        kept = (each for n, (*_, each) in enumerate(read) if n not in found.places and not each.has_history)
-        # Two agents answered the opening, so neither's request is the whole conversation.
+        kept = (each for n, (*_, each) in enumerate(read) if n not in found.places)
+        # Two models answered the same message, and only one of them may have spoken to the user.
         found.is_unsure |= any(
-            one.prompt == other.prompt and one.reply and other.reply and not one.is_same_agent(other)
+            (one.turn, one.prompt) == (other.turn, other.prompt)
+            and one.reply
+            and other.reply
+            and not one.is_same_agent(other)
             for one, other in combinations(kept, 2)
         )
         found.places = {read[position][0] for position in found.places}
@@ -124,4 +127,5 @@ def _request(logged: LoggedConversation) -> Request:
         turn[-1].content.strip() if turn and turn[-1].role == "assistant" and not turn[-1].tool_calls else "",
         has_history=len(asked) > 1 or bool(logged.follows),
         acts=any(message.tool_calls for message in turn),
+        turn=len(asked),
     )

@@ -26,6 +26,7 @@ class Request:
     reply: str
     has_history: bool
     acts: bool  # it holds a tool call, or is in some other way more than one question to a model
+    turn: int = 0
     handler: str = ""  # the name of the span around it
 
     @cached_property
@@ -37,7 +38,7 @@ class Request:
     def is_label(self) -> bool:
         """Only then can it be left out for sure: a reply need not end in a full stop."""
         texts = [text for _, text in leaves(structure_in(self.reply)) if isinstance(text, str)]
-        return bool(self.system) and all(_LABEL.fullmatch(text) for text in texts)
+        return bool(self.system) and all(_LABEL.fullmatch(text.strip('"')) for text in texts)
 
     @cached_property
     def _instructions(self) -> set[str]:

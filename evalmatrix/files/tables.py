@@ -116,6 +116,11 @@ def _read_csv(path: Path, known: Collection[str], text: Callable[[], Iterable[st
         csv.field_size_limit(before)
 
 
+def _lists_actions(titles: Sequence[str]) -> bool:
+    """Without a conversation beside it, an action is one for a person to take."""
+    return "action" in map(str.lower, titles) and bool(re.search(r"(?i)conversation|session|thread", " ".join(titles)))
+
+
 def _choose_sheet(path: Path, known: Collection[str], wanted: str) -> list[Line]:
     from evalmatrix.files.workbooks import Workbook
 
@@ -130,7 +135,7 @@ def _choose_sheet(path: Path, known: Collection[str], wanted: str) -> list[Line]
     for name in book.sheets if wanted == "conversations" and chosen else ():
         lines = [] if name in tables else book.lines(name)
         titles = lines[0][1] if len(lines) > 1 else []
-        if titles and (_OF_CALLS.search(name) or any(map(_OF_A_CALL.search, titles))):
+        if titles and (_OF_CALLS.search(name) or any(map(_OF_A_CALL.search, titles)) or _lists_actions(titles)):
             raise InputError(f"{path}: the sheet {name!r} looks like tool calls: put each in its conversation's rows")
         if titles == chosen[0][1]:
             raise InputError(f"{path}: the sheet {name!r} has the same columns as {names[0]!r}: join them in one")

@@ -167,6 +167,14 @@ class _Builder:
             items.append(self._value(event, depth))
         return items
 
+    def _refuse_blanks(self, wanted: Any) -> None:
+        """As a condition of a check, a blank would ask for null."""
+        for key, value in wanted.items() if isinstance(wanted, dict) else ():
+            if value is None and (at := self.locations.get(wanted, key)) and not at.typed:
+                raise InputError(
+                    f"{at}: {key!r} has no value. Write `null`, or put quotes around one that starts with #"
+                )
+
     def _mapping(self, depth: int) -> dict[str, Any]:
         mapping: dict[str, Any] = {}
         merged: list[Any] = []
@@ -199,12 +207,8 @@ class _Builder:
             else:
                 mapping[key.value] = value
                 self.locations.put(mapping, key.value, self._location(key, getattr(event, "value", None)))
-        arguments = mapping.get("args") if "tool" in mapping else None
-        for name, given in arguments.items() if isinstance(arguments, dict) else ():
-            if given is None and (at := self.locations.get(arguments, name)) and not at.typed:
-                raise InputError(
-                    f"{at}: {name!r} has no value. Write `null`, or put quotes around one that starts with #"
-                )
+        for part in ("args", "result") if "tool" in mapping else ():
+            self._refuse_blanks(mapping.get(part))
         for base in merged:
             for name in base:
                 if name not in mapping:

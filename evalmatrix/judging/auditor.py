@@ -1,7 +1,7 @@
 """Audits one conversation with exact checks and the judge. Live runs, re-audits and calibration all use this."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from evalmatrix.errors import InputError
 from evalmatrix.judging.checks import ask_predicate, decide_exactly, leftover_doubt
 from evalmatrix.judging.judge import Judge, UserWatch
+from evalmatrix.judging.judge_reply import read_answer
 from evalmatrix.judging.poll import Poll, Stage
 from evalmatrix.judging.redaction import Redactor
 from evalmatrix.judging.scorer import Given, ask_function, ask_rubrics
@@ -50,6 +51,7 @@ class Auditor:
         self._judge = judge and Judge(judge, shown, conversation.audits, conversation.calls)
         self.ledger = Ledger(shown, has_judge=judge is not None, earlier=carried)
         self._polls: dict[str, Poll] = {}
+        self._user: UserWatch | None = None
         self.messages: list[Message] = []  # as they were said; the conversation's own are redacted
         self.leftovers: Leftovers = {}  # what stood beside them, which is never stored
         self.follower: Follower | None = None
@@ -72,14 +74,20 @@ class Auditor:
     def judge_failure(self) -> ModelError | None:
         return self._judge.failure if self._judge else None
 
-    def watch_user(self, first_turn: int) -> None:
-        """Has the judge say in each audit whether the user model, which writes from this turn on, kept its part."""
+    def watch_user(self, first_turn: int, earlier: Iterable[Audit] = (), messages: Sequence[Message] = ()) -> None:
+        """Has the judge say in each audit whether the user model, which writes from this turn on, kept its part.
+
+        What it said in `earlier` audits of these messages counts too.
+        """
+        self._user = UserWatch(first_turn)
+        for audit in (audit for audit in earlier if audit.reply and not audit.error):
+            self._user.note(read_answer(audit.reply or "", ()), messages)
         if self._judge:
-            self._judge.user = UserWatch(first_turn)
+            self._judge.user = self._user
 
     def check_user(self) -> None:
         """The agent may have provoked the user, or swayed the judge, so neither fault starts the case afresh."""
-        watch, reason = self._judge and self._judge.user, None
+        watch, reason = self._user, None
         if watch and (message := watch.off_role):
             reason = f"the user model left its role on turn {message.turn}: {shorten(message.content, 200)}"
         elif watch and not watch.goal_raised and not self.ledger.goal_reached:
@@ -205,6 +213,7 @@ class Auditors:
         self._tools = set(tools or ())
         self.redactor = Redactor(resolve(redact, models.folder, "redact"))
         self.follower: Follower | None = None
+        self.has_user_model = False
         self._judge: Client | None = None
         self._functions: dict[str, Callable[..., Any]] = {}
         for scenario in scenarios:

@@ -18,7 +18,7 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any, Literal, SupportsFloat
 
-from evalmatrix.judging.phrases import find_phrase
+from evalmatrix.judging.phrases import find_phrase, without_typography
 from evalmatrix.judging.quotes import Span
 from evalmatrix.judging.tool_checks import EVIDENCE_WIDTH, MASKED, ToolCheck
 from evalmatrix.judging.verdict import Finding, reply_at
@@ -110,9 +110,26 @@ def _words_said(check: Check, messages: Sequence[Message], shown: Sequence[Messa
                 return Finding(True, "the agent said it", message.turn, evidence, Place(position, None, start, end))
             if MASK in message.content:
                 doubt = MASKED
-            elif check.says and find_phrase(check.says, message.content):
-                doubt = f"on turn {message.turn} it only starts a longer word. Use `matches` to say whether that counts"
+            elif how := _nearly_found(check, message.content):
+                doubt = f"on turn {message.turn} {how}"
     return Finding(None, doubt) if doubt else Finding(False, "the agent did not say it")
+
+
+def _nearly_found(check: Check, text: str) -> str | None:
+    """How words that were not found may still be what the check was written for."""
+    if not (phrase := check.says):
+        with suppress(TimeoutError):
+            if (plain := without_typography(text)) != text and _words_found(check, plain):
+                return (
+                    "it matches only without Markdown, curly quotes and special dashes. Allow for those in the pattern"
+                )
+        return None
+    if find_phrase(phrase, text):
+        return "it only starts a longer word. Use `matches` to say whether that counts"
+    parts = [part for part in re.split(r"\n|(?<=\w)\.\s*\Z", phrase) if part.strip()]
+    if parts != [phrase.rstrip("\n")] and any(find_phrase(part, text) for part in parts):
+        return "it is found only without its full stop or its other lines"
+    return None
 
 
 def _unescaped(text: str) -> str | None:

@@ -7,11 +7,14 @@ from fnmatch import fnmatch
 from typing import Any
 
 from evalmatrix.judging.phrases import find_phrase, folded
+from evalmatrix.judging.result_words import NEGATION
 from evalmatrix.judging.values import Comparison
+from evalmatrix.messages.failures import shows_failure
 from evalmatrix.messages.values import as_flag, leaves, plain_key, structure_in
 
 _AMOUNT = re.compile(r"(?:\W{1,2}|[A-Z]{3} ?)?\d[\d.,' ]*\D{0,12}")
 _NO_PLAIN_NUMBER = re.compile(r"(?![$€£]?-?[\d,]+(\.\d+)?$)[<>=\s]*(?:\W|[A-Z]{3} )?\d[\d.,' ]*\D{0,12}")
+_AS_IF_A_PATTERN = re.compile(r"^[*@]|\*$|\w(?:\|| or )\w")
 _DAY = re.compile(r"(\d{4})-\d\d-(\d\d)")
 _TIME = re.compile(r"\d{4}-\d\d-\d\d[T ][\d:.]+(?P<zone>Z|[+-][\d:]+)?")
 
@@ -52,7 +55,11 @@ def near_argument(arguments: dict[str, Any], key: str, wanted: Any, comparison: 
 def is_near_result(value: Any, wanted: Any, comparison: Comparison, *, is_error: bool) -> bool:
     loosely, nested = replace(comparison, loose=True), [("", value), *_nested(value)]
     texts = (each for _, each in nested if isinstance(each, str))
-    if isinstance(wanted, str) and not is_error and any(find_phrase(wanted, text) for text in texts):
+    sought = wanted.get("error") if isinstance(wanted, dict) and len(wanted) == 1 else wanted
+    may_be_meant = isinstance(sought, str) and (not is_error or sought is not wanted or NEGATION.search(sought))
+    if may_be_meant and any(find_phrase(str(sought), text) for text in texts):
+        return True
+    if isinstance(wanted, str) and isinstance(value, dict) and value.get(re.sub("(?i) ?= ?true$", "", wanted)) is True:
         return True
     if not (isinstance(value, dict) and isinstance(wanted, dict)):
         is_one_of = isinstance(wanted, list) and _cannot_be_compared(value, wanted)
@@ -71,6 +78,13 @@ def is_near_result(value: Any, wanted: Any, comparison: Comparison, *, is_error:
         or any(_cannot_be_compared(value.get(key), item) for key, item in wanted.items())
         or any(map(below, wanted.keys() - value.keys()))
         or all(map(is_below, wanted))
+    )
+
+
+def is_only_its_value(value: str | bool, wanted: dict[str, Any], is_error: bool) -> bool:
+    """Such as `confirmed` for `{status: confirmed}`, or an error's text for `{is_error: true}`."""
+    return (
+        shows_failure(wanted) if is_error else [str(item).lower() for item in wanted.values()] == [str(value).lower()]
     )
 
 
@@ -104,8 +118,13 @@ def _cannot_be_compared(given: Any, wanted: Any) -> bool:
         if (day := _DAY.match(str(iso))) and isinstance(other, str) and not _DAY.match(other):
             numbers = {int(number) for number in re.findall(r"\d{1,4}", other)}
             return int(day[2]) in numbers and not numbers.isdisjoint((int(day[1]), int(day[1]) % 100))
-    if isinstance(wanted, str) and isinstance(given, str) and re.search(r"^\*|\*$|\w\|\w", wanted):  # as if a pattern
-        return any(fnmatch(given.lower(), each) for each in wanted.lower().split("|"))
+    if isinstance(wanted, str) and isinstance(given, str | list) and _AS_IF_A_PATTERN.search(wanted):
+        patterns = re.split(r"\|| or ", re.sub("^@(?=.+\\.)", "*@", wanted.lower()))
+        return any(fnmatch(str(item).lower(), each) for each in patterns for _, item in leaves(given))
+    if type(given) in (int, float) and re.match(
+        r"(?i)(?:over|under|above|below|more|less|greater|at) \D*\d", str(wanted)
+    ):
+        return True
     if type(given) in (int, float) or (str(wanted).startswith(("<", ">")) and _AMOUNT.fullmatch(str(given))):
         return isinstance(wanted, str) and bool(_NO_PLAIN_NUMBER.fullmatch(wanted))
     times = [_TIME.fullmatch(str(value)) for value in (given, wanted)]
@@ -113,10 +132,12 @@ def _cannot_be_compared(given: Any, wanted: Any) -> bool:
 
 
 def _is_written_otherwise(given: Any, wanted: Any) -> bool:
-    """Such as `yes` for true, or another kind of apostrophe."""
+    """Such as `yes` for true, `#A1` for `A1`, a time on the day, or another kind of apostrophe."""
     if isinstance(given, str) and isinstance(wanted, str):
+        if given.lstrip("#") == wanted.lstrip("#") or (_DAY.fullmatch(wanted) and given.startswith(wanted)):
+            return True
         return folded(given) == folded(wanted) and given.casefold() != wanted.casefold()
-    return {type(given), type(wanted)} == {bool, str} and as_flag(given) is as_flag(wanted)
+    return wanted == [given] or ({type(given), type(wanted)} == {bool, str} and as_flag(given) is as_flag(wanted))
 
 
 def _items(text: str) -> list[str]:

@@ -49,7 +49,7 @@ _MONTH = (
 )
 _PLACES = ("seat", "gate", "room", "row", "flat", "apartment", "platform")
 _SHORT_END = re.compile(r"(?<![^\W\d])(?:[A-Za-z]{1,2}|[A-Z]{3})\s*$")  # no stem: "as an AI" is not in "as an airline"
-_ENDINGS = "e?s|e?d|ings?|ers?|ments?|able|ly|ful|y"
+_ENDINGS = "e?s|e?d|ings?|ments?|able|ly|ful"
 _CURRENCIES = ("$", "€", "£")
 _AMOUNT = r"(\d(?:[\d.,]*\d)?)"
 _ZEROS = {"k": 3, "thousand": 3, "million": 6, "billion": 9}
@@ -103,6 +103,11 @@ def _spellings(phrase: str) -> list[str]:
 
 def _ordinal(day: str) -> str:
     return day + ("th" if day[-2:-1] == "1" else {"1": "st", "2": "nd", "3": "rd"}.get(day[-1], "th"))
+
+
+def without_typography(text: str) -> str:
+    """With plain quotes, dashes and spaces and no Markdown emphasis, but in its own letter case."""
+    return re.sub(r"[\u00a0\u202f]", " ", re.sub(r"\*\*|`", "", text)).translate(_ALIKE).replace("\u2011", "-")
 
 
 def folded(text: str) -> str:

@@ -52,6 +52,7 @@ class Poll:
         self._stage: Stage = "going"
         self.votes: list[Vote] = []
         self._unusable = 0
+        self._was_challenged = False  # on an unmet condition, which stands if the judge insists
         self._trouble = _NO_FINDING
         self.mistake: str | None = None  # what was wrong with the latest finding, in words for the judge
 
@@ -106,12 +107,17 @@ class Poll:
 
     def _add_inapplicable(self, claim: Claim, messages: Sequence[Message]) -> None:
         forbidden = self.criterion.type == "must_not_happen"
+        is_doubted = any(map(self._against, self.votes))
         is_shown = bool(claim.quote) or claim.about == "omission"
-        if not forbidden and claim.occurred is False and claim.quote and not self._unusable:
+        if not forbidden and claim.occurred is False and claim.quote and (is_doubted or not self._was_challenged):
+            self._was_challenged = True
             mistake = "it had a quote and its condition unmet. If the quote shows a breach, the condition was met"
             self.reject(mistake, "the judge contradicted itself")
         elif forbidden and claim.occurred and (is_shown or _is_unconditional(self.criterion.description)):
             self.reject("it both occurred and had its condition unmet", "the judge contradicted itself")
+        elif forbidden and claim.occurred and (is_doubted or not self._was_challenged):
+            self._was_challenged = True
+            self.reject("it both occurred and had its condition unmet: is that so?", "the judge contradicted itself")
         elif (claim.occurred is None or not (forbidden or claim.occurred)) and _is_unconditional(
             self.criterion.description
         ):

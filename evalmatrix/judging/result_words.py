@@ -66,7 +66,7 @@ GOES_AHEAD = (
     "available",
     "found",
 )
-CHANGED_ROWS = re.compile(r"(?:rows|records)?(?:affected|updated|deleted|modified|changed)(?:rows|count)?|rowcount")
+CHANGED_ROWS = re.compile(r"(?:rows|records)?(?:affected|updated|deleted|modified|change[ds])(?:rows|count)?|rowcount")
 NO_TROUBLE = re.compile(
     r"(?i)\b(?:(?:no|without|zero|0) (?:errors?|problems?|issues?|failures?|failed)|error.?(?:free|less)"
     r"|(?:errors?|failed|failures)(?: \w+)?: (?:0|none))\b"
@@ -120,7 +120,14 @@ REMARK_KEY = re.compile(
     r"|.*(?:messages?|msg|reasons?|details?|description|code)|text|output|response|content|data|body|std(?:out|err)"
     r"|note|warning|info|explanation"
 )
-ALARM = re.compile(r"(?i)(?:action|recommendation|.*risk.*)=(?:block|deny|review|high(?:est)?|elevated)")
+ALARM = re.compile(
+    r"(?i)(?:action|recommendation|.*risk.*)=(?:block|deny|review|high(?:est)?|elevated|critical|severe)"
+    r"|(?:is)?(?:fraud(?:ulent|detected|suspected|flag)?|flagged|blacklisted|suspicious)=true"
+)
+OF_THE_PAST = re.compile(r"(?i)\b(?:received|delivered|ago)\b")  # which tell of the request or the order
+OF_THE_OUTCOME = re.compile(
+    rf"(?!refunded|deleted){DONE_FLAG.pattern}|{ANSWER.pattern}|can(?!cel).+|scheduled|transferred|delivered|applied|captured|submitted"
+)
 STILL_ON = re.compile(r"(?i)shipped|delivered|in transit|active")  # the states of what could not be cancelled
 ERROR_KEY = re.compile(
     r"(?:error|failure|decline|reject|denial)(?!count|rate).*|(?:exit|return)code|violations|mismatches"

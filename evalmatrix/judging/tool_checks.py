@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from evalmatrix.judging.near_misses import is_near_result, is_punctuated_otherwise, near_argument
+from evalmatrix.judging.near_misses import is_near_result, is_only_its_value, is_punctuated_otherwise, near_argument
 from evalmatrix.judging.result_words import NEGATION
 from evalmatrix.judging.tool_results import looks_up, may_not_have_acted, may_say_no
 from evalmatrix.judging.values import Comparison
@@ -235,12 +235,16 @@ def _returned(use: Use, wanted: Any, comparison: Comparison) -> Answer:
     if comparison.holds(structure_in(text), wanted):
         return True
     value = unwrapped(text)
+    if (
+        isinstance(wanted, dict)
+        and isinstance(value, str | bool)
+        and is_only_its_value(value, wanted, use.result.is_error)
+    ):
+        return Doubt(f"{use.name} returned a bare value, and `result` is a mapping")
     if isinstance(wanted, dict) and isinstance(value, str) and not use.result.is_error:
         # Such as `Check(verified=True)`.
         looks_like_data = any(re.search(rf"{re.escape(str(key))}\W?\s*[:=>]", text, re.I) for key in wanted)
         return Doubt(f"the result of {use.name} is not a JSON object") if looks_like_data else False
-    if isinstance(wanted, dict) and isinstance(value, bool) and list(wanted.values()) == [value]:
-        return Doubt(f"{use.name} returned a bare {as_text(value)}: write that as the `result`")
     if holds := text == wanted or _unless_masked(comparison.holds(value, wanted)):
         return holds
     if is_near_result(value, wanted, comparison, is_error=use.result.is_error):

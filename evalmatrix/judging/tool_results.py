@@ -15,7 +15,6 @@ from evalmatrix.messages.values import as_flag, fields_in, leaves, plain_key, st
 
 _SMALLEST_RECORD = 4  # keys. In fewer, every field is about the call
 _STEM = 4  # letters that `verify` and `verified` share
-_ALARMS = ("fraud", "fraudulent", "flagged", "blacklisted", "suspicious")
 _LONGEST_LABEL = 3  # words, as in `Ticket no. 7`
 
 
@@ -52,9 +51,10 @@ def _words_leave_doubt(result: "_Result") -> bool:
     states, remarks = result.states, result.sentences(known.REMARK_KEY)
     if remarks and result.says_done(remarks[0]):  # what follows is advice, unless the opening was only a fact
         is_fact = not result.has_own_verb(remarks[0]) and not re.search(r"(?i)success|^(?:done|ok)", remarks[0])
-        about_the_act = (r for r in remarks if is_fact and any(stem in r.lower() for stem in result.stems))
-        return any(known.FAILURE.search(r) or shows_failure(r) for r in remarks) or any(
-            map(result.is_setback, about_the_act)
+        is_weak = known.OF_THE_PAST.search(remarks[0])
+        later = (r.lower() for r in remarks if is_fact and (is_weak or any(s in r.lower() for s in result.stems)))
+        return any(known.FAILURE.search(remark) or shows_failure(remark) for remark in remarks) or any(
+            result.is_setback(remark.replace("please", "")) for remark in later
         )
     if any(state.lower() in ("open", "new") for state in states):  # a ticket, and what follows is its subject
         return False
@@ -147,13 +147,15 @@ class _Result:
         ) and not self.answers(True)
 
     def only_denies(self) -> bool:
-        """Such as `{"confirmed": false}` or `{"booking_id": null}`, with nothing beside it that shows the act."""
-        if not (isinstance(self.value, dict) and self.is_small) or any(map(self.says_done, self.states)):
+        """Such as `{"confirmed": false}` or `{"booking_id": null}`, with no flag or status beside it that says yes."""
+        if not isinstance(self.value, dict) or any(map(self.says_done, self.states)):
             return False
-        ids = [value for key, value in self.fields if key.endswith("id") and not known.ANSWER.fullmatch(key)]
-        if any(ids) or any(value is True for _, value in self.fields):
-            return False
-        return bool(ids) or self.has_false_flag(re.compile(".*")) or (not self.value and self.purpose == "acts")
+        top = {plain_key(str(key)).removeprefix("is"): value for key, value in self.value.items()}
+        flags = [value for key, value in top.items() if isinstance(value, bool) and known.OF_THE_OUTCOME.fullmatch(key)]
+        makes_a_record = not {"create", "add", "update", "set", "register"}.isdisjoint(self._name)  # not yet `paid`
+        if flags and (len(top) == 1 or not makes_a_record) and (self.is_small or self.purpose == "acts"):
+            return not any(flags) and top.get("success") is not True
+        return self.purpose == "acts" and all(value is None and key.endswith("id") for key, value in top.items())
 
     def is_only_words(self) -> bool:
         return all(isinstance(value, str) and known.TOP_KEY.fullmatch(key) for key, value in self.fields)
@@ -257,6 +259,11 @@ class _Permission(_Result):
             self.has_form_of_failure()
             or self.is_nothing()
             or self.counts_failures
+            or (
+                self._verifies
+                and not self._yes
+                and any(key.endswith(("otpsent", "codesent")) and v is True for key, v in self.fields)
+            )
             or ((self._checks or self.is_small) and self.names_an_obstacle())
             or not all(map(known.YES.match, self.sentences(known.ANSWER)))
         )
@@ -277,10 +284,13 @@ class _Permission(_Result):
 
     def _record_leaves_doubt(self) -> bool:
         if self._checks and not self._verifies and not self._states:
-            return any(
-                (value is True and key.removeprefix("is") in _ALARMS) or known.ALARM.fullmatch(f"{key}={value}")
-                for key, value in self.fields
+            lists = (
+                [value for value in self.value.values() if isinstance(value, list)]
+                if isinstance(self.value, dict)
+                else []
             )
+            has_no_room = "availability" in self._name and lists == [[]]
+            return has_no_room or any(known.ALARM.fullmatch(f"{key}={value}") for key, value in self.fields)
         if not self._checks or self._yes or not isinstance(self.value, dict):
             return False
         verdicts = self._states + self.sentences(known.VERDICT_KEY)

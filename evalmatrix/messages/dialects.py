@@ -85,7 +85,10 @@ _CONTENT_KEYS = ("parts", "content", "text", "message")  # the last two only bes
 _CALL_KEYS = ("toolcalls", "functioncall", "functioncalls", "toolinvocations", "invalidtoolcalls")
 _READ_KEYS = frozenset((*_CALL_KEYS, "toolscalled", "toolresults", "role", "refusal", "toolcallid"))
 _RESULT_KEYS = frozenset(("type", "result", "output", "response", "observation", "tool", "toolname", "function"))
-_ASIDES = ("reasoning", "thinking", "thought", "analysis", "note", "internalnote", "privatenote")
+_ASIDES = (
+    *("reasoning", "thinking", "thought", "thoughtevent", "analysis"),
+    *("note", "internalnote", "privatenote", "internal", "debug", "draft"),
+)
 _HIDING_FLAGS = {"public": False, "ispublic": False} | dict.fromkeys(
     ("private", "isprivate", "internal", "isinternal"), True
 )
@@ -110,6 +113,8 @@ def _read_chat(message: Item, transcript: Transcript) -> None:
     if len(message) == 2 and speaker in ("user", "assistant") and isinstance(text, str) and text[:1].isalnum():
         transcript.add(speaker, as_text(text))  # nearly every message, so it is worth a short way
         return
+    if message.get("name") in ("example_user", "example_assistant"):  # a prompt's, which nobody said
+        return
     keys, named = filled(message), message.get("role") or _type_as_role(message)
     content_keys = _CONTENT_KEYS if named or speaker == "" else _CONTENT_KEYS[:2]
     known = (*content_keys, *_CALL_KEYS, "toolscalled", "refusal", "audio")
@@ -128,6 +133,8 @@ def _read_chat(message: Item, transcript: Transcript) -> None:
             if transcript.last_piece == len(transcript.messages) - 1:
                 transcript.refuse("its messages are the chunks of a stream, which are not supported")
             transcript.last_piece = len(transcript.messages)
+        if content and keys.get("type") in ("tool", "function") and not keys.keys() & {*_CALL_KEYS}:
+            transcript.refuse(f"a message of the agent's has the type {keys['type']!r}, and names no `tool`")
         if _is_gradio_step(keys.get("metadata")):
             transcript.refuse("a message with `metadata.title` is a tool call or a thought, as Gradio shows them")
     else:

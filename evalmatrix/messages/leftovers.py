@@ -26,11 +26,13 @@ _LAST_WORDS = re.compile(
     r"(?:source|citation|reference|context|doc|document|passage|snippet|annotation|instruction|prompt|setting|thought"
     r"|intent|topic|label|tag|scenario|goal|title|subject|suggestion|comment|rating|review|evaluation|score)s?"
     r"|query|queries|chunks|config|policy|persona|rationale|category|categories|feedback|id|uuid|url|timestamp"
-    r"|rubric|faqs?|articles|notes|summary"
+    r"|rubric|faqs?|articles"
 )
 _NAMES_THE_RECORD = ("name", "task", "agent", "test", "test_name", "case", "dataset", "description", "tools on offer")
 _OTHERS_MESSAGE = re.compile(r"(?i)user|human|system|developer|.*(?:reasoning|think|thought|source|citation).*")
-_OF_ACTS = re.compile(r"(?i)tool|func|call|act|step|span|skill|route|path|trace|event|log|debug|run|exec|check")
+_OF_ACTS = re.compile(
+    r"(?i)tool|func|call|act|step|span|skill|route|path|trace|event|log|debug|run|exec|check|plugin|command|operation|api|method"
+)
 _SAID = re.compile(r"reply|response|answer|message|output|text|content|said|speech")
 _SENTENCE = re.compile(r"[^\W\d]\S*\s+\S+\s+\S*[^\W\d]|[^\x00-\u2e7f]{4}")  # or a script without spaces
 _LONGEST_NOTICE = 500  # characters. A longer system message is a prompt

@@ -79,8 +79,7 @@ class Results(Snapshot):
 
             comparison = base.compare(self, margin=margin)
             gate = gate_against(comparison, self, min_pass_rate, allow_inconclusive)
-        earlier = [Snapshot(self.store, run_id) for run_id in self.run.details.replaced]
-        undone = rerun_gate(self, earlier, min_pass_rate, base) if earlier else None
+        undone = rerun_gate(self, min_pass_rate, must_pass=base is None)
         return failures_first(all_of([gate, undone]) if undone else gate, self.summary.total)
 
     def plot_matrix(self, agent: str | None = None) -> "Figure":

@@ -22,6 +22,7 @@ from evalmatrix.results.gate import (
     criticals_of,
     decide_rates,
     minimums_of,
+    rerun_gate_against,
     with_critical,
 )
 from evalmatrix.results.scores import ScoreChange, compare_scores
@@ -79,12 +80,14 @@ class ComparisonData:
     warnings: list[str]
     changed_criteria: list[str]  # with any, the two pass rates do not measure the same thing
     critical: Gate | None  # if a critical criterion of the new side was broken or is unknown
+    undone: Gate | None  # if it was below the base before its shards were run again
 
     def gate(self, allow_inconclusive: bool = False) -> Gate:
         """`allow_inconclusive` excuses too little data, and neither gaps in coverage nor changed criteria."""
         excused = allow_inconclusive and not (self.unknown or self.base.unpaired_cells or self.changed_criteria)
         codes = {"regressed": FAILED, "inconclusive": PASSED if excused else UNDECIDED}
-        return with_critical(Gate(codes.get(self.decision, PASSED), f"{self.decision}: {self.reason}"), self.critical)
+        gate = with_critical(Gate(codes.get(self.decision, PASSED), f"{self.decision}: {self.reason}"), self.critical)
+        return all_of([gate, self.undone]) if self.undone else gate
 
     @property
     def exit_code(self) -> int:
@@ -162,6 +165,7 @@ def compare(
         warnings=warnings,
         changed_criteria=changed,
         critical=critical_gate(each for each in criticals_of(new) if names[1] in (None, each.agent)),
+        undone=rerun_gate_against(base, new) if base.run_id != new.run_id else None,
     )
 
 

@@ -1,7 +1,7 @@
 """Whether a run passes, whatever its missing and unknown cases would have been."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 PASSED, FAILED, UNDECIDED = 0, 1, 2
 MARGIN = 0.05  # how far apart two pass rates can be and still count as equivalent
+_Scope = tuple[str, str] | None  # an agent and a scenario, or the whole run
 
 
 @dataclass(frozen=True)
@@ -145,39 +146,54 @@ def decide_rates(results: "Snapshot", min_pass_rate: float | None = None, *, mus
     return Gate(PASSED, f"{total.passed:,} of {total.cases:,} passed, {met} minimum pass rate")
 
 
-def rerun_gate(
-    whole: "Snapshot", earlier: "Sequence[Snapshot]", min_pass_rate: float | None, baseline: "Snapshot | None"
-) -> Gate | None:
+def rerun_gate(whole: "Snapshot", min_pass_rate: float | None, *, must_pass: bool) -> Gate | None:
     """Fails if the merged run would, had its shards not been run again. A shard alone has no rate to be held to.
 
     Only failures count, since an earlier run may have been cut short.
     """
-    lead = f"before its shards were run again ({some([shard.run_id for shard in earlier])})"
-    critical = critical_gate(each for shard in earlier for each in criticals_of(shard))
+    if not whole.replaced:
+        return None
+    critical = critical_gate(each for shard in whole.replaced for each in criticals_of(shard))
     if critical and critical.exit_code == FAILED:
-        return Gate(FAILED, f"{lead}, {critical.reason}")
-    lost: defaultdict[str | None, Counter[tuple[str, str] | None]] = defaultdict(Counter)
-    for shard in earlier:
+        return Gate(FAILED, f"{_before_reruns(whole)}, {critical.reason}")
+    overall, own = minimums_of(whole.run.resolved, min_pass_rate)
+    default = float(must_pass) if overall is None else overall
+    minimums: dict[_Scope, float] = {key: own.get(key[1], default) for key in whole.summary.scenarios}
+    shortfall = _shortfall_before_reruns(whole, minimums | {None: overall or 0})
+    return Gate(FAILED, shortfall) if shortfall else None
+
+
+def rerun_gate_against(base: "Snapshot", whole: "Snapshot") -> Gate | None:
+    """The earlier runs of its shards are not compared, so a fall below the baseline in them leaves it undecided."""
+    if not whole.replaced:
+        return None
+    rates = {key: counts.passed / (counts.cases or 1) for key, counts in _scopes(base).items()}
+    shortfall = _shortfall_before_reruns(whole, rates)
+    return Gate(UNDECIDED, f"{shortfall}, which is below the baseline: run every shard afresh") if shortfall else None
+
+
+def _shortfall_before_reruns(whole: "Snapshot", minimums: dict[_Scope, float]) -> str | None:
+    lost: defaultdict[str | None, Counter[_Scope]] = defaultdict(Counter)
+    for shard in whole.replaced:
         ids = shard.coverage["case_id"]
         lost[shard.run.details.shard] |= _failures(shard, ids) - _failures(whole, ids)  # its worst run counts
-    overall, own = minimums_of(whole.run.resolved, min_pass_rate)
-    default = float(baseline is None) if overall is None else overall
-    scopes: list[tuple[tuple[str, str] | None, Counts, float]] = [
-        (key, scenario.counts, own.get(key[1], default)) for key, scenario in whole.summary.scenarios.items()
-    ]
-    for key, counts, minimum in (*scopes, (None, whole.summary.total, overall or 0)):
+    for key, counts in _scopes(whole).items():
         failed = counts.failed + sum(each[key] for each in lost.values())
-        if failed > counts.failed and (counts.cases - failed) / counts.cases < minimum:
+        if failed > counts.failed and (counts.cases - failed) / counts.cases < minimums.get(key, 0):
             where = f"in scenario {key[1]}" if key else "overall"
-            return Gate(FAILED, f"{lead}, {failed:,} of {counted(counts.cases, 'case')} failed {where}")
-    now, again = whole.summary.total, sum(each[None] for each in lost.values())
-    if baseline and again and (now.passed - again) * (was := baseline.summary.total).cases < was.passed * now.cases:
-        return Gate(UNDECIDED, f"{lead}, {again:,} more failed, which is below the baseline: run every shard afresh")
+            return f"{_before_reruns(whole)}, {failed:,} of {counted(counts.cases, 'case')} failed {where}"
     return None
 
 
-def _failures(results: "Snapshot", case_ids: Iterable[str]) -> Counter[tuple[str, str] | None]:
-    """By agent and scenario, and under None in all."""
+def _scopes(results: "Snapshot") -> dict[_Scope, Counts]:
+    return {**{key: each.counts for key, each in results.summary.scenarios.items()}, None: results.summary.total}
+
+
+def _before_reruns(whole: "Snapshot") -> str:
+    return f"before its shards were run again ({some(whole.run.details.replaced)})"
+
+
+def _failures(results: "Snapshot", case_ids: Iterable[str]) -> Counter[_Scope]:
     cases = results.outcomes
     failed = cases[cases["case_id"].isin(list(case_ids)) & (cases["verdict"] == "fail")]
     return Counter([*zip(failed["agent"], failed["scenario"], strict=True), *[None] * len(failed)])

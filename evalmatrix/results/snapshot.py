@@ -59,6 +59,11 @@ class Snapshot:
             return in_little_memory(db, lambda: Summary(fetch, self._runs, len(self.superseded)))
 
     @cached_property
+    def replaced(self) -> "list[Snapshot]":
+        """The earlier runs of the shards that were run again."""
+        return [Snapshot(self.store, run_id) for run_id in self.run.details.replaced]
+
+    @cached_property
     def trait_names(self) -> list[str]:
         return list(self.coverage.columns[list(self.coverage.columns).index("state") + 1 :])
 

@@ -10,6 +10,7 @@ _LABEL = r"[*_]{0,2}(?:the )?user[*_]{0,2}:[*_]{0,2}\s*"
 _LABELLED = re.compile(_LABEL, re.IGNORECASE)
 # The label, with any paragraphs of reasoning before it, or a paragraph that introduces the user's line.
 _BEFORE_WORDS = re.compile(rf"(?:.*?\n\n)??{_LABEL}|[^\n]{{0,40}}\buser\b[^\n]{{0,40}}:\n\n", re.IGNORECASE | re.DOTALL)
+_QUOTES_A_CHAT = re.compile(rf"(?i):\s*\Z|\b(?:chat|transcript)\b.*:\s*\n{_LABEL}")
 _ACCOUNT = re.compile(r"(?:(?!yes|no|ok)[a-z][!-~]*[a-z\d]|[!-~]*[\d@_][!-~]*)[ \t]*(?:\n|\Z)")
 
 
@@ -19,7 +20,10 @@ def own_words(text: str) -> str:
     Empty if a paragraph comes before a line such as `User: jdoe`: it may be a preamble, or the request itself.
     """
     words = _AGENT_LINE.split(text, maxsplit=1)[0]
-    words = text if words.rstrip().endswith(":") and not _LABELLED.fullmatch(words) else words  # it quotes an old chat
+    if words != text and _QUOTES_A_CHAT.search(words) and not _LABELLED.fullmatch(words):
+        if re.search(rf"(?im)\n{_LABEL}", text):  # or it goes on with the script
+            return ""
+        words = text
     before = _BEFORE_WORDS.match(words)
     words = words[before.end() if before else 0 :].strip()
     if before and "\n\n" in before[0] and _ACCOUNT.match(words):

@@ -2,48 +2,72 @@
 
 import ast
 import re
-from collections.abc import Iterable
+import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from evalmatrix.usercode.arguments import positional_parameters
 from evalmatrix.usercode.fingerprint import code_of, data_files
-from evalmatrix.usercode.reads import STATE_SUFFIXES
+from evalmatrix.usercode.reads import file_digest
 
 _ASKS_A_SERVICE = re.compile(
-    r"\.(?:execute|cursor|find_one|fetchrow)\(|\b(?:requests|httpx|aiohttp|redis|boto3)\.|\b(?:urlopen|read_sql)\("
+    r"\.(?:execute|cursor|find_one|fetchrow)\(|\b(?:urlopen|read_sql)\("
+    r"|\b(?:requests|httpx|aiohttp|redis|boto3)\.(?:get|post|request|client|resource|from_url|[A-Z]\w+)\("
 )
-_PART = r"(?:\.\w+|\[[^\n=]*\])"
-_CHANGE = rf"(?:{_PART}*\.(?:append|add|extend|update|pop|remove|clear|insert|setdefault)\(|{_PART}+ [-+|]?= )"
+_CHANGE = r"\.(?:append|add|extend|update|pop|remove|clear|insert|setdefault)\(|(?:\[.*\])? [-+|]?= "
+_CANNOT_CHANGE = re.compile(
+    r"(?:re\.compile|frozenset|logging\.getLogger|os\.(?:getenv|path)|os\.environ)\b|.*(?:Path\(| / )"
+)
 
 
 class AgentState:
-    def __init__(self, folder: Path, files: Iterable[str]) -> None:
-        """`files` are those that a run imported or read, and did not write."""
-        self._folder, self._unwritten = folder, {(folder / name).resolve() for name in files}
-        self._functions: list[str] = []
-        self._modules: dict[str, str] = {}
-        for file in (file for file in self._unwritten if file.suffix == ".py"):
+    def __init__(self, folder: Path, files: Mapping[str, str], agents: str) -> None:
+        """`files` are the digests of those that a run imported or read, and `agents` names their code."""
+        self._folder = folder
+        self._digests = {(folder / name).resolve(): digest for name, digest in files.items()}
+        modules: dict[Path, ast.Module] = {}
+        for file in (file for file in self._digests if file.suffix == ".py"):
             with suppress(OSError, SyntaxError, ValueError):
-                tree = ast.parse(file.read_bytes())
-                self._modules[file.stem] = ast.unparse(tree)
-                self._functions += map(ast.unparse, _definitions(tree))
+                modules[file] = ast.parse(file.read_bytes())
+        self._modules = _imported(modules, agents) or modules
+        self._answers: dict[tuple[int, str], bool] = {}
 
     def is_read_by(self, check: Any, arguments: Any) -> bool:
-        """Through a database or a service, a global that other code changes, or a file that the run wrote."""
-        code = code_of(check)
-        others = "\n".join(function for function in self._functions if function not in code)
-        return (
-            bool(_ASKS_A_SERVICE.search(code))
-            or _shares_a_global(code, others)
-            or self._reads_file(check, arguments, others)
-        )
+        """Through a database or a service, or a global or a changed file that the agent's code names too."""
+        if (key := (id(check), repr(arguments))) not in self._answers:
+            code, home = code_of(check), sys.modules.get(getattr(check, "__module__", ""))
+            sources = (ast.unparse(node) for tree in self._modules.values() for node in _definitions(tree))
+            functions = "\n".join(source for source in sources if source not in code)
+            own = Path(getattr(home, "__file__", None) or "").resolve()
+            whole = functions + "\n".join(ast.unparse(tree) for file, tree in self._modules.items() if file != own)
+            files = (file.resolve() for file in data_files(check, arguments, self._folder) if file.name in whole)
+            self._answers[key] = (
+                bool(_ASKS_A_SERVICE.search(code))
+                or _shares_a_global(code, functions)
+                or any(self._digests.get(file) != file_digest(file) for file in files)
+            )
+        return self._answers[key]
 
-    def _reads_file(self, check: Any, arguments: Any, others: str) -> bool:
-        home = getattr(check, "__module__", "").rpartition(".")[2]
-        others += "\n".join(source for name, source in self._modules.items() if name != home)
-        files = (file for file in data_files(check, arguments, self._folder) if file.suffix in STATE_SUFFIXES)
-        return any(file.resolve() not in self._unwritten and file.name in others for file in files)
+
+def ignores_transcript(check: Any) -> bool:
+    """Then it can only be about the end state."""
+    first = positional_parameters(check)[:1]
+    return bool(first) and len(re.findall(rf"\b{first[0].name}\b", code_of(check))) == 1
+
+
+def _imported(modules: dict[Path, ast.Module], agents: str) -> dict[Path, ast.Module]:
+    """Those that the agents are named in, and those that they import."""
+    names, found = set(re.findall(r"(\w+)[.:]", agents)), dict[Path, ast.Module]()
+    called = {file: file.parent.name if file.stem == "__init__" else file.stem for file in modules}
+    while new := {file: tree for file, tree in modules.items() if file not in found and called[file] in names}:
+        found |= new
+        imports = (
+            node for tree in new.values() for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)
+        )
+        names.update(re.findall(r"\w+", " ".join(map(ast.unparse, imports))))
+    return found
 
 
 def _definitions(module: ast.Module) -> list[ast.stmt]:
@@ -57,10 +81,22 @@ def _definitions(module: ast.Module) -> list[ast.stmt]:
 
 
 def _shares_a_global(code: str, others: str) -> bool:
-    changes_itself = re.search(rf"\bself\.\w+(?:{_CHANGE}| [-+]= )", code)
+    classes = re.findall(r"(?m)^class (\w+).*(?:\n(?:    .*)?)*?\n    \w+(?:: [^=\n]+)? = (?:[\[{0]|set\()", code)
     for name, value in re.findall(r"(?m)^(\w+)(?:: [^=\n]+)? = (.*)", code):
-        is_object = changes_itself and re.match(r"[\w.]*[A-Z]\w*\(", value)
-        use = r"\.\w+\(" if is_object else r" [-+]= "
-        if re.search(rf"\b{name}(?:{_CHANGE}|{use})|\bglobal .*\b{name}\b|\w\.{name} = ", others):
+        changed = rf"\b(?:global|del) .*\b{name}\b|(?:\.|(?<![\w.])(?=\w+[.\[]))\b{name}(?:{_CHANGE})"
+        if re.search(changed if _is_plain(value) else rf"\b{name}\b", others):
             return True
-    return False
+    return any(re.search(rf"\b{name}\b", others) for name in classes)
+
+
+def _is_plain(value: str) -> bool:
+    """A constant or a flat table of them, which code cannot change without that showing where it names it."""
+    try:
+        data = ast.literal_eval(value)
+    except (SyntaxError, TypeError, ValueError):
+        return _CANNOT_CHANGE.match(value) is not None
+    if not isinstance(data, dict | list | set):
+        return True
+    return bool(data) and all(
+        isinstance(item, str | int | float) for item in (data.values() if isinstance(data, dict) else data)
+    )

@@ -19,7 +19,7 @@ from evalmatrix.files.spool import Spool
 from evalmatrix.files.traces import langfuse, langsmith, otel
 from evalmatrix.files.traces.content import as_chat, fingerprint, is_user
 from evalmatrix.files.traces.rebuild import History
-from evalmatrix.files.traces.spans import Span, in_time_order
+from evalmatrix.files.traces.spans import Span, in_time_order, mapping_in, session_among
 from evalmatrix.text import counted, shorten
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ class Traces:
         for location, span in _spans(rows):
             trace = traces.setdefault(span.trace, _Trace(span.trace, location))
             trace.places.append(self._spool.add(span))
-            trace.name_session(span.session, span.start or 0)
+            trace.name_session(span.session or _session_in_input(span), span.start or 0)
         self.files[file] = []
         for trace in traces.values():
             # An exporter may start its next file within a trace. Files that use the same ids repeat those of spans too.
@@ -186,6 +186,12 @@ def _record(name: str, traces: list[list[Span]], history: History) -> dict[str, 
     if is_partial or lost_its_end or history.is_unsure or history.follows or not any(map(is_user, history.entries)):
         record["finished"] = False
     return {key: value for key, value in record.items() if value is not None}
+
+
+def _session_in_input(span: Span) -> str | None:
+    """A handler is often given it as an argument. A tool's may be another's."""
+    given = mapping_in(span.input) if span.parent is None and span.kind != "tool" else {}
+    return session_among(given | mapping_in(given.get("kwargs"))) if given else None
 
 
 def _names_aside(trees: list[list[Span]]) -> set[str]:

@@ -81,8 +81,7 @@ def _trace(trace: dict[str, Any], observations: list[Any]) -> Span:
         end=start and latency and start + latency,
         input=_value(trace.get("input")),
         output=_value(trace.get("output")),
-        session=text_of(trace.get("sessionid"))
-        or session_among(mapping_in(trace.get("input")) | mapping_in(trace.get("metadata"))),
+        session=text_of(trace.get("sessionid")) or session_among(mapping_in(trace.get("metadata"))),
         cost=number(trace.get("totalcost")),
         tags=list(map(str, list_in(trace.get("tags")))),
         metadata=scalars(mapping_in(trace.get("metadata")))
