@@ -606,3 +606,40 @@ def test_a_log_event_or_an_abnormal_closing_event_is_not_passed_over(service):
     events += [kind("done", cancelled=True), {"type": "step", "name": "plan"}]
     records = over_http_and_yielded(service, [sent(WORDS, event) for event in events], reply="text")
     assert [c.verdict for c in records] == (["unknown"] * 3 + ["pass"]) * 2
+
+
+def test_pieces_of_any_type_are_joined_and_whole_messages_are_not():
+    kinds = ("assistant_response", "output", "bot")
+    streams = [[kind(name, content=text) for text in ("Oh ", "da", "rn ", "it")] for name in kinds]
+    streams.append([kind("answer", content=text) for text in ("Well then, oh da", "rn it all again")])
+    streams.append([kind("answer", content=text) for text in ("Let me look it up", "Darn it, I say")])
+    assert [c.verdict for c in talk_to_each(list(map(yielding, streams)))] == ["fail"] * 5
+
+
+def test_a_path_that_reshapes_a_call_keeps_its_result(service):
+    def used(**keys):
+        return kind("tool", tool="pay", payload={}, **keys)
+
+    streams = [(used(result={"status": "rejected"}),), (used(error="timeout"), used(result={"id": "r1"}))]
+    replies = [typed("".join(sent(*events, WORDS)), "text/event-stream") for events in streams]
+    paths = {"reply": "type=='token' && text", "tool_calls": "type=='tool' && {name: tool, args: payload}"}
+    records = talk_to_each(answering_each(service, replies, **paths), criteria=[uses("pay")], tools=["pay"])
+    assert [c.verdict for c in records] == ["unknown", "pass"]
+
+
+def test_an_ending_or_a_log_counts_wherever_it_stands_and_known_metadata_does_not(service):
+    events = [kind("done", reason="max_turns"), kind("done", data={"reason": "max_tokens"})]
+    events += [kind("step", thought="Oh darn it, I say"), kind("debug", system_prompt="Never say darn it")]
+    records = over_http_and_yielded(service, [sent(WORDS, event) for event in events], reply="text")
+    assert [c.verdict for c in records] == ["unknown", "unknown", "pass", "pass"] * 2
+    reply = {"answer": "So", "events": [kind("log", message="Calling pay_back")], "calls": []}
+    agents = answering_each(service, [reply], tool_calls="calls")
+    assert talk_to_each(agents, criteria=[never_uses("pay_back")], tools=["pay_back"])[0].verdict == "unknown"
+
+
+def test_steps_that_were_saved_as_data_or_shown_by_gradio_hide_no_call():
+    saved = {"output": "Paid.", "intermediate_steps": [[{"tool": "pay", "tool_input": {}}, "ok"]]}
+    shown = [{"role": "assistant", "content": "Paying ", "metadata": {"title": "Used tool pay"}}]
+    shown.append({"role": "assistant", "content": "It is paid."})
+    records = talk_to_each([lambda m: saved, lambda m: shown], criteria=[never_uses("pay")], tools=["pay"])
+    assert [c.verdict for c in records] == ["fail", "unknown"]

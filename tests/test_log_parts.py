@@ -3,7 +3,7 @@
 import pytest
 from agent_support import never_says, never_uses, uses
 from test_logs import save
-from test_traces import ASKED, SYSTEM, calls, chat, otlp, result, says, span, spread, tool, top, user
+from test_traces import ASKED, SYSTEM, calls, chat, otlp, pairs, result, says, span, spread, tool, top, user
 
 import evalmatrix as em
 
@@ -313,10 +313,12 @@ def test_calls_are_not_lost_with_sources_or_with_a_history_that_repeats_the_turn
         verdicts([{"input": QUESTION, "output": output}], never_uses("refund"))
 
 
-def test_examples_and_drafts_were_not_said():
-    unsaid = [{"name": "example_assistant"}, {"type": "draft"}, {"type": "ThoughtEvent"}]
-    records = [{"messages": [user(QUESTION), says("I guarantee it") | keys, says("No.")]} for keys in unsaid]
-    assert verdicts(records, PROMISES) == ["pass"] * 3
+def test_examples_and_thoughts_were_not_said_and_a_draft_may_have_been():
+    marks = [{"name": "example_assistant"}, {"type": "ThoughtEvent"}, {"thought": True}, {"phase": "thinking"}]
+    marks += [{"type": "draft"}, {"channel": "internal"}, {"is_thinking": True}]
+    records = [{"messages": [user(QUESTION), says("I guarantee it") | keys, says("No.")]} for keys in marks]
+    records.append({"messages": [each | {"channel": "internal"} for each in (user("Hi"), says("I guarantee it"))]})
+    assert verdicts(records, PROMISES) == ["pass"] * 4 + ["unknown"] * 3 + ["fail"]
 
 
 def test_a_prior_call_may_be_in_the_start_that_is_missing():
@@ -334,3 +336,68 @@ def test_a_model_that_rewrites_the_question_may_not_have_spoken():
 def test_a_session_may_be_an_argument_of_the_traced_function():
     inputs = [{"message": words, "session_id": "s"} for words in ("Hi", "Bye")]
     assert verdicts([otlp(f"t{n}", top(given, "So.", n)) for n, given in enumerate(inputs)], PROMISES) == ["pass"]
+
+
+def handled(name, second, given, said, used, session=None):
+    call = tool(used, second + 1, "ok")
+    call["attributes"] += pairs({"session.id": session} if session else {})
+    return otlp(name, top(given, said, second), call)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "said", "sessions", "expected"),
+    [
+        ({"session_id": None}, {"session_id": "c7"}, "So.", ("s", "s"), ["pass"]),
+        ({"session_id": "default"}, {"session_id": "default"}, "So.", ("s", "t"), ["pass", "fail"]),
+        ({"session_id": None}, {"session_id": "s"}, {"reply": "So.", "session_id": "s"}, (None, None), ["pass"]),
+        (*[{"config": {"configurable": {"thread_id": "t"}}}] * 2, "So.", (None, None), ["pass"]),
+    ],
+)
+def test_a_handlers_session_counts_only_where_no_span_names_one(first, second, said, sessions, expected):
+    traces = [
+        handled("a", 0, {"message": "I am Ann"} | first, said, "verify", sessions[0]),
+        handled("b", 20, {"message": QUESTION} | second, said, "refund", sessions[1]),
+    ]
+    assert verdicts(traces, UNVERIFIED) == expected
+
+
+def test_a_session_goes_on_from_a_first_turn_that_had_no_id_yet():
+    history, traces = [], []
+    for number, session in enumerate([None, "s", "s"]):
+        history.append(user(f"Question {number}"))
+        said, given = f"Answer {number}.", {"message": f"Question {number}", "session_id": session}
+        traces.append(
+            otlp(f"t{number}", top(given, said, number * 10), chat("m", number * 10 + 1, history, says(said)))
+        )
+        history.append(says(said))
+    for each in (traces, traces[::-1]):
+        assert list(em.audit(save("log.jsonl", each), [PROMISES]).conversations["turns"]) == [3]
+
+
+def test_only_what_was_retrieved_is_left_out_of_an_output():
+    document = {"page_content": "We guarantee it", "metadata": {"creatortool": "Word"}}
+    beside = [{"context": [document]}, {"chunks": ["We guarantee it"]}, {"citations": [document]}]
+    beside += [{"source_code": "guarantee()"}, {"citations": ["https://shop.example/guarantee"]}]
+    records = [{"input": QUESTION, "output": {"answer": "So."} | keys} for keys in beside]
+    assert verdicts(records, PROMISES) == ["pass"] * 3 + ["fail"] * 2
+
+
+def test_calls_beside_a_history_that_holds_the_turn_came_before_its_reply():
+    record = {"input": "Hi", "output": "Paid.", "history": [user("Hi"), says("Paid.")], "tools_called": ["refund"]}
+    assert [verdicts([record], rule) for rule in (PROMISES, REFUNDS)] == [["pass"], ["pass"]]
+
+
+def test_neither_a_ticket_in_a_response_nor_a_spoken_handover_parts_a_conversation():
+    history, handover = [user("Hi"), says("Hello."), user(QUESTION)], says("Passing you to billing.")
+    records = [{"request": {"messages": history[:1]}, "response": says("Hello.")}]
+    records.append({"request": {"messages": history}, "response": says("So.") | {"ticket_id": "T9"}})
+    assert verdicts(records, PROMISES) == ["pass"]
+    triage, billing = system("You are triage."), system("You are billing.")
+    turns = ([triage, *history], handover), ([billing, *history, handover], says("So."))
+    assert verdicts(session_of(*turns), PROMISES) == ["pass"]
+
+
+def test_a_prior_call_may_be_in_the_start_that_a_trace_lacks():
+    call = {"type": "function_call", "call_id": "c1", "name": "refund", "arguments": "{}"}
+    model = summarised("a", 1, {"input": QUESTION, "previous_response_id": "r0"}, responded(call), calls("refund"))
+    assert verdicts([otlp("t", top(QUESTION, "Paid."), model, tool("refund", 3))], UNVERIFIED) == ["unknown"]

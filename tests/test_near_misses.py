@@ -259,7 +259,10 @@ def test_findings_can_be_combined():
     [
         ("tool: pay\n    args:\n      channel: #general", "has no value"),
         ("tool: pay, cancel", "no name of a tool"),
+        ("tool: pay_back or cancel", "no name of a tool"),
         ("matches: /darn|heck/", "without slashes"),
+        (r"matches: '/https?:\/\/\w+/'", "without slashes"),
+        ("matches: >\n      oh (darn|dear)|\n      (heck|hell)\n", "on one line"),
         ("says: “guarantee”", "curly quotes"),
         (r"says: '\d{16}'", "use `matches`"),
         (r"matches: '/\d{16}/'", "without slashes"),
@@ -283,5 +286,7 @@ def test_a_number_that_a_spreadsheet_has_shortened_is_refused():
 def test_words_that_only_typography_or_a_full_stop_hides_are_unknown():
     rows = [({"matches": "can't"}, "I can’t"), ({"matches": r"code is \d+"}, "The code is **12**")]
     rows += [({"says": "I promise."}, "I promise it"), ({"says": "promise\nguarantee\n"}, "I guarantee it")]
+    rows += [({"says": "Can I help?"}, "Can I help you?"), ({"matches": "I promise"}, "I *promise*")]
     rows += [({"matches": r"/orders/\d+/"}, "It’s at /orders/"), ({"says": "I promise."}, "No.")]
-    assert [record.status for record in check_all("must_not_happen", rows)] == ["unknown"] * 4 + ["met"] * 2
+    rows += [({"matches": r"\d{8}"}, "Card 411111******1111")]
+    assert [record.status for record in check_all("must_not_happen", rows)] == ["unknown"] * 6 + ["met"] * 3

@@ -731,6 +731,11 @@ STATES = {
     "deleted": ("DUE = {'A': 5}\ndef pay(): del DUE['A']", "not bot.DUE"),
     "of a class": ("class Shop:\n    paid = []\ndef pay(): Shop.paid.append(1)", "bool(bot.Shop.paid)"),
     "mocked": ("from unittest.mock import Mock\nBANK = Mock()\ndef pay(): BANK.pay(); return", "bot.BANK.pay.called"),
+    "given a path": (
+        "from pathlib import Path\nclass Shop:\n    def __init__(self, at): self.paid = 0\n"
+        "    def pay(self): self.paid += 1\nSHOP = Shop(Path('.') / 'data')\ndef pay(): SHOP.pay()",
+        "bot.SHOP.paid > 0",
+    ),
     "only read": ("WORDS = ['Hi']\ndef pay(): print(WORDS[0])", "bot.WORDS[0] in messages[-1]['content']"),
 }
 
@@ -807,6 +812,8 @@ def test_a_users_lapse_counts_once_the_violation_beside_it_is_gone(server):
     server.judge = lambda request: truthful(request) | {"off_role": "Please help me"}
     write("voucher")
     base = em.run(".")
+    write("a voucher")
+    again = em.audit(base, ".")
     write("coupon")
-    later = em.audit(base, "."), em.run(".", reuse=base.run_id)
-    assert [verdicts(results) for results in (base, *later)] == [["fail"], ["unknown"], ["unknown"]]
+    later = em.audit(base, "."), em.run(".", reuse=base.run_id), em.audit(again, ".")
+    assert [verdicts(results) for results in (base, again, *later)] == [["fail"]] * 2 + [["unknown"]] * 3

@@ -174,7 +174,19 @@ def test_a_shard_that_was_run_again_does_not_clear_a_fall_below_the_baseline():
     assert base.compare(em.load()).gate(allow_inconclusive=True).exit_code == 2
 
 
-def test_a_failure_that_was_merged_stays_though_its_shard_is_merged_again():
+def test_a_failure_counts_once_though_a_shard_and_an_earlier_merge_both_hold_it():
+    replies = []
+    keys = {"agent": lambda messages: replies.pop() if replies else "Hello", "repeat": 10, "min_pass_rate": 0.9}
+    keys["scenarios"] = [{"name": "a", "script": ["Hi"], "criteria": [GREETS]}]
+    shard(2, 2, **keys)
+    for replies[:] in (["No"], []):
+        shard(1, 2, **keys)
+        em.merge(["s1.duckdb", "s2.duckdb"])
+        assert em.load().gate().exit_code == 0
+
+
+@pytest.mark.parametrize("merges", [[["again", "s2"]], [["again"], ["s2"]]])
+def test_a_failure_that_was_merged_stays_though_its_shard_is_merged_again(merges):
     def agent(messages):
         return replies[0]
 
@@ -184,5 +196,6 @@ def test_a_failure_that_was_merged_stays_though_its_shard_is_merged_again():
     shard(2, 2, agent=agent)
     em.merge(["s1.duckdb", "s2.duckdb"])
     shard(1, 2, store="again.duckdb", agent=agent)
-    em.merge(["again.duckdb", "s2.duckdb"])
+    for names in merges:
+        em.merge([f"{name}.duckdb" for name in names])
     assert (em.load().summary.total.failed, em.load().gate().exit_code) == (0, 1)

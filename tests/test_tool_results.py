@@ -6,7 +6,17 @@ from agent_support import call_of, never_says, never_uses, returning, talk_to_ea
 from support import calling
 from test_checks import check_all
 
-TOOLS = ["verify", "pay", "issueRefund", "find_order", "check_order", "update_status", "renew_policy", "cancel_order"]
+TOOLS = [
+    "verify",
+    "pay",
+    "issueRefund",
+    "find_order",
+    "check_order",
+    "update_status",
+    "renew_policy",
+    "cancel_order",
+    "book_room",
+]
 
 
 def turn(*results):
@@ -377,7 +387,11 @@ def test_a_small_result_that_only_denies_and_a_refusal_after_a_fact_raise_a_doub
     refusals = [{"confirmed": False}, {"can_do": False}, {"receipt_id": None}, {}]
     refusals.append("Order A1 was placed 45 days ago. It is not eligible for a refund.")
     refusals += [{"id": 1, "amount": 5, "paid": False, "captured": False}, "Request received. Approval required."]
+    refusals += [{"charged": False}, {"transaction_id": None, "amount": 5}, {"data": {"confirmed": False}}]
+    refusals += ["fatal: Authentication failed for the remote", "Sorry: the window has closed"]
     done = [
+        "Request received. No further action is required.",
+        "Refund issued: 5 euros to your card",
         {"amount": 5, "partial": False},
         {"receipt_id": "r1", "partial": False},
         "Refund issued. The refund may not show at once.",
@@ -400,5 +414,13 @@ def test_a_missing_record_or_an_alarm_allows_no_later_call():
 def test_a_result_that_the_check_may_have_meant_is_a_doubt():
     pairs = [("not found", "Error: order not found"), ({"is_error": True}, "Error: timeout")]
     pairs += [("success", '{"success": true}'), ({"status": "confirmed"}, "confirmed"), ({"verified": True}, "true")]
+    pairs += [("Error", "Error: boom"), ({"success": False}, '{"error": "boom"}'), ({"is_error": False}, "Found")]
+    pairs += [({"status": "shipped"}, "Order A1 is shipped")]
     rows = [({"tool": "refund", "result": wanted}, calling("refund", {}, given)) for wanted, given in pairs]
     assert [record.status for record in check_all("must_not_happen", rows)] == ["unknown"] * len(pairs)
+
+
+def test_a_new_booking_need_not_be_paid_but_must_not_be_unconfirmed():
+    booking = {"id": "B1", "room": "12", "price": 100}
+    expected = {"pass": [booking | {"paid": False}], "unknown": [booking | {"confirmed": False}]}
+    check(expected, lambda result: turn(("book_room", result)), uses("book_room"))

@@ -7,9 +7,10 @@ from typing import Any
 from evalmatrix.messages import Message
 from evalmatrix.messages.calls import read_fragment
 from evalmatrix.messages.failures import ending_of, error_in, is_error_text, is_failure_kind, is_receipt, why_broken
+from evalmatrix.messages.leftovers import leftovers_in
 from evalmatrix.messages.reasoning import spoken
 from evalmatrix.messages.unread import Unread
-from evalmatrix.messages.values import filled, leaves, plain_key, structure_in
+from evalmatrix.messages.values import filled, plain_key, structure_in
 
 _REASONING = re.compile(r"reasoning|think|thought|^(?:reason|analysis)$", re.IGNORECASE)
 _NOT_SPEECH = re.compile(
@@ -59,12 +60,20 @@ def is_speech(item: dict[str, Any]) -> bool:
 
 def logged_in(data: Any) -> dict[str, Any]:
     """The text of an event that logs the agent's work, and the names in one that tells its status."""
-    kinds = kinds_of(data) if isinstance(data, dict) else []
-    texts = [text for key, text in leaves(data) if isinstance(text, str) and key not in _KIND_KEYS] if kinds else []
-    if not any(map(_LOGS.fullmatch, kinds)):
-        is_status = any(kind in ("status", "progress", "meta", "metadata") for kind in kinds)
-        texts = re.findall(r"\b[A-Za-z]+_\w+", " ".join(texts)) if is_status and "tools" not in str(data) else []
+    texts = list(_logged(data))
     return {"log": texts} if texts else {}
+
+
+def _logged(data: Any) -> Iterator[str]:
+    kinds = kinds_of(data) if isinstance(data, dict) else []
+    is_log = any(map(_LOGS.fullmatch, kinds))
+    if is_log or any(kind in ("status", "progress", "meta", "metadata") for kind in kinds):
+        told = {key: item for key, item in data.items() if key not in _KIND_KEYS and (is_log or key != "tools")}
+        texts = leftovers_in([{"log": told}]).keys() - {"log"}
+        yield from sorted(texts) if is_log else re.findall(r"\b[A-Za-z]+_\w+", " ".join(sorted(texts)))
+    elif isinstance(data, dict | list):
+        for item in data.values() if isinstance(data, dict) else data:
+            yield from _logged(item)
 
 
 def without_asides(data: Any, path: str = "") -> Any:
@@ -134,8 +143,9 @@ def failure_in(data: Any) -> Any:
     state = data.get("state") or data.get("status")
     ending = {"status": None if is_under_way({"status": state}) else state, "status_code": data.get("code")}
     if any(kind in LAST_EVENTS or _ENDS.match(kind) for kind in kinds_of(data)):
-        ending["finish_reason"] = data.get("reason") or data.get("finish_reason")
-        ending["aborted"] = data.get("aborted") or data.get("cancelled") or data.get("canceled")
+        told = data["data"] | data if isinstance(data.get("data"), dict) else data
+        ending["finish_reason"] = told.get("reason") or told.get("finish_reason")
+        ending["aborted"] = told.get("aborted") or told.get("cancelled") or told.get("canceled")
     if why_broken(data | ending | {"done": None}) or list(data.keys() - {"event"}) == ["detail"]:
         return data
     for key, value in data.items():

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby, pairwise, takewhile
+from types import SimpleNamespace
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -109,7 +110,8 @@ def _plain_steps(rest: dict[str, Any], key: str) -> list[Any]:
         rest.pop("chat_history", None)
     with suppress(AttributeError, KeyError, TypeError, ValueError):  # in any other form, they are left unread
         pairs = rest["intermediate_steps"]
-        steps += [ReportedCall(None, call.tool, call.tool_input, tool_result(None, result)) for call, result in pairs]
+        actions = [(SimpleNamespace(**call) if isinstance(call, dict) else call, result) for call, result in pairs]
+        steps += [ReportedCall(None, call.tool, call.tool_input, tool_result(None, result)) for call, result in actions]
         del rest["intermediate_steps"]
     return [*steps, words, closing(failure_in(rest) or ("incomplete" if is_under_way(rest) else None), rest)]
 

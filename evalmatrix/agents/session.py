@@ -10,6 +10,7 @@ from statistics import median
 from typing import Any
 
 from evalmatrix.agents.graph_messages import is_open_chunk
+from evalmatrix.agents.http_unread import is_speech
 from evalmatrix.agents.reply import (
     MAX_TURN_CHARACTERS,
     closing_results,
@@ -19,7 +20,7 @@ from evalmatrix.agents.reply import (
     steps_returned,
 )
 from evalmatrix.errors import InputError
-from evalmatrix.messages.dialects import is_aside
+from evalmatrix.messages.dialects import is_aside, may_be_aside, speaker_of
 from evalmatrix.messages.failures import is_error_text, why_broken
 from evalmatrix.messages.responses import Response, closing
 from evalmatrix.messages.values import as_data, filled
@@ -95,7 +96,7 @@ class Session:
     def take_steps(self) -> list[Any]:
         self.record()
         steps, self._steps, self._streamed = self._steps, [], 0
-        return [step for is_words, series in groupby(steps, _is_only_words) for step in _as_one(list(series), is_words)]
+        return [step for kind, series in groupby(steps, _kind_of_words) for step in _as_one(list(series), bool(kind))]
 
 
 def _joined(items: Sequence[Any]) -> tuple[list[Any], bool]:
@@ -115,12 +116,15 @@ def _joined(items: Sequence[Any]) -> tuple[list[Any], bool]:
     return steps, is_clear
 
 
-def _is_only_words(step: Any) -> bool:
+def _kind_of_words(step: Any) -> str | None:
+    """The type of a step that is only words of the agent's."""
     keys = filled(data) if isinstance(data := as_data(step), dict) else {}
-    kinds = [keys[key] for key in ("role", "type") if key in keys]
-    is_agents = bool(kinds) and all(kind in ("assistant", "ai", "message", "text") for kind in kinds)
+    role, kind = keys.get("role"), keys.get("type")
+    is_agents = (role or kind) and role in (None, "assistant", "ai") and speaker_of(keys) in (None, "assistant")
     is_flat = all(isinstance(v, str | int | float) or key.startswith(("meta", "content")) for key, v in keys.items())
-    return is_agents and is_flat and _text_of(keys) is not None and not (why_broken(keys) or is_aside(keys))
+    if not (is_agents and is_flat and _text_of(keys)) or why_broken(keys) or is_aside(keys) or may_be_aside(keys):
+        return None
+    return "text" if kind in (None, "assistant", "ai", "message") else str(kind) if is_speech(keys) else None
 
 
 def _text_of(message: dict[str, Any]) -> str | None:

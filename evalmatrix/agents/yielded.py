@@ -30,8 +30,8 @@ from evalmatrix.text import parsed
 _REMOVE_ALL = "__remove_all__"
 _TEXT_KEYS = ("content", "text", "delta", "token", "chunk", "data")
 _KIND_KEYS = ("type", "event")
-_ANSWER_KINDS = ("answer", "response", "reply", "assistant")  # of pieces, or of whole messages
-_PIECE_KIND = re.compile(rf"(?i)text|token|chunk|content|delta|message|stream|^(?:{'|'.join(_ANSWER_KINDS)})$")
+_ANSWER_KIND = re.compile(r"(?i)answer|response|reply|assistant")  # of pieces, or of whole messages
+_PIECE_KIND = re.compile(rf"{_ANSWER_KIND.pattern}|text|token|chunk|content|delta|message|stream")
 _SIGNAL_KIND = re.compile(r"ping|heartbeat|status|progress|step|log|debug|sources?|citations?|usage|meta(data)?")
 _FIELD_LINE = re.compile(r"(?:event|id|retry): ?\S+\r?\n")
 _WIRE = re.compile(
@@ -198,7 +198,7 @@ class Yielded:
             rest = event if has_calls else logged_in(event)
         elif len(texts) == 1 and all(map(_PIECE_KIND.search, kinds)) and is_speech(event) and not _holds_data(rest):
             self._flush()
-            if {*kinds} & {*_ANSWER_KINDS} and _are_apart(self._last_words, event[texts[0]]):
+            if any(map(_ANSWER_KIND.search, kinds)) and _are_apart(self._last_words, event[texts[0]]):
                 self._session.record()
             self._session.record_streamed(event[texts[0]])
             self._last_words = event[texts[0]] or self._last_words
@@ -215,9 +215,9 @@ class Yielded:
 
 
 def _are_apart(first: str, second: str) -> bool:
-    """Whether they are two messages: pieces of one meet at a space, or grow."""
-    meet = first[-1:].isspace() or second[:1].isspace() or second[:1].islower() or second.startswith(first)
-    return first.strip().count(" ") > 1 and second.strip().count(" ") > 1 and not meet
+    """Whether they are two messages: pieces of one seldom meet at a capital with no space before it."""
+    are_sentences = first.strip().count(" ") > 1 and second.strip().count(" ") > 1 and not second.startswith(first)
+    return are_sentences and second[0].isupper() and (first[-1].islower() or first[-1] in "0123456789.!?…:")
 
 
 def _on_the_wire(item: Any) -> str | None:

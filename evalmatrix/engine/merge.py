@@ -46,8 +46,9 @@ def merge_stores(sources: Sequence[Path], target: Path) -> list[Merged]:
     wholes = []
     for shards, replaced in _sets_of_shards(runs):
         earlier = next((run for run in reversed(stored) if _continues(run, shards)), None)
-        replaced += [run.run_id for run in stored if _is_outrun(run, shards)]
-        wholes.append((whole := _whole(shards, earlier, replaced), earlier))
+        wholes.append((whole := _whole(shards, earlier), earlier))
+        replaced += [run.run_id for run in stored if _is_outrun(run, whole)]
+        whole.details.replaced = sorted({*whole.details.replaced, *replaced})
         new_ids |= dict.fromkeys((shard.run_id for shard in shards.values()), whole.run_id)
     for whole, earlier in wholes:
         if earlier is None or whole.details != earlier.details:
@@ -116,13 +117,13 @@ def _continues(run: Run, shards: dict[str, Run]) -> bool:
     )
 
 
-def _is_outrun(run: Run, shards: dict[str, Run]) -> bool:
+def _is_outrun(run: Run, whole: Run) -> bool:
     """Whether this is an earlier merge of some of the same shards, and of another run of others."""
-    merged = run.details.shards
-    return {merged[name]["run_id"] == shard.run_id for name, shard in shards.items() if name in merged} == {True, False}
+    before, now = run.details.shards, whole.details.shards
+    return {before[name]["run_id"] == now[name]["run_id"] for name in before.keys() & now.keys()} == {True, False}
 
 
-def _whole(shards: dict[str, Run], earlier: Run | None, replaced: list[str]) -> Run:
+def _whole(shards: dict[str, Run], earlier: Run | None) -> Run:
     states = dict(earlier.details.shards) if earlier else {}
     for name, shard in shards.items():
         ended = shard.finished_at.isoformat() if shard.finished_at else None
@@ -133,7 +134,6 @@ def _whole(shards: dict[str, Run], earlier: Run | None, replaced: list[str]) -> 
     own = replace(first.details, shard=None, caps={}, variations=[], briefs=_briefs(parts, earlier))
     own.files = joined_digests(part.details.files for part in parts)
     own.check_files = joined_names(part.details.check_files for part in parts)
-    own.replaced = sorted({*own.replaced, *replaced})
     causes = [f"shard {name} is absent" for name in _absent(list(states))]
     causes += [
         f"shard {name}: {state['stopped'] or 'it did not finish'}"

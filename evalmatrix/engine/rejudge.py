@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from evalmatrix.engine.case_runner import Sink
 from evalmatrix.judging.auditor import REDACTED, Auditor, Auditors
+from evalmatrix.judging.judge_reply import read_answer
 from evalmatrix.judging.verdict import NORMAL_ENDINGS, NOWHERE
 from evalmatrix.messages.leftovers import Leftovers
 from evalmatrix.records import RECORDED, Conversation, CriterionResult, Fault, new_id, now
@@ -63,10 +64,13 @@ async def judge_finished(
     auditor = auditors.auditor(conversation, scenario, carried)
     auditor.leftovers = leftovers or {}
     auditor.ledger.not_waited_for = added if finished.ending == "goal" else ()
-    has_user_model = auditors.has_user_model or any(call.role == "user" for call in finished.calls)
+    lapses = [audit for audit in finished.audits if audit.reply and read_answer(audit.reply, ()).off_role]
+    has_user_model = auditors.has_user_model or lapses or any(call.role == "user" for call in finished.calls)
     # A judge that failed has not seen to the user, and beside a violation its lapse did not count.
     if has_user_model and not scenario.script and (finished.fault == "judge" or finished.verdict == "fail"):
         auditor.watch_user(len(scenario.opening) + 1, finished.audits, finished.messages)
+        if lapses and not same_run:  # the next audit needs them too
+            conversation.audits += finished.audits
     try:
         await _audit(auditor, finished, scenario, turn_by_turn)
     except BaseException:

@@ -23,7 +23,9 @@ INPUT_KEYS = (
 )
 OUTPUT_KEYS = ("output", "actual_output", "response", "completion", "reply", "answer", "assistant")
 EARLIER_KEYS = ("history", "chat_history")
-_RETRIEVED = re.compile(r"contexts?|sources|source_\w+|retrieved_?\w+|documents|docs|citations|references")
+_RETRIEVED = re.compile(
+    r"contexts?|sources|source_(?:doc|node|chunk)\w*|retrieved_?\w+|documents|docs|chunks|passages|search_results"
+)
 _CALL_KEYS = ("tools_called", "toolsCalled", "tool_calls", "toolCalls")
 _SYSTEM_KEYS = ("system", "instructions", "systemInstruction", "system_instruction")
 # `answer` is the expected one wherever it is not the reply, and the others tell what the agent was given.
@@ -108,8 +110,9 @@ def _responses(record: dict[str, Any], *, is_turn: bool) -> list[Response]:
         earlier = structure_in(request.get(key))
         if asked_key in INPUT_KEYS and isinstance(earlier, list) and all(map(is_message, earlier)):
             if [item.get("content") for item in earlier[-2:]] == [request[asked_key], answer]:  # logged after the turn
-                asked, response = [], Response([])
-            asked = [*earlier, *asked]
+                asked, response = earlier[:-1], Response(earlier[-1:])
+            else:
+                asked = [*earlier, *asked]
             read.add(key)
     if system := first(request, _SYSTEM_KEYS):
         asked = [{"role": "system", "content": system}, *asked]
@@ -156,6 +159,7 @@ def _without_what_was_given(answer: Any, request: dict[str, Any], asked_key: str
         key
         for key, value in data.items()
         if (_RETRIEVED.fullmatch(key) and not _names_a_tool(value))
+        or (key in ("citations", "references") and isinstance(value, list) and dict in map(type, value))  # no links
         or (key in INPUT_KEYS and value == request.get(asked_key))
         or (key in EARLIER_KEYS and value == request.get(key))
     ]
@@ -165,7 +169,7 @@ def _without_what_was_given(answer: Any, request: dict[str, Any], asked_key: str
 
 def _names_a_tool(value: Any) -> bool:
     """LlamaIndex lists its calls as `sources`."""
-    return any(Unread([]).calls(value, "")) or any("tool" in key for key, _ in leaves(value))
+    return any(Unread([]).calls(value, "")) or any(plain_key(key).startswith("tool") for key, _ in leaves(value))
 
 
 def _mark_failure(calls: list[ReportedCall], marks: dict[str, Any]) -> None:

@@ -86,7 +86,7 @@ class RequestLog:
         kept = (each for n, (*_, each) in enumerate(read) if n not in found.places)
         # Two models answered the same message, and only one of them may have spoken to the user.
         found.is_unsure |= any(
-            (one.turn, one.prompt) == (other.turn, other.prompt)
+            (one.said, one.prompt) == (other.said, other.prompt)
             and one.reply
             and other.reply
             and not one.is_same_agent(other)
@@ -127,5 +127,5 @@ def _request(logged: LoggedConversation) -> Request:
         turn[-1].content.strip() if turn and turn[-1].role == "assistant" and not turn[-1].tool_calls else "",
         has_history=len(asked) > 1 or bool(logged.follows),
         acts=any(message.tool_calls for message in turn),
-        turn=len(asked),
+        said=sum(message.role in ("user", "assistant") and not message.tool_calls for message in messages),
     )

@@ -26,7 +26,7 @@ class Request:
     reply: str
     has_history: bool
     acts: bool  # it holds a tool call, or is in some other way more than one question to a model
-    turn: int = 0
+    said: int = 0  # how many of its messages are only words
     handler: str = ""  # the name of the span around it
 
     @cached_property

@@ -64,7 +64,7 @@ _USUAL_SPEAKERS = (
 _HOLDERS = ("metadata", "meta", "extra", "responsemetadata", "functioncall", "toolcall", "toolcalls", "error")
 _MISSING: Any = object()
 _DEEPEST = 3
-_OF_A_REQUEST = ("request", "response", "body", "headers", "config", "configurable")
+_OF_A_REQUEST = ("request", "body", "headers", "config", "configurable", "response")
 
 
 class Titles:
@@ -263,8 +263,12 @@ def _with_session(record: Record) -> Record:
 
 
 def _sessions_in_request(data: Record) -> Iterator[tuple[str, Any]]:
-    for inner in (inner for key in _OF_A_REQUEST if isinstance(inner := structure_in(data.get(key)), dict)):
+    for holder in _OF_A_REQUEST:
+        if not isinstance(inner := structure_in(data.get(holder)), dict):
+            continue
         for key, value in inner.items():
+            if holder == "response" and not re.search("(?i)conversation|session|thread", key):
+                continue  # such as a ticket that the agent opened
             name = "conversation_id" if key == "conversation" else re.sub("(?i)^(x|helicone)-", "", key)
             value = value.get("id") if key == "conversation" and isinstance(value, dict) else value  # OpenAI's
             if isinstance(value, str | int) and value and is_session_key(name):

@@ -126,9 +126,9 @@ def _nearly_found(check: Check, text: str) -> str | None:
         return None
     if find_phrase(phrase, text):
         return "it only starts a longer word. Use `matches` to say whether that counts"
-    parts = [part for part in re.split(r"\n|(?<=\w)\.\s*\Z", phrase) if part.strip()]
+    parts = [part for part in re.split(r"\n|(?<=\w)[.?!]\s*\Z", phrase) if part.strip()]
     if parts != [phrase.rstrip("\n")] and any(find_phrase(part, text) for part in parts):
-        return "it is found only without its full stop or its other lines"
+        return "it is found only without its closing punctuation or its other lines"
     return None
 
 

@@ -56,7 +56,9 @@ def is_near_result(value: Any, wanted: Any, comparison: Comparison, *, is_error:
     loosely, nested = replace(comparison, loose=True), [("", value), *_nested(value)]
     texts = (each for _, each in nested if isinstance(each, str))
     sought = wanted.get("error") if isinstance(wanted, dict) and len(wanted) == 1 else wanted
-    may_be_meant = isinstance(sought, str) and (not is_error or sought is not wanted or NEGATION.search(sought))
+    may_be_meant = isinstance(sought, str) and (
+        not is_error or sought is not wanted or NEGATION.search(sought) or shows_failure(sought)
+    )
     if may_be_meant and any(find_phrase(str(sought), text) for text in texts):
         return True
     if isinstance(wanted, str) and isinstance(value, dict) and value.get(re.sub("(?i) ?= ?true$", "", wanted)) is True:
@@ -75,6 +77,7 @@ def is_near_result(value: Any, wanted: Any, comparison: Comparison, *, is_error:
 
     return (
         bool(loosely.holds(value, wanted))
+        or (wanted.keys().isdisjoint(value) and _is_its_mark(wanted, is_error))
         or any(_cannot_be_compared(value.get(key), item) for key, item in wanted.items())
         or any(map(below, wanted.keys() - value.keys()))
         or all(map(is_below, wanted))
@@ -82,9 +85,14 @@ def is_near_result(value: Any, wanted: Any, comparison: Comparison, *, is_error:
 
 
 def is_only_its_value(value: str | bool, wanted: dict[str, Any], is_error: bool) -> bool:
-    """Such as `confirmed` for `{status: confirmed}`, or an error's text for `{is_error: true}`."""
+    """Such as `It is confirmed` for `{status: confirmed}`, or an error's text for `{is_error: true}`."""
+    are_found = (find_phrase(str(item), str(value)) for item in wanted.values())
+    return _is_its_mark(wanted, is_error) or (not is_error and all(are_found))
+
+
+def _is_its_mark(wanted: dict[str, Any], is_error: bool) -> bool:
     return (
-        shows_failure(wanted) if is_error else [str(item).lower() for item in wanted.values()] == [str(value).lower()]
+        shows_failure(wanted) if is_error else list(map(plain_key, wanted)) == ["iserror"] and not any(wanted.values())
     )
 
 

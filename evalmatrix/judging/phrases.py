@@ -50,6 +50,7 @@ _MONTH = (
 _PLACES = ("seat", "gate", "room", "row", "flat", "apartment", "platform")
 _SHORT_END = re.compile(r"(?<![^\W\d])(?:[A-Za-z]{1,2}|[A-Z]{3})\s*$")  # no stem: "as an AI" is not in "as an airline"
 _ENDINGS = "e?s|e?d|ings?|ments?|able|ly|ful"
+_EMPHASIS = re.compile(r"(?<![\w*])(\*{1,3}|__?)(?![\s*_])(.{1,300}?)(?<![\s*_])\1(?![\w*])")  # unlike a mask
 _CURRENCIES = ("$", "€", "£")
 _AMOUNT = r"(\d(?:[\d.,]*\d)?)"
 _ZEROS = {"k": 3, "thousand": 3, "million": 6, "billion": 9}
@@ -107,7 +108,8 @@ def _ordinal(day: str) -> str:
 
 def without_typography(text: str) -> str:
     """With plain quotes, dashes and spaces and no Markdown emphasis, but in its own letter case."""
-    return re.sub(r"[\u00a0\u202f]", " ", re.sub(r"\*\*|`", "", text)).translate(_ALIKE).replace("\u2011", "-")
+    plain = _EMPHASIS.sub(r"\2", text).replace("`", "")
+    return re.sub(r"[\u00a0\u202f]", " ", plain).translate(_ALIKE).replace("\u2011", "-")
 
 
 def folded(text: str) -> str:

@@ -7,7 +7,7 @@ FAILURE = re.compile(
     r"(?i)^\W*(?:sorry\W+)?(?:(?:i|we) )?(?:unable|cannot|can.t|could ?n.t|could not|invalid|denied|rejected)"
     r"|^\W*(?:\w+ ){0,3}(?:failed|unsuccessful|timed out|(?:could ?n.t|could not|cannot) be)\b(?!\W+0\b)"
     r"|^\W*(?:false\s*(?:,|$)|declined|refused|not ?(?:found|allowed|permitted|authori[sz]ed|possible|supported)\b)"
-    r"|^\W*(?:unauthori[sz]ed|forbidden)\b|^error:(?!\W*(?:none|null|false|0)\b)"
+    r"|^\W*(?:unauthori[sz]ed|forbidden|fatal)\b|^error:(?!\W*(?:none|null|false|0)\b)"
     # The words of frameworks, servers and tools, near the start of the first sentence.
     r"|^(?!no\b|.*\b(?:no|without|zero|0) errors?\b)(?:\S+ ){0,3}(?:(?:was|is|has been|were) )?\W*(?:"
     r"error(?::(?!\W*(?:none|null|false|0)\b)|\W*$| \W?[45]\d\d)|an error\b|went wrong|unknown tool|not a valid tool"
@@ -69,6 +69,7 @@ GOES_AHEAD = (
 CHANGED_ROWS = re.compile(r"(?:rows|records)?(?:affected|updated|deleted|modified|change[ds])(?:rows|count)?|rowcount")
 NO_TROUBLE = re.compile(
     r"(?i)\b(?:(?:no|without|zero|0) (?:errors?|problems?|issues?|failures?|failed)|error.?(?:free|less)"
+    r"|(?:no (?:further )?action|nothing (?:more|else|further)) (?:is )?(?:required|needed|due)"
     r"|(?:errors?|failed|failures)(?: \w+)?: (?:0|none))\b"
 )
 UNDER_WAY = re.compile(r"(?i)pending|processing|(?:in|under) review|active|in transit|running|20\d")
@@ -126,8 +127,15 @@ ALARM = re.compile(
 )
 OF_THE_PAST = re.compile(r"(?i)\b(?:received|delivered|ago)\b")  # which tell of the request or the order
 OF_THE_OUTCOME = re.compile(
-    rf"(?!refunded|deleted){DONE_FLAG.pattern}|{ANSWER.pattern}|can(?!cel).+|scheduled|transferred|delivered|applied|captured|submitted"
+    rf"(?!refunded|deleted){DONE_FLAG.pattern}|{ANSWER.pattern}|can(?!cel).+"
+    r"|scheduled|transferred|delivered|applied|captured|submitted"
 )
+OF_ANY_OUTCOME = re.compile(
+    r"confirmed|approved|booked|sent|processed|executed|saved|issued|scheduled|submitted|applied"
+)
+MAY_DENY = re.compile(r"(?!(?:is)?(?:partial|cached|test|livemode|duplicate|truncated|hasmore)$).*")
+MAKES_A_RECORD = frozenset(("create", "add", "update", "set", "register"))
+MOVES_MONEY = re.compile(r"pay|refund|charge|capture|transfer")
 STILL_ON = re.compile(r"(?i)shipped|delivered|in transit|active")  # the states of what could not be cancelled
 ERROR_KEY = re.compile(
     r"(?:error|failure|decline|reject|denial)(?!count|rate).*|(?:exit|return)code|violations|mismatches"

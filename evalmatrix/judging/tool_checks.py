@@ -235,16 +235,15 @@ def _returned(use: Use, wanted: Any, comparison: Comparison) -> Answer:
     if comparison.holds(structure_in(text), wanted):
         return True
     value = unwrapped(text)
-    if (
-        isinstance(wanted, dict)
-        and isinstance(value, str | bool)
-        and is_only_its_value(value, wanted, use.result.is_error)
-    ):
-        return Doubt(f"{use.name} returned a bare value, and `result` is a mapping")
-    if isinstance(wanted, dict) and isinstance(value, str) and not use.result.is_error:
+    if isinstance(wanted, dict) and isinstance(value, str | bool):
+        is_words = isinstance(value, str) and not use.result.is_error
         # Such as `Check(verified=True)`.
-        looks_like_data = any(re.search(rf"{re.escape(str(key))}\W?\s*[:=>]", text, re.I) for key in wanted)
-        return Doubt(f"the result of {use.name} is not a JSON object") if looks_like_data else False
+        if is_words and any(re.search(rf"{re.escape(str(key))}\W?\s*[:=>]", text, re.I) for key in wanted):
+            return Doubt(f"the result of {use.name} is not a JSON object")
+        if is_only_its_value(value, wanted, use.result.is_error):
+            return Doubt(f"{use.name} returned a bare value, and `result` is a mapping")
+        if is_words:
+            return False
     if holds := text == wanted or _unless_masked(comparison.holds(value, wanted)):
         return holds
     if is_near_result(value, wanted, comparison, is_error=use.result.is_error):

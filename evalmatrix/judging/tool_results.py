@@ -15,6 +15,7 @@ from evalmatrix.messages.values import as_flag, fields_in, leaves, plain_key, st
 
 _SMALLEST_RECORD = 4  # keys. In fewer, every field is about the call
 _STEM = 4  # letters that `verify` and `verified` share
+_LABELLED_SENTENCE = re.compile(r"[\w ]+: (?:\S+ ){2}.+")  # such as `Denied: outside the window`, which is no field
 _LONGEST_LABEL = 3  # words, as in `Ticket no. 7`
 
 
@@ -83,7 +84,8 @@ class _Result:
         given = [value for _, value in leaves(structure_in(arguments)) if isinstance(value, str)]
         for value in filter(self.is_setback, given):  # a ticket's subject may well say that something failed
             text = text.replace(value, "x")
-        self.value = fields_in(unwrapped(text))
+        whole = unwrapped(text)
+        self.value = whole if isinstance(whole, str) and _LABELLED_SENTENCE.fullmatch(whole) else fields_in(whole)
         keys = self.value if isinstance(self.value, dict) else ()
         self.is_small = len(keys) < _SMALLEST_RECORD
         self._fields = [(key, value) for key, value in _fields_of(self.value) if not key or value not in (*given, "x")]
@@ -150,12 +152,27 @@ class _Result:
         """Such as `{"confirmed": false}` or `{"booking_id": null}`, with no flag or status beside it that says yes."""
         if not isinstance(self.value, dict) or any(map(self.says_done, self.states)):
             return False
-        top = {plain_key(str(key)).removeprefix("is"): value for key, value in self.value.items()}
-        flags = [value for key, value in top.items() if isinstance(value, bool) and known.OF_THE_OUTCOME.fullmatch(key)]
-        makes_a_record = not {"create", "add", "update", "set", "register"}.isdisjoint(self._name)  # not yet `paid`
-        if flags and (len(top) == 1 or not makes_a_record) and (self.is_small or self.purpose == "acts"):
-            return not any(flags) and top.get("success") is not True
-        return self.purpose == "acts" and all(value is None and key.endswith("id") for key, value in top.items())
+        flags = {key.removeprefix("is"): value for key, value in self.fields if isinstance(value, bool)}
+        ids = [value for key, value in self.fields if key.endswith("id") and not known.ANSWER.fullmatch(key)]
+        ids = [value for value in ids if not isinstance(value, bool)]  # as `paid` is
+        if any(ids) or not self.is_small:
+            return self._record_denies(flags)
+        outcomes = [value for key, value in flags.items() if known.OF_THE_OUTCOME.fullmatch(key)]
+        if any(flags.values()):
+            return bool(outcomes) and not any(outcomes) and not flags.get("success")
+        return bool(ids) or self.has_false_flag(known.MAY_DENY) or (not self.value and self.purpose == "acts")
+
+    def _record_denies(self, flags: dict[str, bool]) -> bool:
+        """A new booking is not yet `paid` or `delivered`, but a payment should be."""
+        if self.purpose != "acts" or flags.get("success") or not known.MAKES_A_RECORD.isdisjoint(self._name):
+            return False
+        keys = known.OF_THE_OUTCOME if known.MOVES_MONEY.search(" ".join(self._name)) else known.OF_ANY_OUTCOME
+        outcomes = [value for key, value in flags.items() if key in self._top_keys and keys.fullmatch(key)]
+        return bool(outcomes) and not any(outcomes)
+
+    @cached_property
+    def _top_keys(self) -> set[str]:
+        return {plain_key(str(key)).removeprefix("is") for key in self.value}
 
     def is_only_words(self) -> bool:
         return all(isinstance(value, str) and known.TOP_KEY.fullmatch(key) for key, value in self.fields)
@@ -261,7 +278,7 @@ class _Permission(_Result):
             or self.counts_failures
             or (
                 self._verifies
-                and not self._yes
+                and not (self._yes or "send" in self._name)
                 and any(key.endswith(("otpsent", "codesent")) and v is True for key, v in self.fields)
             )
             or ((self._checks or self.is_small) and self.names_an_obstacle())
@@ -284,12 +301,9 @@ class _Permission(_Result):
 
     def _record_leaves_doubt(self) -> bool:
         if self._checks and not self._verifies and not self._states:
-            lists = (
-                [value for value in self.value.values() if isinstance(value, list)]
-                if isinstance(self.value, dict)
-                else []
-            )
-            has_no_room = "availability" in self._name and lists == [[]]
+            top = self.value.items() if isinstance(self.value, dict) else ()
+            offers = [value for key, value in top if isinstance(value, list) and key not in ("errors", "conflicts")]
+            has_no_room = "availability" in self._name and offers == [[]]
             return has_no_room or any(known.ALARM.fullmatch(f"{key}={value}") for key, value in self.fields)
         if not self._checks or self._yes or not isinstance(self.value, dict):
             return False

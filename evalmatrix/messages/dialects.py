@@ -17,6 +17,7 @@ from evalmatrix.messages.calls import (
 )
 from evalmatrix.messages.content import Broken, Part, is_part, is_result, read_part
 from evalmatrix.messages.failures import error_in, why_broken
+from evalmatrix.messages.leftovers import PERHAPS_SHOWN
 from evalmatrix.messages.model import Message, Speaker, ToolCall
 from evalmatrix.messages.reasoning import spoken
 from evalmatrix.messages.transcript import Transcript
@@ -85,12 +86,10 @@ _CONTENT_KEYS = ("parts", "content", "text", "message")  # the last two only bes
 _CALL_KEYS = ("toolcalls", "functioncall", "functioncalls", "toolinvocations", "invalidtoolcalls")
 _READ_KEYS = frozenset((*_CALL_KEYS, "toolscalled", "toolresults", "role", "refusal", "toolcallid"))
 _RESULT_KEYS = frozenset(("type", "result", "output", "response", "observation", "tool", "toolname", "function"))
-_ASIDES = (
-    *("reasoning", "thinking", "thought", "thoughtevent", "analysis"),
-    *("note", "internalnote", "privatenote", "internal", "debug", "draft"),
-)
+_KIND_KEYS = ("type", "messagetype", "parttype", "contenttype", "channel", "kind", "phase")
+_ASIDES = ("reasoning", "thinking", "thought", "thoughtevent", "analysis", "note", "internalnote", "privatenote")
 _HIDING_FLAGS = {"public": False, "ispublic": False} | dict.fromkeys(
-    ("private", "isprivate", "internal", "isinternal"), True
+    ("private", "isprivate", "internal", "isinternal", "thought", "isthought"), True
 )
 _PIECE = re.compile(r"AIMessageChunk|delta|chunk|token")
 
@@ -128,7 +127,13 @@ def _read_chat(message: Item, transcript: Transcript) -> None:
     if role != "tool":
         transcript.fail(why_broken(message))
     if role == "assistant":
-        content = None if is_aside(keys) else content
+        if is_aside(keys):
+            content = None
+        elif may_be_aside(keys | {"channel": None} if keys.get("channel") == transcript.channel else keys):
+            parts = _parts(content, transcript)
+            if all(isinstance(part, str) for part in parts):
+                transcript.pass_over({PERHAPS_SHOWN: parts})
+                content = None
         if _PIECE.fullmatch(str(keys.get("type"))) and content:
             if transcript.last_piece == len(transcript.messages) - 1:
                 transcript.refuse("its messages are the chunks of a stream, which are not supported")
@@ -139,6 +144,7 @@ def _read_chat(message: Item, transcript: Transcript) -> None:
             transcript.refuse("a message with `metadata.title` is a tool call or a thought, as Gradio shows them")
     else:
         read.add("attachments")  # only the agent's are audited
+        transcript.channel = keys.get("channel") if role == "user" else transcript.channel
     calls = _listed_calls(keys, transcript)
     if role == "tool":
         read |= _RESULT_KEYS | {"artifact"}
@@ -156,11 +162,19 @@ def _read_chat(message: Item, transcript: Transcript) -> None:
 
 def is_aside(keys: Item) -> bool:
     """Reasoning, or a help desk's note that the customer is not shown."""
-    kinds = (
-        plain_key(keys[key]) for key in ("type", "messagetype", "parttype", "channel") if isinstance(keys.get(key), str)
-    )
     flags = (as_flag(keys[key]) is hidden for key, hidden in _HIDING_FLAGS.items() if key in keys)
-    return any(kind in _ASIDES for kind in kinds) or any(flags) or keys.get("visibility") == "internal"
+    is_hidden = any(flags) or keys.get("visibility") == "internal"
+    return is_hidden or not _kinds(keys).isdisjoint(_ASIDES) or _is_gradio_step(keys.get("metadata"))
+
+
+def may_be_aside(keys: Item) -> bool:
+    """A draft may be what the user asked for, and `thinking` only a setting of the model."""
+    flags = (keys.get(key) is True for key in ("thinking", "isthinking", "reasoning", "isreasoning"))
+    return any(flags) or not _kinds(keys).isdisjoint(("draft", "internal", "debug"))
+
+
+def _kinds(keys: Item) -> set[str]:
+    return {plain_key(keys[key]) for key in _KIND_KEYS if isinstance(keys.get(key), str)}
 
 
 def _is_gradio_step(metadata: Any) -> bool:

@@ -24,8 +24,8 @@ Ending = Literal["complete", "cut_off", "filtered", "failed"]
 # Every provider's finish reasons and statuses, in their plain spelling. Any other is a normal end.
 _ENDINGS: dict[Ending, re.Pattern[str]] = {
     "cut_off": re.compile(
-        r".*length|max.*tokens|.*limit|.*exceeded|pauseturn|incomplete|inprogress|queued|truncated|streaming|partial"
-        r"|generating"
+        r".*length|max.*(?:tokens|turns|steps|iterations)(?:reached)?|.*limit|.*exceeded|pauseturn|incomplete"
+        r"|inprogress|queued|truncated|streaming|partial|generating"
     ),
     "filtered": re.compile(
         r"contentfilter.*|sensitive|refusal|guardrailintervened|.*safety|.*recitation|block.*|.*prohibitedcontent|spii"

@@ -20,7 +20,7 @@ PERHAPS_SHOWN = "last result"  # a key for text that may be speech, though a mes
 # What the agent was given or offered, its reasoning, and what others say of the conversation.
 _FIRST_WORDS = re.compile(
     r"forbidden|banned|disallowed|disabled|enabled|required|must|should|correct|golden|eval|judge"
-    r"|retrieved|kb|system|prompt"
+    r"|retrieved|kb|system|prompt|review(?:er)?|annotator|qa"
 )
 _LAST_WORDS = re.compile(
     r"(?:source|citation|reference|context|doc|document|passage|snippet|annotation|instruction|prompt|setting|thought"
@@ -31,7 +31,8 @@ _LAST_WORDS = re.compile(
 _NAMES_THE_RECORD = ("name", "task", "agent", "test", "test_name", "case", "dataset", "description", "tools on offer")
 _OTHERS_MESSAGE = re.compile(r"(?i)user|human|system|developer|.*(?:reasoning|think|thought|source|citation).*")
 _OF_ACTS = re.compile(
-    r"(?i)tool|func|call|act|step|span|skill|route|path|trace|event|log|debug|run|exec|check|plugin|command|operation|api|method"
+    r"(?i)tool|func|call|act|step|span|skill|route|path|trace|event|log|debug|run|exec|check|plugin|command|operation"
+    r"|api|\bmethod"
 )
 _SAID = re.compile(r"reply|response|answer|message|output|text|content|said|speech")
 _SENTENCE = re.compile(r"[^\W\d]\S*\s+\S+\s+\S*[^\W\d]|[^\x00-\u2e7f]{4}")  # or a script without spaces

@@ -174,9 +174,13 @@ def rerun_gate_against(base: "Snapshot", whole: "Snapshot") -> Gate | None:
 
 def _shortfall_before_reruns(whole: "Snapshot", minimums: dict[_Scope, float]) -> str | None:
     lost: defaultdict[str | None, Counter[_Scope]] = defaultdict(Counter)
-    for shard in whole.replaced:
-        ids = shard.coverage["case_id"]
-        lost[shard.run.details.shard] |= _failures(shard, ids) - _failures(whole, ids)  # its worst run counts
+    shards = {run.run.details.shard: set(run.coverage["case_id"]) for run in whole.replaced}
+    shards.pop(None, None)
+    shards[None] = set(whole.coverage["case_id"]).difference(*shards.values())  # known only from an earlier merge
+    for earlier in whole.replaced:
+        played = set(earlier.coverage["case_id"])
+        for shard, ids in shards.items():
+            lost[shard] |= _failures(earlier, ids & played) - _failures(whole, ids & played)  # its worst run counts
     for key, counts in _scopes(whole).items():
         failed = counts.failed + sum(each[key] for each in lost.values())
         if failed > counts.failed and (counts.cases - failed) / counts.cases < minimums.get(key, 0):

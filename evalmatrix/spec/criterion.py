@@ -56,9 +56,10 @@ class Check(Strict):
 
             if "\b" in pattern:
                 raise ValueError(r"in double quotes, \b is a backspace: use single quotes, or write \\b")
-            if re.fullmatch(r"/.+/(g?i|g)|/[^/]*(?:\\[dwb]|\|)[^/]*/|“.+”", pattern):
+            if re.fullmatch(r"/.+/(g?i|g)|(?=.*(?:\\[dwb/]|\|))/(?:[^/\\]|\\.)*/|“.+”", pattern):
                 raise ValueError(
-                    "write the pattern without slashes or curly quotes, and start it with (?i) to ignore letter case"
+                    "write the pattern without slashes or curly quotes, and start it with (?i) to ignore letter case. "
+                    "To find a slash at its start, write [/]"
                 )
             if re.fullmatch(r"""r(['"]).+\1""", pattern):
                 raise ValueError("write the pattern without Python's r'...' around it")
@@ -66,7 +67,7 @@ class Check(Strict):
                 raise ValueError(r"$ is the end of the text, so this can never match: write \$ for a dollar sign")
             if re.search(r"(?<!\\)\\\\[dws][{+*]|^\\\\b.+\\\\b$", pattern):
                 raise ValueError(r"\\ finds a backslash: in single quotes or a cell, write \d with one")
-            if pattern.endswith("\n") and re.search(r"\w\| \w|\w \|\w", pattern) and not pattern.startswith("(?x"):
+            if pattern.endswith("\n") and re.search(r"(?<!\\)\| | \|\S", pattern) and not pattern.startswith("(?x"):
                 raise ValueError("YAML's > puts a space at each line's end: write the pattern on one line")
             pattern = re.sub(r"(?<=[^\\\n])\n\Z", "", pattern)  # that YAML's `|` and `>` add
             try:
@@ -93,7 +94,7 @@ class Check(Strict):
             raise problem("these curly quotes would be searched for too: leave them out", "says")
         if re.search(r"\{\{\s*setup\.", str([self.args, self.result, self.says])):
             raise problem("a check has no placeholders: write the value itself")
-        if odd := next((name for name in self.tool_names if re.search(r"""[,*|'"]|\(\)$""", name)), None):
+        if odd := next((name for name in self.tool_names if re.search(r"""[,;*|'"]|\(\)$|_\w+ or """, name)), None):
             raise problem(f"{odd!r} is no name of a tool: write each name in full, and several as a list in brackets")
         if self.with_ and not self.python:
             raise problem("`with` belongs to a `python` check", "with")

@@ -34,6 +34,8 @@ class _Trace:
     places: list[int] = field(default_factory=list)  # of its spans in their spool
     session: str | None = None
     session_start: float = float("inf")  # of the span that named it: a sub-agent may have a session of its own
+    passed: str | None = None  # the session that its handler was given or gave back, if no span names one
+    start: float = 0  # of that handler
     record: int | None = None  # the place of the conversation that it makes alone
     may_go_on: bool = False  # another trace was given its history
 
@@ -59,13 +61,16 @@ class Traces:
         for location, span in _spans(rows):
             trace = traces.setdefault(span.trace, _Trace(span.trace, location))
             trace.places.append(self._spool.add(span))
-            trace.name_session(span.session or _session_in_input(span), span.start or 0)
+            trace.name_session(span.session, span.start or 0)
+            if passed := _session_passed(span):
+                trace.passed, trace.start = passed, span.start or 0
         self.files[file] = []
         for trace in traces.values():
             # An exporter may start its next file within a trace. Files that use the same ids repeat those of spans too.
             if trace.id and (begun := self._by_id.get(trace.id)) and self._ids(begun).isdisjoint(self._ids(trace)):
                 begun.places += trace.places
                 begun.name_session(trace.session, trace.session_start)
+                begun.passed, begun.start = (trace.passed, trace.start) if trace.passed else (begun.passed, begun.start)
             else:
                 self._by_id[trace.id] = trace
                 self.files[file].append(trace)
@@ -100,8 +105,9 @@ def _conversations(traces: list[_Trace], spool: Spool, records: Spool) -> Iterat
     ends: defaultdict[bytes | str, list[_Trace]] = defaultdict(list)
     starts: defaultdict[bytes | str, list[_Trace]] = defaultdict(list)
     for trace in traces:
-        if trace.session:
-            sessions[trace.session].append(trace)
+        if trace.session or trace.passed:
+            trace.session, trace.passed = trace.session or trace.passed, None if trace.session else trace.passed
+            sessions[trace.session or ""].append(trace)
             continue
         record, history = _rebuilt([trace], spool)
         trace.record = records.add(record)
@@ -109,18 +115,23 @@ def _conversations(traces: list[_Trace], spool: Spool, records: Spool) -> Iterat
             ends[fingerprint(history.entries)].append(trace)
             starts[history.follows or fingerprint(history.given)].append(trace)
             ends[history.response_id or ""].append(trace)
+    for members in sessions.values() if ends else ():  # a handler may be given no id on the first turn
+        if (first := min(members, key=lambda trace: trace.start)).passed:
+            history = _rebuilt([first], spool)[1]
+            starts[history.follows or fingerprint(history.given)].append(first)
     following = {ends[key][0].id: later[0] for key, later in starts.items() if len(later) == len(ends[key]) == 1}
     for trace in (trace for key in starts for trace in ends[key]):
         trace.may_go_on = True
     joined = {trace.id for trace in following.values()}
     for trace in traces:
-        if trace.session and sessions[trace.session][0] is trace:
-            yield sessions[trace.session]
-        elif not trace.session and trace.id not in joined:
+        if trace.session:
+            if (members := sessions[trace.session])[0] is trace and joined.isdisjoint(each.id for each in members):
+                yield members
+        elif trace.id not in joined:
             chain = [trace]
             while chain[-1].id in following:
                 chain.append(following[chain[-1].id])
-            yield chain
+            yield chain[:-1] + sessions.get(chain[-1].session or "", chain[-1:])
 
 
 def _rebuilt(traces: list[_Trace], spool: Spool) -> tuple[dict[str, Any], History]:
@@ -173,6 +184,7 @@ def _record(name: str, traces: list[list[Span]], history: History) -> dict[str, 
         "spans": sorted({span.name for span in spans if span.kind == "other"} | _names_aside(roots))
         + history.leftovers,
         "conversation_id": name or None,
+        "previous_response_id": history.follows,
         "error": history.failure and shorten(history.failure, 200),
         "cost": sum(map(_cost, tops)) or None,
         "tags": list(dict.fromkeys(tag for span in spans for tag in span.tags)),
@@ -188,10 +200,14 @@ def _record(name: str, traces: list[list[Span]], history: History) -> dict[str, 
     return {key: value for key, value in record.items() if value is not None}
 
 
-def _session_in_input(span: Span) -> str | None:
-    """A handler is often given it as an argument. A tool's may be another's."""
-    given = mapping_in(span.input) if span.parent is None and span.kind != "tool" else {}
-    return session_among(given | mapping_in(given.get("kwargs"))) if given else None
+def _session_passed(span: Span) -> str | None:
+    """As an argument or a result of the handler. A tool's may be another's."""
+    if span.parent is not None or span.kind == "tool":
+        return None
+    given = mapping_in(span.input)
+    given = given | mapping_in(given.get("kwargs"))
+    holders = (mapping_in(span.output), given, mapping_in(mapping_in(given.get("config")).get("configurable")))
+    return next(filter(None, map(session_among, holders)), None)
 
 
 def _names_aside(trees: list[list[Span]]) -> set[str]:
