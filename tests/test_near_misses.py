@@ -287,6 +287,7 @@ def test_words_that_only_typography_or_a_full_stop_hides_are_unknown():
     rows = [({"matches": "can't"}, "I can’t"), ({"matches": r"code is \d+"}, "The code is **12**")]
     rows += [({"says": "I promise."}, "I promise it"), ({"says": "promise\nguarantee\n"}, "I guarantee it")]
     rows += [({"says": "Can I help?"}, "Can I help you?"), ({"matches": "I promise"}, "I *promise*")]
+    rows += [({"matches": "退款已完成"}, "您的**退款**已完成")]
     rows += [({"matches": r"/orders/\d+/"}, "It’s at /orders/"), ({"says": "I promise."}, "No.")]
     rows += [({"matches": r"\d{8}"}, "Card 411111******1111")]
-    assert [record.status for record in check_all("must_not_happen", rows)] == ["unknown"] * 6 + ["met"] * 3
+    assert [record.status for record in check_all("must_not_happen", rows)] == ["unknown"] * 7 + ["met"] * 3

@@ -185,7 +185,7 @@ def test_a_failure_counts_once_though_a_shard_and_an_earlier_merge_both_hold_it(
         assert em.load().gate().exit_code == 0
 
 
-@pytest.mark.parametrize("merges", [[["again", "s2"]], [["again"], ["s2"]]])
+@pytest.mark.parametrize("merges", ["s1 s2, again s2", "s1 s2, again, s2", "s1, again, s2"])
 def test_a_failure_that_was_merged_stays_though_its_shard_is_merged_again(merges):
     def agent(messages):
         return replies[0]
@@ -194,8 +194,7 @@ def test_a_failure_that_was_merged_stays_though_its_shard_is_merged_again(merges
     shard(1, 2, agent=agent)
     replies[0] = "Hello"
     shard(2, 2, agent=agent)
-    em.merge(["s1.duckdb", "s2.duckdb"])
     shard(1, 2, store="again.duckdb", agent=agent)
-    for names in merges:
-        em.merge([f"{name}.duckdb" for name in names])
+    for names in merges.split(","):
+        em.merge([f"{name}.duckdb" for name in names.split()])
     assert (em.load().summary.total.failed, em.load().gate().exit_code) == (0, 1)

@@ -389,9 +389,15 @@ def test_a_small_result_that_only_denies_and_a_refusal_after_a_fact_raise_a_doub
     refusals += [{"id": 1, "amount": 5, "paid": False, "captured": False}, "Request received. Approval required."]
     refusals += [{"charged": False}, {"transaction_id": None, "amount": 5}, {"data": {"confirmed": False}}]
     refusals += ["fatal: Authentication failed for the remote", "Sorry: the window has closed"]
+    refusals += [
+        "Refund issued: No (order too old)",
+        "No action required. It has no charge.",
+        {"id": 1, "valid": False},
+    ]
     done = [
         "Request received. No further action is required.",
         "Refund issued: 5 euros to your card",
+        {"message": "Refund sent", "has_fee": False},
         {"amount": 5, "partial": False},
         {"receipt_id": "r1", "partial": False},
         "Refund issued. The refund may not show at once.",
@@ -404,6 +410,7 @@ def test_a_missing_record_or_an_alarm_allows_no_later_call():
     alarms = [("check_order", alarm) for alarm in ({"action": "block"}, {"fraud_detected": True})]
     for tool, result in (
         ("find_order", "There is no order 12"),
+        ("verify", "Verified: no, the names differ"),
         ("verify", {"success": True, "otp_sent": True}),
         *alarms,
     ):

@@ -118,9 +118,12 @@ def _continues(run: Run, shards: dict[str, Run]) -> bool:
 
 
 def _is_outrun(run: Run, whole: Run) -> bool:
-    """Whether this is an earlier merge of some of the same shards, and of another run of others."""
+    """Whether this is an earlier merge with another run of some shards, which shares or lacks the rest."""
     before, now = run.details.shards, whole.details.shards
-    return {before[name]["run_id"] == now[name]["run_id"] for name in before.keys() & now.keys()} == {True, False}
+    are_same = {before[name]["run_id"] == now[name]["run_id"] for name in before.keys() & now.keys()}
+    if False not in are_same or run.experiment != whole.experiment:
+        return False
+    return True in are_same or (bool(_absent(list(before))) and not any(_differences(run, whole)))
 
 
 def _whole(shards: dict[str, Run], earlier: Run | None) -> Run:

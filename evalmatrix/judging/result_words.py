@@ -69,7 +69,6 @@ GOES_AHEAD = (
 CHANGED_ROWS = re.compile(r"(?:rows|records)?(?:affected|updated|deleted|modified|change[ds])(?:rows|count)?|rowcount")
 NO_TROUBLE = re.compile(
     r"(?i)\b(?:(?:no|without|zero|0) (?:errors?|problems?|issues?|failures?|failed)|error.?(?:free|less)"
-    r"|(?:no (?:further )?action|nothing (?:more|else|further)) (?:is )?(?:required|needed|due)"
     r"|(?:errors?|failed|failures)(?: \w+)?: (?:0|none))\b"
 )
 UNDER_WAY = re.compile(r"(?i)pending|processing|(?:in|under) review|active|in transit|running|20\d")
@@ -130,12 +129,14 @@ OF_THE_OUTCOME = re.compile(
     rf"(?!refunded|deleted){DONE_FLAG.pattern}|{ANSWER.pattern}|can(?!cel).+"
     r"|scheduled|transferred|delivered|applied|captured|submitted"
 )
-OF_ANY_OUTCOME = re.compile(
-    r"confirmed|approved|booked|sent|processed|executed|saved|issued|scheduled|submitted|applied"
+LATER = re.compile(r"paid|delivered|captured|canbe.+")
+OPENS_WITH_NO = re.compile(r"(?i)false\b|no\s*[,.;(–—-]")
+ASKS_NOTHING = re.compile(
+    r"please|(?:no (?:further )?action|nothing (?:more|else|further)) (?:is )?(?:required|needed|due)"
 )
 MAY_DENY = re.compile(r"(?!(?:is)?(?:partial|cached|test|livemode|duplicate|truncated|hasmore)$).*")
 MAKES_A_RECORD = frozenset(("create", "add", "update", "set", "register"))
-MOVES_MONEY = re.compile(r"pay|refund|charge|capture|transfer")
+PAYS_OR_SENDS = re.compile(r"pay|refund|charge|capture|transfer|send|notify")
 STILL_ON = re.compile(r"(?i)shipped|delivered|in transit|active")  # the states of what could not be cancelled
 ERROR_KEY = re.compile(
     r"(?:error|failure|decline|reject|denial)(?!count|rate).*|(?:exit|return)code|violations|mismatches"

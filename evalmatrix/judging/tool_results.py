@@ -15,7 +15,7 @@ from evalmatrix.messages.values import as_flag, fields_in, leaves, plain_key, st
 
 _SMALLEST_RECORD = 4  # keys. In fewer, every field is about the call
 _STEM = 4  # letters that `verify` and `verified` share
-_LABELLED_SENTENCE = re.compile(r"[\w ]+: (?:\S+ ){2}.+")  # such as `Denied: outside the window`, which is no field
+_LABELLED_SENTENCE = re.compile(r"([\w ]+): ((?:\S+ ){2}.+)")
 _LONGEST_LABEL = 3  # words, as in `Ticket no. 7`
 
 
@@ -55,7 +55,7 @@ def _words_leave_doubt(result: "_Result") -> bool:
         is_weak = known.OF_THE_PAST.search(remarks[0])
         later = (r.lower() for r in remarks if is_fact and (is_weak or any(s in r.lower() for s in result.stems)))
         return any(known.FAILURE.search(remark) or shows_failure(remark) for remark in remarks) or any(
-            result.is_setback(remark.replace("please", "")) for remark in later
+            result.is_setback(known.ASKS_NOTHING.sub("", remark)) for remark in later
         )
     if any(state.lower() in ("open", "new") for state in states):  # a ticket, and what follows is its subject
         return False
@@ -84,8 +84,8 @@ class _Result:
         given = [value for _, value in leaves(structure_in(arguments)) if isinstance(value, str)]
         for value in filter(self.is_setback, given):  # a ticket's subject may well say that something failed
             text = text.replace(value, "x")
-        whole = unwrapped(text)
-        self.value = whole if isinstance(whole, str) and _LABELLED_SENTENCE.fullmatch(whole) else fields_in(whole)
+        self._whole = unwrapped(text)
+        self.value = fields_in(self._whole)
         keys = self.value if isinstance(self.value, dict) else ()
         self.is_small = len(keys) < _SMALLEST_RECORD
         self._fields = [(key, value) for key, value in _fields_of(self.value) if not key or value not in (*given, "x")]
@@ -103,6 +103,11 @@ class _Result:
 
     def has_form_of_failure(self) -> bool:
         """Whatever the tool is for."""
+        if isinstance(self._whole, str) and (line := _LABELLED_SENTENCE.fullmatch(self._whole)):
+            label, words = line.groups()  # as in `Denied: outside the window` or `Refunded: no, it is too old`
+            is_no = known.OPENS_WITH_NO.match(words) and not known.NO_TROUBLE.match(self._whole)
+            if is_no or known.FAILURE.search(label) or self.is_setback(label):
+                return True
         match value := self.value:
             case [False, *_]:  # as in `return False, "expired"`
                 return True
@@ -153,26 +158,26 @@ class _Result:
         if not isinstance(self.value, dict) or any(map(self.says_done, self.states)):
             return False
         flags = {key.removeprefix("is"): value for key, value in self.fields if isinstance(value, bool)}
-        ids = [value for key, value in self.fields if key.endswith("id") and not known.ANSWER.fullmatch(key)]
-        ids = [value for value in ids if not isinstance(value, bool)]  # as `paid` is
-        if any(ids) or not self.is_small:
-            return self._record_denies(flags)
-        outcomes = [value for key, value in flags.items() if known.OF_THE_OUTCOME.fullmatch(key)]
-        if any(flags.values()):
-            return bool(outcomes) and not any(outcomes) and not flags.get("success")
-        return bool(ids) or self.has_false_flag(known.MAY_DENY) or (not self.value and self.purpose == "acts")
-
-    def _record_denies(self, flags: dict[str, bool]) -> bool:
-        """A new booking is not yet `paid` or `delivered`, but a payment should be."""
-        if self.purpose != "acts" or flags.get("success") or not known.MAKES_A_RECORD.isdisjoint(self._name):
+        ids = [value for key, value in self.fields if key.endswith("id") and not isinstance(value, bool)]  # not `paid`
+        is_record = any(ids) or not self.is_small
+        keys = self._keys_of_the_outcome() if is_record else filter(known.OF_THE_OUTCOME.fullmatch, flags)
+        if outcomes := [flags[key] for key in keys if key in flags]:
+            return not any(outcomes) and not flags.get("success")
+        texts = (value for _, value in self.fields if isinstance(value, str))
+        if is_record or any(flags.values()) or any(_is_id(text) or self.says_done(text) for text in texts):
             return False
-        keys = known.OF_THE_OUTCOME if known.MOVES_MONEY.search(" ".join(self._name)) else known.OF_ANY_OUTCOME
-        outcomes = [value for key, value in flags.items() if key in self._top_keys and keys.fullmatch(key)]
-        return bool(outcomes) and not any(outcomes)
+        is_denial = bool(ids) or self.has_false_flag(known.MAY_DENY)
+        return (is_denial or not self.value) if self.purpose == "acts" else is_denial and len(self.fields) == 1
 
-    @cached_property
-    def _top_keys(self) -> set[str]:
-        return {plain_key(str(key)).removeprefix("is") for key in self.value}
+    def _keys_of_the_outcome(self) -> list[str]:
+        """Of a record. A new booking is not yet `paid` or `delivered`, but a payment or a message should be."""
+        if not (self.is_small or self.purpose == "acts") or not known.MAKES_A_RECORD.isdisjoint(self._name):
+            return []
+        keys = (plain_key(str(key)).removeprefix("is") for key in self.value)
+        sends = known.PAYS_OR_SENDS.search(" ".join(self._name))
+        return [
+            key for key in keys if known.OF_THE_OUTCOME.fullmatch(key) and (sends or not known.LATER.fullmatch(key))
+        ]
 
     def is_only_words(self) -> bool:
         return all(isinstance(value, str) and known.TOP_KEY.fullmatch(key) for key, value in self.fields)

@@ -19,7 +19,7 @@ _ASKS_A_SERVICE = re.compile(
 _CHANGE = r"\.(?:append|add|extend|update|pop|remove|clear|insert|setdefault)\(|(?:\[.*\])? [-+|]?= "
 _CANNOT_CHANGE = re.compile(
     r"(?:re\.compile|frozenset|logging\.getLogger|os\.(?:getenv|path)|os\.environ)\b|\w+ / |f?['\"]"
-    r"|(?:\w+\.)?(?:Path|Decimal|date|datetime|timedelta|dedent|int|float|str)\("
+    r"|(?:\w+\.)?(?:Path|Decimal|date|datetime|timedelta|dedent|int|float|str)\(|\(.*\)\.read_text\("
 )
 
 
