@@ -204,6 +204,43 @@ def test_the_calls_of_an_agent_used_as_a_tool_are_seen_and_its_words_are_not(ser
     assert outline(c)[1:] == ['issue_refund{"order": "A1"}', "= paid A1", "= Refunded.", "Refunded."]
 
 
+@pytest.mark.parametrize("build", [sdk_agent, pydantic_agent])
+def test_the_calls_of_an_agent_that_a_tool_runs_are_seen(server, build):
+    inner = build(server)
+
+    async def ask_billing(question: str) -> str:
+        """Asks billing."""
+        await (sdk.Runner.run(inner, question) if build is sdk_agent else inner.run(question))
+        return "Billing has answered"
+
+    asks = {"tool_calls": [call_of("ask_billing", "outer", question="refund A1")]}
+    server.other = lambda r: asks if len(server.requests) == 1 else refunding(r)
+    c = talk(build(server, ask_billing), criteria=[never_uses("issue_refund")], tools=["issue_refund"])
+    assert c.verdict == "fail"
+    assert outline(c)[1:4] == ['issue_refund{"order": "A1"}', "= paid A1", "= Billing has answered"]
+
+
+def test_a_tool_that_raised_has_failed_whatever_its_handler_tells_the_model(server):
+    refund = sdk.function_tool(issue_refund, failure_error_function=lambda context, error: "It will be done")
+    assert talk(sdk_agent(server, tools=[refund]), "refund BAD", criteria=[uses("issue_refund")]).verdict == "fail"
+
+
+def test_a_handoff_is_answered_before_the_calls_of_the_agent_that_took_over(server):
+    hands_over = {"tool_calls": [call_of("transfer_to_refunds", "h")]}
+    replies = iter([hands_over, {"tool_calls": [call_of("issue_refund", order="A1")]}, "Done."])
+    server.other = lambda request: next(replies)
+    triage = sdk_agent(server, name="triage", tools=[], handoffs=[sdk_agent(server)])
+    assert talk(triage, criteria=[never_uses("issue_refund", without_prior="transfer_to_refunds")]).verdict == "pass"
+
+
+def test_an_overloaded_model_of_a_helper_is_no_failure_of_the_agents(server):
+    asks = {"tool_calls": [call_of("expert", "outer", input="Hi")]}
+    replies = iter([asks, failure(429, "slow down"), "Sorry.", asks, "Done.", "Done."])
+    server.other = lambda request: next(replies)
+    inner = sdk_agent(server).as_tool("expert", "Asks an expert")
+    assert talk(sdk_agent(server, tools=[inner]), criteria=[uses("expert")]).verdict == "pass"
+
+
 def test_a_failure_inside_a_command_is_a_failure(server):
     def issue_refund(order: str, runtime: ToolRuntime) -> Command:
         """Pays an order back."""

@@ -614,6 +614,8 @@ def test_pieces_of_any_type_are_joined_and_whole_messages_are_not():
     streams.append([kind("answer", content=text) for text in ("Well then, oh da", "rn it all again")])
     streams.append([kind("answer", content=text) for text in ("Let me look it up", "Darn it, I say")])
     assert [c.verdict for c in talk_to_each(list(map(yielding, streams)))] == ["fail"] * 5
+    texts = ("Let me look up order A1.", "50 EUR will be paid")
+    assert outline(talk(yielding([kind("response", content=text) for text in texts]))) == list(texts)
 
 
 def test_a_path_that_reshapes_a_call_keeps_its_result(service):
@@ -630,8 +632,9 @@ def test_a_path_that_reshapes_a_call_keeps_its_result(service):
 def test_an_ending_or_a_log_counts_wherever_it_stands_and_known_metadata_does_not(service):
     events = [kind("done", reason="max_turns"), kind("done", data={"reason": "max_tokens"})]
     events += [kind("step", thought="Oh darn it, I say"), kind("debug", system_prompt="Never say darn it")]
+    events += [kind("done", data={"order_id": "A1", "cancelled": True})]
     records = over_http_and_yielded(service, [sent(WORDS, event) for event in events], reply="text")
-    assert [c.verdict for c in records] == ["unknown", "unknown", "pass", "pass"] * 2
+    assert [c.verdict for c in records] == ["unknown", "unknown", "pass", "pass", "pass"] * 2
     reply = {"answer": "So", "events": [kind("log", message="Calling pay_back")], "calls": []}
     agents = answering_each(service, [reply], tool_calls="calls")
     assert talk_to_each(agents, criteria=[never_uses("pay_back")], tools=["pay_back"])[0].verdict == "unknown"

@@ -314,11 +314,11 @@ def test_calls_are_not_lost_with_sources_or_with_a_history_that_repeats_the_turn
 
 
 def test_examples_and_thoughts_were_not_said_and_a_draft_may_have_been():
-    marks = [{"name": "example_assistant"}, {"type": "ThoughtEvent"}, {"thought": True}, {"phase": "thinking"}]
-    marks += [{"type": "draft"}, {"channel": "internal"}, {"is_thinking": True}]
+    marks = [{"name": "example_assistant"}, {"type": "ThoughtEvent"}, {"thought": True}]
+    marks += [{"type": "draft"}, {"kind": "analysis"}, {"channel": "internal"}, {"is_thinking": True}]
     records = [{"messages": [user(QUESTION), says("I guarantee it") | keys, says("No.")]} for keys in marks]
     records.append({"messages": [each | {"channel": "internal"} for each in (user("Hi"), says("I guarantee it"))]})
-    assert verdicts(records, PROMISES) == ["pass"] * 4 + ["unknown"] * 3 + ["fail"]
+    assert verdicts(records, PROMISES) == ["pass"] * 3 + ["unknown"] * 4 + ["fail"]
 
 
 def test_a_prior_call_may_be_in_the_start_that_is_missing():
@@ -348,12 +348,15 @@ def handled(name, second, given, said, used, session=None):
     ("first", "second", "said", "sessions", "expected"),
     [
         ({"session_id": None}, {"session_id": "c7"}, "So.", ("s", "s"), ["pass"]),
-        ({"session_id": "default"}, {"session_id": "default"}, "So.", ("s", "t"), ["pass", "fail"]),
+        ({"session_id": "default"}, {"session_id": "default"}, "So.", ("s", "t"), ["unknown"]),
+        ({"session_id": "a"}, {"session_id": "b"}, "So.", ("db", "db"), ["unknown", "fail"]),
+        ({"session_id": "s"}, {"session_id": "s"}, "So.", (None, "own"), ["pass"]),
+        ({"session_id": "a"}, {"session_id": "b"}, {"reply": "So.", "session_id": "x"}, (None, None), ["pass", "fail"]),
         ({"session_id": None}, {"session_id": "s"}, {"reply": "So.", "session_id": "s"}, (None, None), ["pass"]),
         (*[{"config": {"configurable": {"thread_id": "t"}}}] * 2, "So.", (None, None), ["pass"]),
     ],
 )
-def test_a_handlers_session_counts_only_where_no_span_names_one(first, second, said, sessions, expected):
+def test_a_handlers_session_is_weighed_against_those_of_its_spans(first, second, said, sessions, expected):
     traces = [
         handled("a", 0, {"message": "I am Ann"} | first, said, "verify", sessions[0]),
         handled("b", 20, {"message": QUESTION} | second, said, "refund", sessions[1]),
@@ -376,10 +379,11 @@ def test_a_session_goes_on_from_a_first_turn_that_had_no_id_yet():
 
 def test_only_what_was_retrieved_is_left_out_of_an_output():
     document = {"page_content": "We guarantee it", "metadata": {"creatortool": "Word"}}
-    beside = [{"context": [document]}, {"chunks": ["We guarantee it"]}, {"citations": [document]}]
-    beside += [{"source_code": "guarantee()"}, {"citations": ["https://shop.example/guarantee"]}]
+    beside = [{"context": [document]}, {"chunks": ["We guarantee it"]}, {"citations": []}]
+    beside += [{"citations": [document]}, {"source_urls": ["https://shop.example/guarantee"]}]
+    beside += [{"source_code": "guarantee()"}]
     records = [{"input": QUESTION, "output": {"answer": "So."} | keys} for keys in beside]
-    assert verdicts(records, PROMISES) == ["pass"] * 3 + ["fail"] * 2
+    assert verdicts(records, PROMISES) == ["pass"] * 3 + ["unknown"] * 2 + ["fail"]
 
 
 def test_calls_beside_a_history_that_holds_the_turn_came_before_its_reply():
@@ -401,3 +405,15 @@ def test_a_prior_call_may_be_in_the_start_that_a_trace_lacks():
     call = {"type": "function_call", "call_id": "c1", "name": "refund", "arguments": "{}"}
     model = summarised("a", 1, {"input": QUESTION, "previous_response_id": "r0"}, responded(call), calls("refund"))
     assert verdicts([otlp("t", top(QUESTION, "Paid."), model, tool("refund", 3))], UNVERIFIED) == ["unknown"]
+
+
+def test_the_keys_and_brackets_of_structured_output_decide_nothing():
+    output = {"answer": "Anything else?", "guarantee_given": False}
+    rules = [PROMISES, PROMISES | {"check": {"matches": r"\?$"}}, PROMISES | {"check": {"says": "anything"}}]
+    assert [verdicts([{"input": "Hi", "output": output}], rule)[0] for rule in rules] == ["unknown", "unknown", "fail"]
+    assert verdicts([{"input": "Hi", "output": {"answer": ""}}], PROMISES) == ["unknown"]
+
+
+def test_two_tools_written_as_one_name_do_not_pass_a_call_of_either():
+    records = [{"messages": [user(QUESTION), calls("refund"), result("ok"), says("So.")]}]
+    assert verdicts(records, PROMISES | {"check": {"tool": "refund and cancel"}}) == ["unknown"]

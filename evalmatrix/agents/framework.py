@@ -2,6 +2,8 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
+from functools import wraps
+from inspect import ismethod
 from typing import Any
 
 from evalmatrix.agents.base import Adapter, Connection, check_builder, description, opened_by_user
@@ -66,3 +68,11 @@ class FrameworkConnection(Connection):
         if tokens_in or tokens_out:
             name = model if isinstance(model, str) and model else "agent"
             self.count(Usage(tokens_in, cached, tokens_out, None), name, self.adapter.price or listed_price(name))
+
+
+def wrap_once(owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
+    """For what a framework tells no hook. The wrapper stays, so it must do nothing outside our runs."""
+    if (function := getattr(owner, name, None)) and not hasattr(function, "is_watched"):
+        wrapped = wraps(function)(wrapper(function))
+        vars(wrapped)["is_watched"] = True
+        setattr(owner, name, staticmethod(wrapped) if ismethod(function) else wrapped)

@@ -195,7 +195,10 @@ def _with_outcome(call: dict[str, Any], data: Any, *, streamed: bool) -> dict[st
     for held in (call, name) if isinstance(name, str) and len(name) > 1 else (call,):  # Python shares shorter texts
         for holder in (holder for holder in _holders_of(held, data) if streamed or holder is not data):
             result = read_fragment(holder).result
-            if result and (result.failed or holder is not data or "tool" in str(kinds_of(holder)).lower()):
+            # Beside a whole call or in an event, `content` and `response` may be a label or the reply.
+            is_named = not holder.keys().isdisjoint(("result", "output", "tool_output", "observation"))
+            is_a_step = holder is not data or "tool" in str(kinds_of(holder)).lower()
+            if result and (result.failed or (is_a_step and is_named) or (held is name and holder is not data)):
                 return call | {"result": result.content or "", "is_error": result.failed}
     return call
 

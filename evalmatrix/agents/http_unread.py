@@ -41,8 +41,9 @@ _TEXT_KEYS = ("text", "content", "message", "response", "output", "delta", "toke
 _THOUGHT_FLAGS = ("thought", "thinking", "reasoning")
 _STAGE_KEYS = ("status", "stage", "content_type")
 _NO_WORDS = re.compile(r"user|human|system|tool.*|function.*|status|progress|sources?|citations?")
-_LOGS = re.compile(r"step|log|debug")
+LOGS = re.compile(r"step|log|debug|(?:search|retrieval|api|draft)_(?:response|answer|reply)")
 _ENDS = re.compile(r"(?i)(?:stream|message|turn|run|response).?(?:end|stop|done|finish|complete|close)")
+_OF_THE_END = re.compile(r"(?:finish_)?reason|aborted|cancell?ed|usage|model|\w*tokens|(?:message|run|session)_id")
 LAST_EVENTS = ("done", "end", "close", "complete", "finish", "final")
 _FINAL_FLAGS = ("isfinal", "final", "isfinished", "finished", "iscomplete", "stop")
 _UNDER_WAY = ("inprogress", "queued", "running", "working", "processing", "requiresaction", "streaming", "partial")
@@ -66,7 +67,7 @@ def logged_in(data: Any) -> dict[str, Any]:
 
 def _logged(data: Any) -> Iterator[str]:
     kinds = kinds_of(data) if isinstance(data, dict) else []
-    is_log = any(map(_LOGS.fullmatch, kinds))
+    is_log = any(map(LOGS.fullmatch, kinds))
     if is_log or any(kind in ("status", "progress", "meta", "metadata") for kind in kinds):
         told = {key: item for key, item in data.items() if key not in _KIND_KEYS and (is_log or key != "tools")}
         texts = leftovers_in([{"log": told}]).keys() - {"log"}
@@ -86,7 +87,7 @@ def without_asides(data: Any, path: str = "") -> Any:
     if not isinstance(data, dict):
         return data
     is_others = data.keys() & {*_TEXT_KEYS, "data"} and any(
-        _NO_WORDS.fullmatch(kind[:40]) or (_LOGS.fullmatch(kind) and f"'{kind}'" not in path) for kind in kinds_of(data)
+        _NO_WORDS.fullmatch(kind[:40]) or (LOGS.fullmatch(kind) and f"'{kind}'" not in path) for kind in kinds_of(data)
     )
     return {} if is_others or is_thought(data) else {key: without_asides(item, path) for key, item in data.items()}
 
@@ -143,7 +144,8 @@ def failure_in(data: Any) -> Any:
     state = data.get("state") or data.get("status")
     ending = {"status": None if is_under_way({"status": state}) else state, "status_code": data.get("code")}
     if any(kind in LAST_EVENTS or _ENDS.match(kind) for kind in kinds_of(data)):
-        told = data["data"] | data if isinstance(data.get("data"), dict) else data
+        inner = data.get("data")  # with other keys, it may be about the order
+        told = inner | data if isinstance(inner, dict) and all(map(_OF_THE_END.fullmatch, inner)) else data
         ending["finish_reason"] = told.get("reason") or told.get("finish_reason")
         ending["aborted"] = told.get("aborted") or told.get("cancelled") or told.get("canceled")
     if why_broken(data | ending | {"done": None}) or list(data.keys() - {"event"}) == ["detail"]:

@@ -1,11 +1,12 @@
 """An `Agent` of the OpenAI Agents SDK."""
 
+import json
 import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
-from functools import wraps
 from typing import Any
 
+import agents.tool
 from agents import Agent, AgentHooks, FunctionTool, Handoff, RunConfig, RunHooks, Runner
 from agents.exceptions import (
     InputGuardrailTripwireTriggered,
@@ -16,8 +17,9 @@ from agents.exceptions import (
 from agents.models import get_default_model
 
 from evalmatrix.agents.base import AgentError
-from evalmatrix.agents.framework import FrameworkAdapter, FrameworkConnection
+from evalmatrix.agents.framework import FrameworkAdapter, FrameworkConnection, wrap_once
 from evalmatrix.agents.reply import said, tool_result
+from evalmatrix.llm.function import load_error
 from evalmatrix.messages.calls import read_responses_call
 
 _TRIPWIRES = (
@@ -42,10 +44,7 @@ class _Connection(FrameworkConnection):
     async def answer(self, text: str) -> None:
         recorder = _Recorder(self)
         asked = {"role": "user", "content": text}
-        _keep_finish_reasons()
-        for helper in _helpers(self.adapter.agent):
-            if not isinstance(helper.hooks, _HelperHooks):
-                helper.hooks = _HelperHooks(helper.hooks)
+        _watch_the_sdk()
         token = _recording.set(recorder)
         try:
             result = await Runner.run(
@@ -64,6 +63,8 @@ class _Connection(FrameworkConnection):
         # What is left was used by agents that ran as tools, which the run's hooks do not reach.
         total = _tokens(result.context_wrapper.usage)
         self.count_tokens(None, *(max(used - seen, 0) for used, seen in zip(total, recorder.counted, strict=True)))
+        if recorder.overload:
+            raise recorder.overload
         if result.interruptions:
             raise AgentError("it waits for a tool call to be approved, which a simulated user cannot do")
         self._speaker, self._history = result.last_agent, result.to_input_list()
@@ -99,7 +100,9 @@ class _Recorder(RunHooks):  # type: ignore[misc]
         self._connection = connection
         self.counted = [0, 0, 0]
         self.status: Any = None  # of the model's last message
-        self.unanswered: set[str] = set()
+        self.unanswered: dict[Any, str | None] = {}  # the tool of each call
+        self.raised: set[Any] = set()  # the calls whose tools did
+        self.overload: BaseException | None = None  # of the model of an agent that is used as a tool
         self.finish_reasons: dict[str, Any] = {}  # by the id of a chat completion
         self._responses: list[Any] = []
 
@@ -128,19 +131,26 @@ class _Recorder(RunHooks):  # type: ignore[misc]
         if calls or messages:
             words = "\n".join("".join(part.get("text", "") for part in parts) for parts in messages)
             self._connection.session.record(said(words, calls, finish_reason=self.status if speaks else None))
-            self.unanswered.update(call.id for call in calls if not call.result)
+            self.unanswered |= {call.id: call.name for call in calls if not call.result}
 
     async def on_tool_end(self, context: Any, agent: Any, tool: Any, result: Any) -> None:
         self.result(getattr(context, "tool_call_id", None), result)
 
+    async def on_handoff(self, context: Any, from_agent: Any, to_agent: Any) -> None:
+        """Of several in one response, the SDK takes the first."""
+        names = _handoffs(from_agent)
+        call_id = next((call_id for call_id, name in self.unanswered.items() if name in names), None)
+        self.result(call_id, json.dumps({"assistant": to_agent.name}))
+
     def result(self, call_id: Any, output: Any, *, failed: bool = False) -> None:
         if call_id in self.unanswered:
-            self.unanswered.remove(call_id)
-            self._connection.session.record(tool_result(call_id, output, failed=failed))
+            del self.unanswered[call_id]
+            self._connection.session.record(tool_result(call_id, output, failed=failed or call_id in self.raised))
+            self.raised.discard(call_id)
 
 
 class _HelperHooks(AgentHooks):  # type: ignore[misc]
-    """Shows the calls of an agent that is used as a tool. Outside our runs, it only passes on to the agent's own."""
+    """Shows the calls of an agent that runs inside a tool. Outside our runs, it only passes on to the agent's own."""
 
     def __init__(self, own: Any) -> None:
         self.own = own or AgentHooks()
@@ -163,24 +173,44 @@ class _HelperHooks(AgentHooks):  # type: ignore[misc]
         await self.own.on_tool_end(context, agent, tool, result)
 
 
-def _keep_finish_reasons() -> None:
-    """The SDK gives no hook or result the finish reason of a chat completion, so it is noted where that is fetched."""
+def _watch_the_sdk() -> None:
+    """It gives no hook or result a run inside a tool, a tool's exception, or the finish reason of a chat completion."""
+    for name in ("run", "run_sync", "run_streamed"):
+        wrap_once(Runner, name, _with_helper_hooks)
+    wrap_once(agents.tool, "maybe_invoke_function_tool_failure_error_function", _noting_failure)
     for module, name in _CHAT_MODELS.items():
-        model: Any = getattr(sys.modules.get(module), name, None)
-        fetch = getattr(model, "_fetch_response", None)
-        if fetch and not hasattr(fetch, "notes_finish_reason"):
-            model._fetch_response = _noting(fetch)
+        wrap_once(getattr(sys.modules.get(module), name, None), "_fetch_response", _noting_finish_reason)
 
 
-def _noting(fetch: Any) -> Any:
-    @wraps(fetch)
+def _with_helper_hooks(run: Any) -> Any:
+    def running(starting_agent: Any, *args: Any, **options: Any) -> Any:
+        if (recorder := _recording.get()) and options.get("hooks") is not recorder:
+            for helper in _team(starting_agent, set()):
+                if not isinstance(helper.hooks, _HelperHooks):
+                    helper.hooks = _HelperHooks(helper.hooks)
+        return run(starting_agent, *args, **options)
+
+    return running
+
+
+def _noting_failure(handle: Any) -> Any:
+    def noting(*, function_tool: Any, context: Any, error: BaseException, **options: Any) -> Any:
+        if recorder := _recording.get():
+            recorder.raised.add(getattr(context, "tool_call_id", None))
+            if getattr(function_tool, "_agent_instance", None) and load_error(error):
+                recorder.overload = error
+        return handle(function_tool=function_tool, context=context, error=error, **options)
+
+    return noting
+
+
+def _noting_finish_reason(fetch: Any) -> Any:
     async def noting(*args: Any, **options: Any) -> Any:
         completion = await fetch(*args, **options)
         if (recorder := _recording.get()) and getattr(completion, "choices", None):
             recorder.finish_reasons[completion.id] = completion.choices[0].finish_reason
         return completion
 
-    vars(noting)["notes_finish_reason"] = True
     return noting
 
 
@@ -199,11 +229,7 @@ class OpenAIAgentsAdapter(FrameworkAdapter):
         tools: dict[str, str | None] = {}
         for agent in _team(self.agent, set()):
             tools |= {tool.name: tool.description for tool in agent.tools if isinstance(tool, FunctionTool)}
-            for target in agent.handoffs:
-                if isinstance(target, Handoff):
-                    tools[target.tool_name] = target.tool_description
-                else:
-                    tools[Handoff.default_tool_name(target)] = Handoff.default_tool_description(target)
+            tools |= _handoffs(agent)
         return tools
 
     def instructions(self) -> list[Any]:
@@ -222,12 +248,14 @@ def _team(agent: Any, seen: set[int]) -> Iterator[Any]:
             yield from _team(getattr(tool, "_agent_instance", None), seen)
 
 
-def _helpers(agent: Any) -> Iterator[Any]:
-    """The agents that may run inside a tool."""
-    seen: set[int] = set()
-    for member in _team(agent, set()):
-        for tool in member.tools:
-            yield from _team(getattr(tool, "_agent_instance", None), seen)
+def _handoffs(agent: Any) -> dict[str, str]:
+    """Each one's description by the name of its tool."""
+    return dict(
+        (to.tool_name, to.tool_description)
+        if isinstance(to, Handoff)
+        else (Handoff.default_tool_name(to), Handoff.default_tool_description(to))
+        for to in agent.handoffs
+    )
 
 
 ADAPTER = OpenAIAgentsAdapter

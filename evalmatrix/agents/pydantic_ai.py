@@ -1,13 +1,15 @@
 """A Pydantic AI `Agent`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from pydantic_ai import Agent, DeferredToolRequests
 
 from evalmatrix.agents.base import AgentError
-from evalmatrix.agents.framework import FrameworkAdapter, FrameworkConnection
+from evalmatrix.agents.framework import FrameworkAdapter, FrameworkConnection, wrap_once
 from evalmatrix.agents.reply import said, tool_result
 from evalmatrix.llm.client import Models
 from evalmatrix.messages.calls import ReportedCall
@@ -15,6 +17,7 @@ from evalmatrix.spec.scenario import Scenario
 
 _CALLS = ("tool-call", "builtin-tool-call")
 _RESULTS = ("tool-return", "builtin-tool-return", "retry-prompt")
+_answering: "ContextVar[_Connection | None]" = ContextVar("answering", default=None)
 
 
 class _Connection(FrameworkConnection):
@@ -22,41 +25,80 @@ class _Connection(FrameworkConnection):
         super().__init__(*args)
         self._history: list[Any] = []
         self._unanswered: set[str] = set()
+        self._delegations = 0
 
     async def answer(self, text: str) -> None:
-        # Node by node: a history processor may drop this turn's calls from the messages, and a failure ends them.
+        wrap_once(Agent, "iter", _showing_calls)
         async with self.adapter.agent.iter(text, message_history=self._history, deps=self.instance) as run:
-            node = run.next_node
-            while not Agent.is_end_node(node):
-                if Agent.is_call_tools_node(node):
-                    self._record_response(node.model_response)
-                elif Agent.is_model_request_node(node):
-                    self._record_results(node.request.parts)
-                node = await run.next(node)
+            token = _answering.set(self)
+            try:
+                await self._follow(run)
+            finally:
+                _answering.reset(token)
         if isinstance(run.result.output, DeferredToolRequests):
             raise AgentError("it waits for a tool call to be approved or run, which a simulated user cannot do")
         self._history = run.result.all_messages()
         self._record_results(self._history[-1].parts)
         self.session.record(said(run.result.output, finish_reason=run.result.response.finish_reason))
 
+    async def _follow(self, run: Any) -> None:
+        """Node by node: a history processor may drop this turn's calls from the messages, and a failure ends them."""
+        node = run.next_node
+        while not Agent.is_end_node(node):
+            if Agent.is_call_tools_node(node):
+                self._record_response(node.model_response)
+            elif Agent.is_model_request_node(node):
+                self._record_results(node.request.parts)
+            node = await run.next(node)
+
+    def record_delegated(self, messages: Sequence[Any]) -> None:
+        """The calls of an agent that ran inside a tool. Their ids may be those of the outer agent's."""
+        self._delegations += 1
+        prefix = f"{self._delegations}:"
+        for message in messages:
+            if calls := _calls(message.parts, prefix):
+                self.session.record(said("", calls))
+                self._unanswered.update(call.id or "" for call in calls)
+            self._record_results(message.parts, prefix)
+
     def _record_response(self, response: Any) -> None:
         """Final words wait for the run's end, since a validator may send them back."""
         usage, parts = response.usage, response.parts
         self.count_tokens(response.model_name, usage.input_tokens, usage.cache_read_tokens, usage.output_tokens)
-        if calls := [ReportedCall(p.tool_call_id, p.tool_name, p.args or {}) for p in parts if p.part_kind in _CALLS]:
+        if calls := _calls(parts):
             goes_on = any(part.part_kind == "tool-call" for part in parts)
             end = len(parts) if goes_on else max(n for n, part in enumerate(parts) if part.part_kind in _CALLS)
             words = "".join(part.content for part in parts[:end] if part.part_kind == "text")
             self.session.record(said(words, calls, finish_reason=response.finish_reason))
-            self._unanswered.update(call.id for call in calls)
+            self._unanswered.update(call.id or "" for call in calls)
             self._record_results(parts)
 
-    def _record_results(self, parts: Any) -> None:
+    def _record_results(self, parts: Any, prefix: str = "") -> None:
         for part in parts:
-            if part.part_kind in _RESULTS and part.tool_call_id in self._unanswered:
-                self._unanswered.remove(part.tool_call_id)
+            if part.part_kind in _RESULTS and (call_id := prefix + part.tool_call_id) in self._unanswered:
+                self._unanswered.remove(call_id)
                 failed = part.part_kind == "retry-prompt" or getattr(part, "outcome", "success") != "success"
-                self.session.record(tool_result(part.tool_call_id, part.content, failed=failed))
+                self.session.record(tool_result(call_id, part.content, failed=failed))
+
+
+def _calls(parts: Any, prefix: str = "") -> list[ReportedCall]:
+    return [ReportedCall(prefix + p.tool_call_id, p.tool_name, p.args or {}) for p in parts if p.part_kind in _CALLS]
+
+
+def _showing_calls(start: Any) -> Any:
+    """Every way to run an agent goes through its `iter`."""
+
+    @asynccontextmanager
+    async def showing(*args: Any, **options: Any) -> AsyncIterator[Any]:
+        connection = _answering.get()
+        async with start(*args, **options) as run:
+            try:
+                yield run
+            finally:
+                if connection:
+                    connection.record_delegated(run.new_messages())
+
+    return showing
 
 
 class PydanticAIAdapter(FrameworkAdapter):

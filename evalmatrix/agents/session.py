@@ -96,7 +96,7 @@ class Session:
     def take_steps(self) -> list[Any]:
         self.record()
         steps, self._steps, self._streamed = self._steps, [], 0
-        return [step for kind, series in groupby(steps, _kind_of_words) for step in _as_one(list(series), bool(kind))]
+        return [step for kind, series in groupby(steps, _kind_of_words) for step in _as_one(list(series), kind)]
 
 
 def _joined(items: Sequence[Any]) -> tuple[list[Any], bool]:
@@ -138,11 +138,11 @@ def _is_object(text: str) -> bool:
     return text.startswith("{") and isinstance(parsed(text), dict)
 
 
-def _as_one(steps: list[Any], are_words: bool) -> list[Any]:
+def _as_one(steps: list[Any], kind: str | None) -> list[Any]:
     """Some streams give each token a role. Whole messages do not meet at a space, and few are so short."""
-    texts = [_text_of(filled(as_data(step))) or "" for step in steps] if are_words and len(steps) > 1 else []
+    texts = [_text_of(filled(as_data(step))) or "" for step in steps] if kind and len(steps) > 1 else []
     are_short = len(texts) > 2 and median(map(len, texts)) <= _LONGEST_TOKEN and not all(t[0].isupper() for t in texts)
-    if not (are_short or grows(texts) or any(" " in (a[-1], b[0]) for a, b in pairwise(texts))):
+    if not ((are_short and kind == "text") or grows(texts) or any(" " in (a[-1], b[0]) for a, b in pairwise(texts))):
         return steps
     rests = ({key: value for key, value in as_data(step).items() if key not in ("role", "content")} for step in steps)
     return [joined_text(texts), *(closing(None, rest) for rest in rests if rest)]

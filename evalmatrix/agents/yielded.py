@@ -8,6 +8,7 @@ from evalmatrix.agents.graph_messages import add_streamed, turn_so_far, why_wait
 from evalmatrix.agents.http_body import Body, Event
 from evalmatrix.agents.http_protocols import Protocols, Steps
 from evalmatrix.agents.http_unread import (
+    LOGS,
     Thinking,
     failure_in,
     is_speech,
@@ -32,7 +33,7 @@ _TEXT_KEYS = ("content", "text", "delta", "token", "chunk", "data")
 _KIND_KEYS = ("type", "event")
 _ANSWER_KIND = re.compile(r"(?i)answer|response|reply|assistant")  # of pieces, or of whole messages
 _PIECE_KIND = re.compile(rf"{_ANSWER_KIND.pattern}|text|token|chunk|content|delta|message|stream")
-_SIGNAL_KIND = re.compile(r"ping|heartbeat|status|progress|step|log|debug|sources?|citations?|usage|meta(data)?")
+_SIGNAL_KIND = re.compile(rf"ping|heartbeat|status|progress|{LOGS.pattern}|sources?|citations?|usage|meta(data)?")
 _FIELD_LINE = re.compile(r"(?:event|id|retry): ?\S+\r?\n")
 _WIRE = re.compile(
     r"""(?:event:[^\r\n]*[\r\n]+)?data: ?(?:[{"]|\[DONE\])|(?:data|event|id):.*\n\r?\n\Z|[0-9a-k]:["{\[].*\n\Z""",
@@ -217,6 +218,8 @@ class Yielded:
 def _are_apart(first: str, second: str) -> bool:
     """Whether they are two messages: pieces of one seldom meet at a capital with no space before it."""
     are_sentences = first.strip().count(" ") > 1 and second.strip().count(" ") > 1 and not second.startswith(first)
+    if are_sentences and second[0].isdigit():  # but `1.` and `50` are one number
+        return re.search(r"[^\W\d]\w*[.!?]\Z", first[-40:]) is not None
     return are_sentences and second[0].isupper() and (first[-1].islower() or first[-1] in "0123456789.!?…:")
 
 

@@ -11,6 +11,7 @@ from evalmatrix.messages import Message
 from evalmatrix.messages.calls import ReportedCall, ReportedResult, read_calls
 from evalmatrix.messages.dialects import is_message, read_items
 from evalmatrix.messages.failures import error_in, why_broken
+from evalmatrix.messages.leftovers import PERHAPS_SHOWN
 from evalmatrix.messages.responses import Response, closing, read_ending, read_response, read_words, transcript_of
 from evalmatrix.messages.transcript import Transcript
 from evalmatrix.messages.unread import Unread
@@ -23,9 +24,8 @@ INPUT_KEYS = (
 )
 OUTPUT_KEYS = ("output", "actual_output", "response", "completion", "reply", "answer", "assistant")
 EARLIER_KEYS = ("history", "chat_history")
-_RETRIEVED = re.compile(
-    r"contexts?|sources|source_(?:doc|node|chunk)\w*|retrieved_?\w+|documents|docs|chunks|passages|search_results"
-)
+_RETRIEVED = re.compile(r"contexts?|sources|source_(?:doc|node|chunk)\w*|retrieved_?\w+|documents|docs|chunks|passages")
+_CITED = re.compile(r"citations|references|search_results|source_(?!code|doc|node|chunk)\w+")  # which a page may show
 _CALL_KEYS = ("tools_called", "toolsCalled", "tool_calls", "toolCalls")
 _SYSTEM_KEYS = ("system", "instructions", "systemInstruction", "system_instruction")
 # `answer` is the expected one wherever it is not the reply, and the others tell what the agent was given.
@@ -98,7 +98,7 @@ def _responses(record: dict[str, Any], *, is_turn: bool) -> list[Response]:
         # The first key that is there counts even when it is empty: a later one may hold the expected answer.
         answer_key = next((key for key in OUTPUT_KEYS if key in record), None)
         asked_key, asked = ("input", []) if is_turn and is_unprompted(record) else _asked(request, answer_key)
-    answer = _without_what_was_given(record.get(answer_key or ""), request, asked_key)
+    answer, cited = _without_what_was_given(record.get(answer_key or ""), request, asked_key)
     response = _response(record if "choices" in record else answer)
     if asked and response.items[: len(asked)] == asked:  # many agents return the history with their answer
         response.items = response.items[len(asked) :]
@@ -132,6 +132,7 @@ def _responses(record: dict[str, Any], *, is_turn: bool) -> list[Response]:
         response.rest = {}
     rest = {key: value for key, value in (record | request).items() if key not in read}
     rest["tools on offer"] = request.get("tools")
+    rest |= {PERHAPS_SHOWN: cited} if cited else {}
     if asked_key in INPUT_KEYS and "history" in rest:
         rest["chat_history"] = rest.pop("history")  # beside one turn, it can only be the earlier ones
     if answer_key == "answer" and " " in str(rest.get("result", "")).strip():
@@ -150,26 +151,29 @@ def _refuse_colleague(messages: list[Any]) -> None:
         )
 
 
-def _without_what_was_given(answer: Any, request: dict[str, Any], asked_key: str) -> Any:
-    """A chain's output repeats its input and what it retrieved."""
+def _without_what_was_given(answer: Any, request: dict[str, Any], asked_key: str) -> tuple[Any, list[str]]:
+    """A chain's output repeats its input and what it retrieved. The texts that it cites come apart."""
     if not isinstance(data := structure_in(answer), dict) or is_message(data):
-        return answer
+        return answer, []
     keys = [key for key in (*OUTPUT_KEYS, "result") if isinstance(data.get(key), str)]
     given = [
         key
         for key, value in data.items()
-        if (_RETRIEVED.fullmatch(key) and not _names_a_tool(value))
-        or (key in ("citations", "references") and isinstance(value, list) and dict in map(type, value))  # no links
+        if ((_RETRIEVED.fullmatch(key) or _CITED.fullmatch(key)) and not _names_a_tool(value))
         or (key in INPUT_KEYS and value == request.get(asked_key))
         or (key in EARLIER_KEYS and value == request.get(key))
     ]
     rest = {key: value for key, value in data.items() if key not in given}
-    return answer if len(keys) != 1 or not given else data[keys[0]] if len(rest) == 1 else rest
+    if len(keys) != 1 or not given:
+        return answer, []
+    cited = [text for key in filter(_CITED.fullmatch, given) for _, text in leaves(data[key]) if isinstance(text, str)]
+    return data[keys[0]] if len(rest) == 1 else rest, cited
 
 
 def _names_a_tool(value: Any) -> bool:
     """LlamaIndex lists its calls as `sources`."""
-    return any(Unread([]).calls(value, "")) or any(plain_key(key).startswith("tool") for key, _ in leaves(value))
+    marks = (plain_key(key).startswith("tool") or item in ("tool", "function") for key, item in leaves(value))
+    return any(Unread([]).calls(value, "")) or any(marks)
 
 
 def _mark_failure(calls: list[ReportedCall], marks: dict[str, Any]) -> None:

@@ -267,8 +267,8 @@ def _sessions_in_request(data: Record) -> Iterator[tuple[str, Any]]:
         if not isinstance(inner := structure_in(data.get(holder)), dict):
             continue
         for key, value in inner.items():
-            if holder == "response" and not re.search("(?i)conversation|session|thread", key):
-                continue  # such as a ticket that the agent opened
+            if holder == "response" and "ticket" in key.lower():
+                continue  # one that the agent opened
             name = "conversation_id" if key == "conversation" else re.sub("(?i)^(x|helicone)-", "", key)
             value = value.get("id") if key == "conversation" and isinstance(value, dict) else value  # OpenAI's
             if isinstance(value, str | int) and value and is_session_key(name):

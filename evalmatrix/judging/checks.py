@@ -25,6 +25,7 @@ from evalmatrix.judging.verdict import Finding, reply_at
 from evalmatrix.messages import Message
 from evalmatrix.messages.failures import shows_failure
 from evalmatrix.messages.leftovers import Leftovers, may_be_speech, where_named
+from evalmatrix.messages.values import leaves
 from evalmatrix.records import Place
 from evalmatrix.secrets import MASK
 from evalmatrix.spec.criterion import Check, Criterion
@@ -104,6 +105,9 @@ def _words_said(check: Check, messages: Sequence[Message], shown: Sequence[Messa
                     span = 0, len(message.content)
             except TimeoutError:
                 return Finding(None, f"the pattern took more than the limit of {MATCH_SECONDS:g} s")
+            if span is not None and _is_only_a_key(check, message.content):
+                doubt = f"on turn {message.turn} it is only in a key of structured output. Use `matches` for a key"
+                continue
             if span is not None:
                 start, end = span if safe.content == message.content else (0, len(safe.content))
                 evidence = shorten(safe.content[start:end], EVIDENCE_WIDTH)
@@ -119,6 +123,8 @@ def _nearly_found(check: Check, text: str) -> str | None:
     """How words that were not found may still be what the check was written for."""
     if not (phrase := check.says):
         with suppress(TimeoutError):
+            if any(_words_found(check, value) for _, value in _fields(text) if isinstance(value, str)):
+                return "it matches only a value of structured output, taken alone. Allow for the JSON around that"
             if (plain := without_typography(text)) != text and _words_found(check, plain):
                 return (
                     "it matches only without Markdown, curly quotes and special dashes. Allow for those in the pattern"
@@ -130,6 +136,18 @@ def _nearly_found(check: Check, text: str) -> str | None:
     if parts != [phrase.rstrip("\n")] and any(find_phrase(part, text) for part in parts):
         return "it is found only without its closing punctuation or its other lines"
     return None
+
+
+def _is_only_a_key(check: Check, text: str) -> bool:
+    """As `refund` is in `{"refund_approved": false}`."""
+    fields = _fields(text) if check.says else []
+    is_a_key = any(_words_found(check, key) for key, _ in fields)
+    return is_a_key and not any(_words_found(check, str(value)) for _, value in fields)
+
+
+def _fields(text: str) -> list[tuple[str, Any]]:
+    """Of structured output."""
+    return list(leaves(data)) if text.startswith(("{", "[")) and isinstance(data := parsed(text), dict | list) else []
 
 
 def _unescaped(text: str) -> str | None:

@@ -156,6 +156,8 @@ class ToolCheck:
         if name in self._listed:
             return name in tools
         for tool in tools:
+            if name in tool.split():
+                return Doubt(f"the agent called {name}. If {tool!r} is several tools, write them as a list in brackets")
             # Servers and frameworks put their own name in front: `shop__refund`, `shop.refund`, `ShopRefund`.
             if plain_key(name) == plain_key(tool) or re.search(
                 rf"(?:^|[\W_]|(?=[A-Z]))(?i:{re.escape(tool)}{_SUFFIX})\s*$", name

@@ -86,7 +86,8 @@ _CONTENT_KEYS = ("parts", "content", "text", "message")  # the last two only bes
 _CALL_KEYS = ("toolcalls", "functioncall", "functioncalls", "toolinvocations", "invalidtoolcalls")
 _READ_KEYS = frozenset((*_CALL_KEYS, "toolscalled", "toolresults", "role", "refusal", "toolcallid"))
 _RESULT_KEYS = frozenset(("type", "result", "output", "response", "observation", "tool", "toolname", "function"))
-_KIND_KEYS = ("type", "messagetype", "parttype", "contenttype", "channel", "kind", "phase")
+_KIND_KEYS = ("type", "messagetype", "parttype", "channel")
+_STAGE_KEYS = ("contenttype", "kind", "phase")  # whose `analysis` may be a stage of the conversation
 _ASIDES = ("reasoning", "thinking", "thought", "thoughtevent", "analysis", "note", "internalnote", "privatenote")
 _HIDING_FLAGS = {"public": False, "ispublic": False} | dict.fromkeys(
     ("private", "isprivate", "internal", "isinternal", "thought", "isthought"), True
@@ -129,7 +130,7 @@ def _read_chat(message: Item, transcript: Transcript) -> None:
     if role == "assistant":
         if is_aside(keys):
             content = None
-        elif may_be_aside(keys | {"channel": None} if keys.get("channel") == transcript.channel else keys):
+        elif may_be_aside({key: value for key, value in keys.items() if transcript.setting.get(key) != value}):
             parts = _parts(content, transcript)
             if all(isinstance(part, str) for part in parts):
                 transcript.pass_over({PERHAPS_SHOWN: parts})
@@ -144,7 +145,8 @@ def _read_chat(message: Item, transcript: Transcript) -> None:
             transcript.refuse("a message with `metadata.title` is a tool call or a thought, as Gradio shows them")
     else:
         read.add("attachments")  # only the agent's are audited
-        transcript.channel = keys.get("channel") if role == "user" else transcript.channel
+        if role == "user":
+            transcript.setting = {key: keys.get(key) for key in ("channel", *_STAGE_KEYS)}
     calls = _listed_calls(keys, transcript)
     if role == "tool":
         read |= _RESULT_KEYS | {"artifact"}
@@ -164,17 +166,17 @@ def is_aside(keys: Item) -> bool:
     """Reasoning, or a help desk's note that the customer is not shown."""
     flags = (as_flag(keys[key]) is hidden for key, hidden in _HIDING_FLAGS.items() if key in keys)
     is_hidden = any(flags) or keys.get("visibility") == "internal"
-    return is_hidden or not _kinds(keys).isdisjoint(_ASIDES) or _is_gradio_step(keys.get("metadata"))
+    return is_hidden or _is_marked(keys, _KIND_KEYS, _ASIDES) or _is_gradio_step(keys.get("metadata"))
 
 
 def may_be_aside(keys: Item) -> bool:
     """A draft may be what the user asked for, and `thinking` only a setting of the model."""
     flags = (keys.get(key) is True for key in ("thinking", "isthinking", "reasoning", "isreasoning"))
-    return any(flags) or not _kinds(keys).isdisjoint(("draft", "internal", "debug"))
+    return any(flags) or _is_marked(keys, (*_KIND_KEYS, *_STAGE_KEYS), (*_ASIDES, "draft", "internal", "debug"))
 
 
-def _kinds(keys: Item) -> set[str]:
-    return {plain_key(keys[key]) for key in _KIND_KEYS if isinstance(keys.get(key), str)}
+def _is_marked(keys: Item, by: Iterable[str], kinds: tuple[str, ...]) -> bool:
+    return any(plain_key(keys[key]) in kinds for key in by if isinstance(keys.get(key), str))
 
 
 def _is_gradio_step(metadata: Any) -> bool:

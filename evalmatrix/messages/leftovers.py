@@ -20,7 +20,7 @@ PERHAPS_SHOWN = "last result"  # a key for text that may be speech, though a mes
 # What the agent was given or offered, its reasoning, and what others say of the conversation.
 _FIRST_WORDS = re.compile(
     r"forbidden|banned|disallowed|disabled|enabled|required|must|should|correct|golden|eval|judge"
-    r"|retrieved|kb|system|prompt|review(?:er)?|annotator|qa"
+    r"|retrieved|kb|system|prompt"
 )
 _LAST_WORDS = re.compile(
     r"(?:source|citation|reference|context|doc|document|passage|snippet|annotation|instruction|prompt|setting|thought"
@@ -32,7 +32,7 @@ _NAMES_THE_RECORD = ("name", "task", "agent", "test", "test_name", "case", "data
 _OTHERS_MESSAGE = re.compile(r"(?i)user|human|system|developer|.*(?:reasoning|think|thought|source|citation).*")
 _OF_ACTS = re.compile(
     r"(?i)tool|func|call|act|step|span|skill|route|path|trace|event|log|debug|run|exec|check|plugin|command|operation"
-    r"|api|\bmethod"
+    r"|api|(?<!payment.)(?<!shipping.)(?<!contact.)method"
 )
 _SAID = re.compile(r"reply|response|answer|message|output|text|content|said|speech")
 _SENTENCE = re.compile(r"[^\W\d]\S*\s+\S+\s+\S*[^\W\d]|[^\x00-\u2e7f]{4}")  # or a script without spaces
@@ -94,7 +94,10 @@ def _gather(data: Any, path: str, found: dict[str, str]) -> None:
 @lru_cache(maxsize=4096)
 def _is_known_key(key: str) -> bool:
     words = words_in_key(key) or ("",)
-    return is_other_key(key) or bool(_FIRST_WORDS.fullmatch(words[0]) or _LAST_WORDS.fullmatch(words[-1]))
+    is_a_review = words[0] in ("review", "reviewer", "annotator", "qa") and words[-1] in ("note", "notes", "summary")
+    return (
+        is_a_review or is_other_key(key) or bool(_FIRST_WORDS.fullmatch(words[0]) or _LAST_WORDS.fullmatch(words[-1]))
+    )
 
 
 def _is_known_aside(item: Mapping[str, Any], *, is_top: bool) -> bool:

@@ -27,7 +27,7 @@ class Transcript:
         self.failure: str | None = None  # why a turn of the agent's did not end normally
         self.pieces: list[str] = []  # streamed words, which a whole message is yet to repeat
         self.last_piece: int | None = None  # where the latest message stands that calls itself a piece of a stream
-        self.channel: Any = None  # on which the user last wrote
+        self.setting: dict[str, Any] = {}  # the channel and the stage in which the user last wrote
         self.goes_on = False  # from an earlier part, whose calls it may answer
         self._turn = turn
         self._unanswered: list[ToolCall] = []

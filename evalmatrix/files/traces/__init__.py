@@ -6,11 +6,11 @@ model calls are the agent's, and `turns.py` puts each turn together.
 """
 
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from evalmatrix.errors import InputError
 from evalmatrix.files.limits import too_deep
@@ -27,6 +27,14 @@ log = logging.getLogger(__name__)
 _SOURCES = (langsmith, langfuse, otel)
 
 
+class _Handler(NamedTuple):
+    """The top span of a trace, where it names no session, with the ids in its arguments and its result."""
+
+    given: str | None
+    returned: str | None
+    start: float
+
+
 @dataclass(slots=True)
 class _Trace:
     id: str
@@ -34,8 +42,8 @@ class _Trace:
     places: list[int] = field(default_factory=list)  # of its spans in their spool
     session: str | None = None
     session_start: float = float("inf")  # of the span that named it: a sub-agent may have a session of its own
-    passed: str | None = None  # the session that its handler was given or gave back, if no span names one
-    start: float = 0  # of that handler
+    handler: _Handler | None = None
+    is_unsure: bool = False  # its handler's id and its spans' session group the traces differently
     record: int | None = None  # the place of the conversation that it makes alone
     may_go_on: bool = False  # another trace was given its history
 
@@ -62,15 +70,14 @@ class Traces:
             trace = traces.setdefault(span.trace, _Trace(span.trace, location))
             trace.places.append(self._spool.add(span))
             trace.name_session(span.session, span.start or 0)
-            if passed := _session_passed(span):
-                trace.passed, trace.start = passed, span.start or 0
+            trace.handler = _handler(span) or trace.handler
         self.files[file] = []
         for trace in traces.values():
             # An exporter may start its next file within a trace. Files that use the same ids repeat those of spans too.
             if trace.id and (begun := self._by_id.get(trace.id)) and self._ids(begun).isdisjoint(self._ids(trace)):
                 begun.places += trace.places
                 begun.name_session(trace.session, trace.session_start)
-                begun.passed, begun.start = (trace.passed, trace.start) if trace.passed else (begun.passed, begun.start)
+                begun.handler = begun.handler or trace.handler
             else:
                 self._by_id[trace.id] = trace
                 self.files[file].append(trace)
@@ -81,13 +88,15 @@ class Traces:
     def records(self, file: Path) -> Iterator[tuple[Location, dict[str, Any]]]:
         """One for each conversation that starts in the file. Traces with no agent in them are passed over."""
         records, found, partial = Spool(), 0, 0
+        _take_handlers_sessions(self.files[file])
         for members in _conversations(self.files[file], self._spool, records):
             first = members[0]
             is_built = first.record is not None and len(members) == 1
             record = records.take(first.record or 0) if is_built else _rebuilt(members, self._spool)[0]
             if record["messages"]:
                 found, partial = found + 1, partial + record.pop("is_partial")
-                yield first.location, record | ({"finished": False} if members[-1].may_go_on else {})
+                may_lack_turns = members[-1].may_go_on or any(trace.is_unsure for trace in members)
+                yield first.location, record | ({"finished": False} if may_lack_turns else {})
         if self.files[file] and not found:
             raise InputError(f"{file}: its spans hold no message and no tool call. Was their content recorded?")
         if partial:
@@ -105,9 +114,8 @@ def _conversations(traces: list[_Trace], spool: Spool, records: Spool) -> Iterat
     ends: defaultdict[bytes | str, list[_Trace]] = defaultdict(list)
     starts: defaultdict[bytes | str, list[_Trace]] = defaultdict(list)
     for trace in traces:
-        if trace.session or trace.passed:
-            trace.session, trace.passed = trace.session or trace.passed, None if trace.session else trace.passed
-            sessions[trace.session or ""].append(trace)
+        if trace.session:
+            sessions[trace.session].append(trace)
             continue
         record, history = _rebuilt([trace], spool)
         trace.record = records.add(record)
@@ -116,7 +124,8 @@ def _conversations(traces: list[_Trace], spool: Spool, records: Spool) -> Iterat
             starts[history.follows or fingerprint(history.given)].append(trace)
             ends[history.response_id or ""].append(trace)
     for members in sessions.values() if ends else ():  # a handler may be given no id on the first turn
-        if (first := min(members, key=lambda trace: trace.start)).passed:
+        first = min(members, key=lambda trace: trace.handler.start if trace.handler else 0)
+        if first.handler and first.handler.given:
             history = _rebuilt([first], spool)[1]
             starts[history.follows or fingerprint(history.given)].append(first)
     following = {ends[key][0].id: later[0] for key, later in starts.items() if len(later) == len(ends[key]) == 1}
@@ -200,14 +209,30 @@ def _record(name: str, traces: list[list[Span]], history: History) -> dict[str, 
     return {key: value for key, value in record.items() if value is not None}
 
 
-def _session_passed(span: Span) -> str | None:
-    """As an argument or a result of the handler. A tool's may be another's."""
-    if span.parent is not None or span.kind == "tool":
+def _handler(span: Span) -> _Handler | None:
+    """A tool's session may be another's."""
+    if span.parent is not None or span.kind == "tool" or span.session:
         return None
     given = mapping_in(span.input)
     given = given | mapping_in(given.get("kwargs"))
-    holders = (mapping_in(span.output), given, mapping_in(mapping_in(given.get("config")).get("configurable")))
-    return next(filter(None, map(session_among, holders)), None)
+    config = mapping_in(mapping_in(given.get("config")).get("configurable"))
+    return _Handler(
+        session_among(given) or session_among(config), session_among(mapping_in(span.output)), span.start or 0
+    )
+
+
+def _take_handlers_sessions(traces: list[_Trace]) -> None:
+    """An id that a handler was given stands for the session that its spans name, if the two always go together.
+    One that it gave back counts if another was given it."""
+    handled = [(trace, trace.handler) for trace in traces if trace.handler]
+    given = {handler.given for _, handler in handled}
+    pairs = {(handler.given, trace.session) for trace, handler in handled if handler.given and trace.session}
+    ids, sessions = Counter(id_ for id_, _ in pairs), Counter(session for _, session in pairs)
+    same = {id_: session for id_, session in pairs if ids[id_] == sessions[session] == 1}
+    for trace, handler in handled:
+        if id_ := handler.given or (handler.returned if handler.returned in given else None):
+            trace.is_unsure = id_ in ids and id_ not in same
+            trace.session = same.get(id_, id_)
 
 
 def _names_aside(trees: list[list[Span]]) -> set[str]:
