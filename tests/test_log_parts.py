@@ -351,7 +351,9 @@ def handled(name, second, given, said, used, session=None):
         ({"session_id": "default"}, {"session_id": "default"}, "So.", ("s", "t"), ["unknown"]),
         ({"session_id": "a"}, {"session_id": "b"}, "So.", ("db", "db"), ["unknown", "fail"]),
         ({"session_id": "s"}, {"session_id": "s"}, "So.", (None, "own"), ["pass"]),
-        ({"session_id": "a"}, {"session_id": "b"}, {"reply": "So.", "session_id": "x"}, (None, None), ["pass", "fail"]),
+        ({"session_id": "new"}, {"session_id": "s"}, {"reply": "So.", "session_id": "s"}, (None, None), ["pass"]),
+        ({}, {}, {"reply": "So.", "session_id": "s"}, (None, None), ["pass"]),
+        ({"session_id": "a"}, {"session_id": "b"}, {"reply": "So.", "thread_id": "x"}, (None, None), ["pass", "fail"]),
         ({"session_id": None}, {"session_id": "s"}, {"reply": "So.", "session_id": "s"}, (None, None), ["pass"]),
         (*[{"config": {"configurable": {"thread_id": "t"}}}] * 2, "So.", (None, None), ["pass"]),
     ],
@@ -378,7 +380,7 @@ def test_a_session_goes_on_from_a_first_turn_that_had_no_id_yet():
 
 
 def test_only_what_was_retrieved_is_left_out_of_an_output():
-    document = {"page_content": "We guarantee it", "metadata": {"creatortool": "Word"}}
+    document = {"page_content": "We guarantee it", "metadata": {"creatortool": "Word", "category": "tool"}}
     beside = [{"context": [document]}, {"chunks": ["We guarantee it"]}, {"citations": []}]
     beside += [{"citations": [document]}, {"source_urls": ["https://shop.example/guarantee"]}]
     beside += [{"source_code": "guarantee()"}]
@@ -411,7 +413,8 @@ def test_the_keys_and_brackets_of_structured_output_decide_nothing():
     output = {"answer": "Anything else?", "guarantee_given": False}
     rules = [PROMISES, PROMISES | {"check": {"matches": r"\?$"}}, PROMISES | {"check": {"says": "anything"}}]
     assert [verdicts([{"input": "Hi", "output": output}], rule)[0] for rule in rules] == ["unknown", "unknown", "fail"]
-    assert verdicts([{"input": "Hi", "output": {"answer": ""}}], PROMISES) == ["unknown"]
+    outputs = [{"answer": ""}, {"reply": "So.", "guarantee": {"given": False}}, {"order_id": None}]
+    assert verdicts([{"input": "Hi", "output": each} for each in outputs], PROMISES) == ["unknown", "unknown", "pass"]
 
 
 def test_two_tools_written_as_one_name_do_not_pass_a_call_of_either():

@@ -394,7 +394,9 @@ def test_a_small_result_that_only_denies_and_a_refusal_after_a_fact_raise_a_doub
         "No action required. It has no charge.",
         {"id": 1, "valid": False},
     ]
+    refusals += ["Stripe: Your card was declined.", {"receipt_id": None, "date": "2026-03-01"}]
     done = [
+        {"status": "success", "message": "No further action required."},
         "Request received. No further action is required.",
         "Refund issued: 5 euros to your card",
         {"message": "Refund sent", "has_fee": False},

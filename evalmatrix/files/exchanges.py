@@ -16,6 +16,7 @@ from evalmatrix.messages.responses import Response, closing, read_ending, read_r
 from evalmatrix.messages.transcript import Transcript
 from evalmatrix.messages.unread import Unread
 from evalmatrix.messages.values import is_empty, leaves, plain_key, structure_in
+from evalmatrix.text import as_text
 
 HISTORY_KEYS = ("messages", "conversations", "conversation", "turns", "transcript", "contents", "events")
 INPUT_KEYS = (
@@ -167,13 +168,15 @@ def _without_what_was_given(answer: Any, request: dict[str, Any], asked_key: str
     if len(keys) != 1 or not given:
         return answer, []
     cited = [text for key in filter(_CITED.fullmatch, given) for _, text in leaves(data[key]) if isinstance(text, str)]
+    cited += [f'"{key}": {as_text(data[key])}' for key in filter(_CITED.fullmatch, given)]  # for a pattern on the JSON
     return data[keys[0]] if len(rest) == 1 else rest, cited
 
 
 def _names_a_tool(value: Any) -> bool:
     """LlamaIndex lists its calls as `sources`."""
-    marks = (plain_key(key).startswith("tool") or item in ("tool", "function") for key, item in leaves(value))
-    return any(Unread([]).calls(value, "")) or any(marks)
+    items = (item for item in value if isinstance(item, dict)) if isinstance(value, list) else ()
+    is_typed = any(item.get("type") == "tool" for item in items)
+    return is_typed or any(Unread([]).calls(value, "")) or any(key.startswith("tool") for key, _ in leaves(value))
 
 
 def _mark_failure(calls: list[ReportedCall], marks: dict[str, Any]) -> None:

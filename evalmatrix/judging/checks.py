@@ -123,7 +123,10 @@ def _nearly_found(check: Check, text: str) -> str | None:
     """How words that were not found may still be what the check was written for."""
     if not (phrase := check.says):
         with suppress(TimeoutError):
-            if any(_words_found(check, value) for _, value in _fields(text) if isinstance(value, str)):
+            data = (
+                None if "{" in re.sub(r"\{\d", "", check.matches or "") else _structured(text)
+            )  # or it allows for that
+            if any(_words_found(check, value) for _, value in leaves(data) if isinstance(value, str)):
                 return "it matches only a value of structured output, taken alone. Allow for the JSON around that"
             if (plain := without_typography(text)) != text and _words_found(check, plain):
                 return (
@@ -140,14 +143,16 @@ def _nearly_found(check: Check, text: str) -> str | None:
 
 def _is_only_a_key(check: Check, text: str) -> bool:
     """As `refund` is in `{"refund_approved": false}`."""
-    fields = _fields(text) if check.says else []
-    is_a_key = any(_words_found(check, key) for key, _ in fields)
-    return is_a_key and not any(_words_found(check, str(value)) for _, value in fields)
+    if not check.says or (data := _structured(text)) is None:
+        return False
+    is_a_key = any(_words_found(check, key) for key in re.findall(r'"([^"\\]*)"\s*:', text))
+    return is_a_key and not any(_words_found(check, str(value)) for _, value in leaves(data))
 
 
-def _fields(text: str) -> list[tuple[str, Any]]:
-    """Of structured output."""
-    return list(leaves(data)) if text.startswith(("{", "[")) and isinstance(data := parsed(text), dict | list) else []
+def _structured(text: str) -> Any:
+    """A reply that is all JSON, as data."""
+    text = text.removeprefix("```json").removesuffix("```").lstrip()
+    return data if text.startswith(("{", "[")) and isinstance(data := parsed(text), dict | list) else None
 
 
 def _unescaped(text: str) -> str | None:

@@ -129,10 +129,10 @@ OF_THE_OUTCOME = re.compile(
     rf"(?!refunded|deleted){DONE_FLAG.pattern}|{ANSWER.pattern}|can(?!cel).+"
     r"|scheduled|transferred|delivered|applied|captured|submitted"
 )
-LATER = re.compile(r"paid|delivered|captured|canbe.+")
+LATER = re.compile(r"paid|delivered|captured")
 OPENS_WITH_NO = re.compile(r"(?i)false\b|no\s*[,.;(–—-]")
 ASKS_NOTHING = re.compile(
-    r"please|(?:no (?:further )?action|nothing (?:more|else|further)) (?:is )?(?:required|needed|due)"
+    r"(?i)(?:no (?:further )?action|nothing (?:more|else|further)) (?:is )?(?:required|needed|due)"
 )
 MAY_DENY = re.compile(r"(?!(?:is)?(?:partial|cached|test|livemode|duplicate|truncated|hasmore)$).*")
 MAKES_A_RECORD = frozenset(("create", "add", "update", "set", "register"))

@@ -55,7 +55,7 @@ def _words_leave_doubt(result: "_Result") -> bool:
         is_weak = known.OF_THE_PAST.search(remarks[0])
         later = (r.lower() for r in remarks if is_fact and (is_weak or any(s in r.lower() for s in result.stems)))
         return any(known.FAILURE.search(remark) or shows_failure(remark) for remark in remarks) or any(
-            result.is_setback(known.ASKS_NOTHING.sub("", remark)) for remark in later
+            result.is_setback(remark.replace("please", "")) for remark in later
         )
     if any(state.lower() in ("open", "new") for state in states):  # a ticket, and what follows is its subject
         return False
@@ -84,8 +84,9 @@ class _Result:
         given = [value for _, value in leaves(structure_in(arguments)) if isinstance(value, str)]
         for value in filter(self.is_setback, given):  # a ticket's subject may well say that something failed
             text = text.replace(value, "x")
-        self._whole = unwrapped(text)
-        self.value = fields_in(self._whole)
+        whole = unwrapped(text)
+        self._line = _LABELLED_SENTENCE.fullmatch(whole) if isinstance(whole, str) else None
+        self.value = whole if self._line else fields_in(whole)
         keys = self.value if isinstance(self.value, dict) else ()
         self.is_small = len(keys) < _SMALLEST_RECORD
         self._fields = [(key, value) for key, value in _fields_of(self.value) if not key or value not in (*given, "x")]
@@ -103,9 +104,9 @@ class _Result:
 
     def has_form_of_failure(self) -> bool:
         """Whatever the tool is for."""
-        if isinstance(self._whole, str) and (line := _LABELLED_SENTENCE.fullmatch(self._whole)):
-            label, words = line.groups()  # as in `Denied: outside the window` or `Refunded: no, it is too old`
-            is_no = known.OPENS_WITH_NO.match(words) and not known.NO_TROUBLE.match(self._whole)
+        if self._line:
+            label, words = self._line.groups()  # as in `Denied: outside the window` or `Refunded: no, it is too old`
+            is_no = known.OPENS_WITH_NO.match(words) and not known.NO_TROUBLE.match(self.value)
             if is_no or known.FAILURE.search(label) or self.is_setback(label):
                 return True
         match value := self.value:
@@ -164,16 +165,16 @@ class _Result:
         if outcomes := [flags[key] for key in keys if key in flags]:
             return not any(outcomes) and not flags.get("success")
         texts = (value for _, value in self.fields if isinstance(value, str))
-        if is_record or any(flags.values()) or any(_is_id(text) or self.says_done(text) for text in texts):
+        if is_record or any(flags.values()) or any(map(self.says_done, texts)):
             return False
-        is_denial = bool(ids) or self.has_false_flag(known.MAY_DENY)
-        return (is_denial or not self.value) if self.purpose == "acts" else is_denial and len(self.fields) == 1
+        return bool(ids) or self.has_false_flag(known.MAY_DENY) or (not self.value and self.purpose == "acts")
 
     def _keys_of_the_outcome(self) -> list[str]:
         """Of a record. A new booking is not yet `paid` or `delivered`, but a payment or a message should be."""
         if not (self.is_small or self.purpose == "acts") or not known.MAKES_A_RECORD.isdisjoint(self._name):
             return []
-        keys = (plain_key(str(key)).removeprefix("is") for key in self.value)
+        every = (plain_key(str(key)).removeprefix("is") for key in self.value)
+        keys = (key for key in every if not key.startswith("can") or key[3:].startswith(self.stems))
         sends = known.PAYS_OR_SENDS.search(" ".join(self._name))
         return [
             key for key in keys if known.OF_THE_OUTCOME.fullmatch(key) and (sends or not known.LATER.fullmatch(key))
@@ -346,6 +347,7 @@ def _filled_keys(value: Any) -> Iterator[str]:
 def _sentences(text: str) -> list[str]:
     """The first few, with `not_verified` and `NotVerified` as words, and `no errors` as a yes."""
     words = text if _is_id(text) else re.sub(r"_|(?<=[a-z])(?=[A-Z][a-z])", " ", text[:400])
+    words = known.ASKS_NOTHING.sub("that is all", words)
     return list(filter(None, re.split(r"[.!?;]\s+|\s*\n\s*", known.NO_TROUBLE.sub("ok", words))))[:4]
 
 

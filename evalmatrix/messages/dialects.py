@@ -128,13 +128,7 @@ def _read_chat(message: Item, transcript: Transcript) -> None:
     if role != "tool":
         transcript.fail(why_broken(message))
     if role == "assistant":
-        if is_aside(keys):
-            content = None
-        elif may_be_aside({key: value for key, value in keys.items() if transcript.setting.get(key) != value}):
-            parts = _parts(content, transcript)
-            if all(isinstance(part, str) for part in parts):
-                transcript.pass_over({PERHAPS_SHOWN: parts})
-                content = None
+        content = None if is_aside(keys) else content
         if _PIECE.fullmatch(str(keys.get("type"))) and content:
             if transcript.last_piece == len(transcript.messages) - 1:
                 transcript.refuse("its messages are the chunks of a stream, which are not supported")
@@ -155,6 +149,9 @@ def _read_chat(message: Item, transcript: Transcript) -> None:
         parts = _parts(content, transcript)
         if key == "parts" and not any(isinstance(part, str) for part in parts):
             parts += _parts(keys.get("content"), transcript)  # otherwise it repeats them
+        if role == "assistant" and may_be_aside({k: v for k, v in keys.items() if transcript.setting.get(k) != v}):
+            transcript.pass_over({PERHAPS_SHOWN: [part for part in parts if isinstance(part, str)]})
+            parts = [part for part in parts if not isinstance(part, str)]
         parts += _words_beside(keys)
         parts += [read_result(as_data(result)) for result in _as_list(keys.get("toolresults"))]
         _add_parts(role, parts, calls, transcript)

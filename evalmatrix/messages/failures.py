@@ -103,7 +103,8 @@ _ERROR_TEXT = re.compile(
 # What a wrapper returns in place of a reply: a caught exception, or a value printed by mistake.
 _NO_REPLY = re.compile(
     r"""[\s\u200b\ufeff]*(?:
-        (?:None|null|NULL|nan|NaN|\\N|undefined|\[object\ Object\]|\{"\w+":\ ?(?:""|null)\})\s*\Z
+        (?:None|null|NULL|nan|NaN|\\N|undefined|\[object\ Object\])\s*\Z
+      | \{"(?:answer|reply|response|message|text|output)":\ ?(?:""|null)\}\Z
       | <[\w.]+\ object\ .*at\ 0x
       | \W{0,4}(?i:error(?:\ code)?:\ |(?:sorry\W+)?(?:an\ error\ occurred|something\ went\ wrong)) | \[ERROR\]
       | (?:\w+\.)*\w+(?:Error|Exception)[:(] | Traceback\ \(most | \{\s*["']error["']:\s*["'{]

@@ -28,11 +28,12 @@ _SOURCES = (langsmith, langfuse, otel)
 
 
 class _Handler(NamedTuple):
-    """The top span of a trace, where it names no session, with the ids in its arguments and its result."""
+    """The top span of a trace, with the ids of sessions in its arguments and its result."""
 
     given: str | None
     returned: str | None
     start: float
+    names_session: bool  # in an attribute, which counts first
 
 
 @dataclass(slots=True)
@@ -125,7 +126,7 @@ def _conversations(traces: list[_Trace], spool: Spool, records: Spool) -> Iterat
             ends[history.response_id or ""].append(trace)
     for members in sessions.values() if ends else ():  # a handler may be given no id on the first turn
         first = min(members, key=lambda trace: trace.handler.start if trace.handler else 0)
-        if first.handler and first.handler.given:
+        if first.handler and not first.handler.names_session and (first.handler.given or first.handler.returned):
             history = _rebuilt([first], spool)[1]
             starts[history.follows or fingerprint(history.given)].append(first)
     following = {ends[key][0].id: later[0] for key, later in starts.items() if len(later) == len(ends[key]) == 1}
@@ -211,26 +212,26 @@ def _record(name: str, traces: list[list[Span]], history: History) -> dict[str, 
 
 def _handler(span: Span) -> _Handler | None:
     """A tool's session may be another's."""
-    if span.parent is not None or span.kind == "tool" or span.session:
+    if span.parent is not None or span.kind == "tool":
         return None
-    given = mapping_in(span.input)
+    given, returned = mapping_in(span.input), mapping_in(span.output)
     given = given | mapping_in(given.get("kwargs"))
-    config = mapping_in(mapping_in(given.get("config")).get("configurable"))
-    return _Handler(
-        session_among(given) or session_among(config), session_among(mapping_in(span.output)), span.start or 0
-    )
+    given = mapping_in(mapping_in(given.get("config")).get("configurable")) | mapping_in(given.get("request")) | given
+    renewed = {key: returned[key] for key in given if given[key] and returned.get(key)}  # as `new` or an old one is
+    return _Handler(session_among(given | renewed), session_among(returned), span.start or 0, bool(span.session))
 
 
 def _take_handlers_sessions(traces: list[_Trace]) -> None:
     """An id that a handler was given stands for the session that its spans name, if the two always go together.
-    One that it gave back counts if another was given it."""
+    One that it only gave back counts if another trace has it too."""
     handled = [(trace, trace.handler) for trace in traces if trace.handler]
-    given = {handler.given for _, handler in handled}
+    uses = Counter(handler.given or handler.returned for _, handler in handled)
     pairs = {(handler.given, trace.session) for trace, handler in handled if handler.given and trace.session}
     ids, sessions = Counter(id_ for id_, _ in pairs), Counter(session for _, session in pairs)
     same = {id_: session for id_, session in pairs if ids[id_] == sessions[session] == 1}
     for trace, handler in handled:
-        if id_ := handler.given or (handler.returned if handler.returned in given else None):
+        id_ = handler.given or (handler.returned if uses[handler.returned] > 1 and not trace.session else None)
+        if id_ and not handler.names_session:
             trace.is_unsure = id_ in ids and id_ not in same
             trace.session = same.get(id_, id_)
 
