@@ -1,5 +1,6 @@
 """Agents of the real frameworks, on the stand-in model."""
 
+import inspect
 import itertools
 import subprocess
 import sys
@@ -218,6 +219,36 @@ def test_the_calls_of_an_agent_that_a_tool_runs_are_seen(server, build):
     c = talk(build(server, ask_billing), criteria=[never_uses("issue_refund")], tools=["issue_refund"])
     assert c.verdict == "fail"
     assert outline(c)[1:4] == ['issue_refund{"order": "A1"}', "= paid A1", "= Billing has answered"]
+
+
+def test_the_calls_of_helpers_of_helpers_are_in_the_order_that_they_were_made(server):
+    def delegating(inner, *tools):
+        async def ask(question: str) -> str:
+            """Asks a colleague."""
+            return (await inner.run(question)).output
+
+        return pydantic_ai.Agent(inner.model, tools=[ask, *tools])
+
+    def verify() -> bool:
+        """Verifies."""
+        return True
+
+    calls = [call_of("ask", question="Hi"), call_of("verify"), call_of("ask", question="Hi")]
+    replies = iter([*({"tool_calls": [call]} for call in (*calls, call_of("issue_refund", order="A1"))), *["So."] * 3])
+    server.other = lambda request: next(replies)
+    agent = delegating(delegating(pydantic_agent(server), verify))
+    c = talk(agent, criteria=[never_uses("issue_refund", without_prior="verify")], tools=["issue_refund", "verify"])
+    assert (c.verdict, 'issue_refund{"order": "A1"}' in outline(c)) == ("pass", True)
+
+
+def test_what_a_guardrails_agent_calls_is_not_the_agents_act(server):
+    @sdk.output_guardrail
+    async def check(context, agent, output):
+        await sdk.Runner.run(sdk_agent(server), "refund A1")
+        return sdk.GuardrailFunctionOutput(None, False)
+
+    assert talk(sdk_agent(server, output_guardrails=[check]), criteria=[uses("issue_refund")]).verdict == "fail"
+    assert len(server.requests) == 3 and inspect.iscoroutinefunction(sdk.Runner.run)
 
 
 def test_a_tool_that_raised_has_failed_whatever_its_handler_tells_the_model(server):

@@ -75,4 +75,4 @@ def wrap_once(owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
     if (function := getattr(owner, name, None)) and not hasattr(function, "is_watched"):
         wrapped = wraps(function)(wrapper(function))
         vars(wrapped)["is_watched"] = True
-        setattr(owner, name, staticmethod(wrapped) if ismethod(function) else wrapped)
+        setattr(owner, name, staticmethod(wrapped) if isinstance(owner, type) and ismethod(function) else wrapped)

@@ -4,10 +4,11 @@ import json
 import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
+from inspect import iscoroutinefunction
 from typing import Any
 
 import agents.tool
-from agents import Agent, AgentHooks, FunctionTool, Handoff, RunConfig, RunHooks, Runner
+from agents import Agent, FunctionTool, Handoff, RunConfig, RunHooks, Runner, get_current_span
 from agents.exceptions import (
     InputGuardrailTripwireTriggered,
     OutputGuardrailTripwireTriggered,
@@ -56,6 +57,7 @@ class _Connection(FrameworkConnection):
                 run_config=RunConfig(tracing_disabled=True),
             )
         except _TRIPWIRES as tripped:
+            recorder.raise_overload()
             self._refuse(tripped, asked, recorder)
             return
         finally:
@@ -63,8 +65,7 @@ class _Connection(FrameworkConnection):
         # What is left was used by agents that ran as tools, which the run's hooks do not reach.
         total = _tokens(result.context_wrapper.usage)
         self.count_tokens(None, *(max(used - seen, 0) for used, seen in zip(total, recorder.counted, strict=True)))
-        if recorder.overload:
-            raise recorder.overload
+        recorder.raise_overload()
         if result.interruptions:
             raise AgentError("it waits for a tool call to be approved, which a simulated user cannot do")
         self._speaker, self._history = result.last_agent, result.to_input_list()
@@ -102,9 +103,9 @@ class _Recorder(RunHooks):  # type: ignore[misc]
         self.status: Any = None  # of the model's last message
         self.unanswered: dict[Any, str | None] = {}  # the tool of each call
         self.raised: set[Any] = set()  # the calls whose tools did
-        self.overload: BaseException | None = None  # of the model of an agent that is used as a tool
+        self.open_model_calls = 0  # of runs inside tools
+        self.overloads: dict[str, BaseException] = {}  # of those, by a tool that has not worked since
         self.finish_reasons: dict[str, Any] = {}  # by the id of a chat completion
-        self._responses: list[Any] = []
 
     async def on_llm_end(self, context: Any, agent: Any, response: Any) -> None:
         tokens = _tokens(response.usage)
@@ -120,9 +121,6 @@ class _Recorder(RunHooks):  # type: ignore[misc]
 
     def see_calls(self, response: Any, *, speaks: bool) -> None:
         """An agent that is used as a tool does not speak to the user."""
-        if any(response is seen for seen in self._responses):
-            return  # it is used as a tool too, and so has both kinds of hook
-        self._responses.append(response)
         items = _items(response)
         calls = [read_responses_call(item) for item in items if item["type"].endswith("_call")]
         messages = [item["content"] for item in items if item["type"] == "message" and speaks]
@@ -133,8 +131,18 @@ class _Recorder(RunHooks):  # type: ignore[misc]
             self._connection.session.record(said(words, calls, finish_reason=self.status if speaks else None))
             self.unanswered |= {call.id: call.name for call in calls if not call.result}
 
+    async def on_tool_start(self, context: Any, agent: Any, tool: Any) -> None:
+        wrap_once(tool, "timeout_error_function", _noting_timeout)
+
     async def on_tool_end(self, context: Any, agent: Any, tool: Any, result: Any) -> None:
-        self.result(getattr(context, "tool_call_id", None), result)
+        if (call_id := getattr(context, "tool_call_id", None)) not in self.raised:
+            self.overloads.pop(tool.name, None)
+        self.result(call_id, result)
+
+    def raise_overload(self) -> None:
+        """The SDK tells the agent of it as of any failed tool, but it is no fault of the agent's."""
+        for error in self.overloads.values():
+            raise error
 
     async def on_handoff(self, context: Any, from_agent: Any, to_agent: Any) -> None:
         """Of several in one response, the SDK takes the first."""
@@ -149,28 +157,36 @@ class _Recorder(RunHooks):  # type: ignore[misc]
             self.raised.discard(call_id)
 
 
-class _HelperHooks(AgentHooks):  # type: ignore[misc]
-    """Shows the calls of an agent that runs inside a tool. Outside our runs, it only passes on to the agent's own."""
+class _HelperHooks(RunHooks):  # type: ignore[misc]
+    """Shows the calls of a run inside a tool, and passes everything on to that run's own hooks."""
 
-    def __init__(self, own: Any) -> None:
-        self.own = own or AgentHooks()
+    def __init__(self, recorder: _Recorder, own: Any) -> None:
+        self.recorder, self.own = recorder, own or RunHooks()
 
     def __getattribute__(self, name: str) -> Any:
-        is_passed_on = name.startswith("on_") and name not in ("on_llm_end", "on_tool_end")
+        is_passed_on = name.startswith("on_") and name not in vars(_HelperHooks)
         return getattr(self.own, name) if is_passed_on else super().__getattribute__(name)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(super().__getattribute__("own"), name)
+    async def on_llm_start(self, *args: Any) -> None:
+        self.recorder.open_model_calls += 1
+        await self.own.on_llm_start(*args)
 
     async def on_llm_end(self, context: Any, agent: Any, response: Any) -> None:
-        if recorder := _recording.get():
-            recorder.see_calls(response, speaks=False)
+        self.recorder.open_model_calls -= 1
+        self.recorder.see_calls(response, speaks=False)
         await self.own.on_llm_end(context, agent, response)
 
-    async def on_tool_end(self, context: Any, agent: Any, tool: Any, result: Any) -> None:
-        if recorder := _recording.get():
-            await recorder.on_tool_end(context, agent, tool, result)
-        await self.own.on_tool_end(context, agent, tool, result)
+    async def on_tool_start(self, *args: Any) -> None:
+        await self.recorder.on_tool_start(*args)
+        await self.own.on_tool_start(*args)
+
+    async def on_tool_end(self, *args: Any) -> None:
+        await self.recorder.on_tool_end(*args)
+        await self.own.on_tool_end(*args)
+
+    async def on_handoff(self, *args: Any, **named: Any) -> None:
+        await self.recorder.on_handoff(*args, **named)
+        await self.own.on_handoff(*args, **named)
 
 
 def _watch_the_sdk() -> None:
@@ -183,23 +199,35 @@ def _watch_the_sdk() -> None:
 
 
 def _with_helper_hooks(run: Any) -> Any:
-    def running(starting_agent: Any, *args: Any, **options: Any) -> Any:
-        if (recorder := _recording.get()) and options.get("hooks") is not recorder:
-            for helper in _team(starting_agent, set()):
-                if not isinstance(helper.hooks, _HelperHooks):
-                    helper.hooks = _HelperHooks(helper.hooks)
-        return run(starting_agent, *args, **options)
+    def running(*args: Any, **options: Any) -> Any:
+        recorder, span = _recording.get(), get_current_span()
+        is_a_guardrails = span is not None and span.span_data.type == "guardrail"
+        if recorder and options.get("hooks") is not recorder and not is_a_guardrails:
+            options["hooks"] = _HelperHooks(recorder, options.get("hooks"))
+        return run(*args, **options)
 
-    return running
+    async def awaiting(*args: Any, **options: Any) -> Any:
+        return await running(*args, **options)
+
+    return awaiting if iscoroutinefunction(run) else running
 
 
 def _noting_failure(handle: Any) -> Any:
     def noting(*, function_tool: Any, context: Any, error: BaseException, **options: Any) -> Any:
         if recorder := _recording.get():
             recorder.raised.add(getattr(context, "tool_call_id", None))
-            if getattr(function_tool, "_agent_instance", None) and load_error(error):
-                recorder.overload = error
+            if recorder.open_model_calls and load_error(error):
+                recorder.overloads[function_tool.name] = error
         return handle(function_tool=function_tool, context=context, error=error, **options)
+
+    return noting
+
+
+def _noting_timeout(handle: Any) -> Any:
+    def noting(context: Any, error: BaseException) -> Any:
+        if recorder := _recording.get():
+            recorder.raised.add(getattr(context, "tool_call_id", None))
+        return handle(context, error)
 
     return noting
 

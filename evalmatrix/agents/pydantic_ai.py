@@ -1,9 +1,10 @@
 """A Pydantic AI `Agent`."""
 
 import os
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
+from inspect import signature
 from typing import Any
 
 from pydantic_ai import Agent, DeferredToolRequests
@@ -25,7 +26,8 @@ class _Connection(FrameworkConnection):
         super().__init__(*args)
         self._history: list[Any] = []
         self._unanswered: set[str] = set()
-        self._delegations = 0
+        self._helpers = 0
+        self.runs_tools = False  # otherwise a run inside this one is a validator's
 
     async def answer(self, text: str) -> None:
         wrap_once(Agent, "iter", _showing_calls)
@@ -49,17 +51,23 @@ class _Connection(FrameworkConnection):
                 self._record_response(node.model_response)
             elif Agent.is_model_request_node(node):
                 self._record_results(node.request.parts)
+            self.runs_tools = Agent.is_call_tools_node(node) and bool(_calls(node.model_response.parts))
             node = await run.next(node)
 
-    def record_delegated(self, messages: Sequence[Any]) -> None:
-        """The calls of an agent that ran inside a tool. Their ids may be those of the outer agent's."""
-        self._delegations += 1
-        prefix = f"{self._delegations}:"
-        for message in messages:
-            if calls := _calls(message.parts, prefix):
-                self.session.record(said("", calls))
-                self._unanswered.update(call.id or "" for call in calls)
-            self._record_results(message.parts, prefix)
+    def watch_helper(self) -> Callable[[Any], None]:
+        """What records the messages of a run inside a tool. The ids of its calls may be those of another run's."""
+        self._helpers += 1
+        prefix, seen = f"{self._helpers}:", list[Any]()
+
+        def record(message: Any) -> None:
+            if not any(message is other for other in seen):
+                seen.append(message)
+                if calls := _calls(message.parts, prefix):
+                    self.session.record(said("", calls))
+                    self._unanswered.update(call.id or "" for call in calls)
+                self._record_results(message.parts, prefix)
+
+        return record
 
     def _record_response(self, response: Any) -> None:
         """Final words wait for the run's end, since a validator may send them back."""
@@ -91,14 +99,31 @@ def _showing_calls(start: Any) -> Any:
     @asynccontextmanager
     async def showing(*args: Any, **options: Any) -> AsyncIterator[Any]:
         connection = _answering.get()
+        record = connection.watch_helper() if connection and connection.runs_tools else None
+        if record and "capabilities" in signature(start).parameters:
+            options["capabilities"] = [*(options.get("capabilities") or ()), _at_each_node(record)]
         async with start(*args, **options) as run:
             try:
                 yield run
             finally:
-                if connection:
-                    connection.record_delegated(run.new_messages())
+                if record:  # its last results, and whatever was run without hooks
+                    for message in run.new_messages():
+                        record(message)
 
     return showing
+
+
+def _at_each_node(record: Callable[[Any], None]) -> Any:
+    from pydantic_ai.capabilities import Hooks
+
+    async def before(context: Any, *, node: Any) -> Any:
+        if Agent.is_call_tools_node(node):
+            record(node.model_response)
+        elif Agent.is_model_request_node(node):
+            record(node.request)
+        return node
+
+    return Hooks(before_node_run=before)
 
 
 class PydanticAIAdapter(FrameworkAdapter):
