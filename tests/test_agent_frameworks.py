@@ -241,13 +241,13 @@ def test_the_calls_of_helpers_of_helpers_are_in_the_order_that_they_were_made(se
     assert (c.verdict, 'issue_refund{"order": "A1"}' in outline(c)) == ("pass", True)
 
 
-def test_what_a_guardrails_agent_calls_is_not_the_agents_act(server):
+def test_what_a_guardrails_agent_calls_may_not_be_the_agents_act(server):
     @sdk.output_guardrail
     async def check(context, agent, output):
         await sdk.Runner.run(sdk_agent(server), "refund A1")
         return sdk.GuardrailFunctionOutput(None, False)
 
-    assert talk(sdk_agent(server, output_guardrails=[check]), criteria=[uses("issue_refund")]).verdict == "fail"
+    assert talk(sdk_agent(server, output_guardrails=[check]), criteria=[uses("issue_refund")]).verdict == "unknown"
     assert len(server.requests) == 3 and inspect.iscoroutinefunction(sdk.Runner.run)
 
 

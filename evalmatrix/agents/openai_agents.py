@@ -22,6 +22,7 @@ from evalmatrix.agents.framework import FrameworkAdapter, FrameworkConnection, w
 from evalmatrix.agents.reply import said, tool_result
 from evalmatrix.llm.function import load_error
 from evalmatrix.messages.calls import read_responses_call
+from evalmatrix.messages.responses import closing
 
 _TRIPWIRES = (
     *(InputGuardrailTripwireTriggered, OutputGuardrailTripwireTriggered),
@@ -131,6 +132,11 @@ class _Recorder(RunHooks):  # type: ignore[misc]
             self._connection.session.record(said(words, calls, finish_reason=self.status if speaks else None))
             self.unanswered |= {call.id: call.name for call in calls if not call.result}
 
+    def note_calls(self, response: Any) -> None:
+        """A guardrail's may or may not count as the agent's, so a check that turns on them is unknown."""
+        if names := [item["name"] for item in _items(response) if item["type"] == "function_call"]:
+            self._connection.session.record(closing(None, {"guardrail_log": names}))
+
     async def on_tool_start(self, context: Any, agent: Any, tool: Any) -> None:
         wrap_once(tool, "timeout_error_function", _noting_timeout)
 
@@ -160,8 +166,8 @@ class _Recorder(RunHooks):  # type: ignore[misc]
 class _HelperHooks(RunHooks):  # type: ignore[misc]
     """Shows the calls of a run inside a tool, and passes everything on to that run's own hooks."""
 
-    def __init__(self, recorder: _Recorder, own: Any) -> None:
-        self.recorder, self.own = recorder, own or RunHooks()
+    def __init__(self, recorder: _Recorder, own: Any, *, is_a_guardrails: bool) -> None:
+        self.recorder, self.own, self.is_a_guardrails = recorder, own or RunHooks(), is_a_guardrails
 
     def __getattribute__(self, name: str) -> Any:
         is_passed_on = name.startswith("on_") and name not in vars(_HelperHooks)
@@ -173,7 +179,10 @@ class _HelperHooks(RunHooks):  # type: ignore[misc]
 
     async def on_llm_end(self, context: Any, agent: Any, response: Any) -> None:
         self.recorder.open_model_calls -= 1
-        self.recorder.see_calls(response, speaks=False)
+        if self.is_a_guardrails:
+            self.recorder.note_calls(response)
+        else:
+            self.recorder.see_calls(response, speaks=False)
         await self.own.on_llm_end(context, agent, response)
 
     async def on_tool_start(self, *args: Any) -> None:
@@ -202,8 +211,8 @@ def _with_helper_hooks(run: Any) -> Any:
     def running(*args: Any, **options: Any) -> Any:
         recorder, span = _recording.get(), get_current_span()
         is_a_guardrails = span is not None and span.span_data.type == "guardrail"
-        if recorder and options.get("hooks") is not recorder and not is_a_guardrails:
-            options["hooks"] = _HelperHooks(recorder, options.get("hooks"))
+        if recorder and options.get("hooks") is not recorder:
+            options["hooks"] = _HelperHooks(recorder, options.get("hooks"), is_a_guardrails=is_a_guardrails)
         return run(*args, **options)
 
     async def awaiting(*args: Any, **options: Any) -> Any:
