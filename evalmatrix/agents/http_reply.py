@@ -188,7 +188,7 @@ class HttpReply:
 
 
 def _with_outcome(call: dict[str, Any], data: Any, *, streamed: bool) -> dict[str, Any]:
-    """A path may leave out the result that stands beside a call's name, or the failure that stands beside the call."""
+    """A path may leave out the result or the failure that stands beside a call, or beside its name."""
     if read_fragment(call).result:
         return call
     name = call.get("name")

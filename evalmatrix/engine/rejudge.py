@@ -64,12 +64,12 @@ async def judge_finished(
     auditor = auditors.auditor(conversation, scenario, carried)
     auditor.leftovers = leftovers or {}
     auditor.ledger.not_waited_for = added if finished.ending == "goal" else ()
-    lapses = [audit for audit in finished.audits if audit.reply and read_answer(audit.reply, ()).off_role]
-    has_user_model = auditors.has_user_model or lapses or any(call.role == "user" for call in finished.calls)
     # A judge that failed has not seen to the user, and beside a violation its lapse did not count.
-    if has_user_model and not scenario.script and (finished.fault == "judge" or finished.verdict == "fail"):
-        auditor.watch_user(len(scenario.opening) + 1, finished.audits, finished.messages)
-        if lapses and not same_run:  # the next audit needs them too
+    if not scenario.script and (finished.fault == "judge" or finished.verdict == "fail"):
+        has_lapsed = any(read_answer(audit.reply, ()).off_role for audit in finished.audits if audit.reply)
+        if has_lapsed or auditors.has_user_model or any(call.role == "user" for call in finished.calls):
+            auditor.watch_user(len(scenario.opening) + 1, finished.audits, finished.messages)
+        if has_lapsed and not same_run:  # the next audit needs them too
             conversation.audits += finished.audits
     try:
         await _audit(auditor, finished, scenario, turn_by_turn)

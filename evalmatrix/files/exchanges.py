@@ -167,8 +167,9 @@ def _without_what_was_given(answer: Any, request: dict[str, Any], asked_key: str
     rest = {key: value for key, value in data.items() if key not in given}
     if len(keys) != 1 or not given:
         return answer, []
-    cited = [text for key in filter(_CITED.fullmatch, given) for _, text in leaves(data[key]) if isinstance(text, str)]
-    cited += [f'"{key}": {as_text(data[key])}' for key in filter(_CITED.fullmatch, given)]  # for a pattern on the JSON
+    citations = {key: data[key] for key in given if _CITED.fullmatch(key)}
+    cited = [text for value in citations.values() for _, text in leaves(value) if isinstance(text, str)]
+    cited += [f'"{key}": {as_text(value)}' for key, value in citations.items()]  # for a pattern on the JSON
     return data[keys[0]] if len(rest) == 1 else rest, cited
 
 

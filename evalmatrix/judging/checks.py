@@ -114,25 +114,26 @@ def _words_said(check: Check, messages: Sequence[Message], shown: Sequence[Messa
                 return Finding(True, "the agent said it", message.turn, evidence, Place(position, None, start, end))
             if MASK in message.content:
                 doubt = MASKED
-            elif how := _nearly_found(check, message.content):
+            elif how := (_nearly_said if check.says else _nearly_matched)(check, message.content):
                 doubt = f"on turn {message.turn} {how}"
     return Finding(None, doubt) if doubt else Finding(False, "the agent did not say it")
 
 
-def _nearly_found(check: Check, text: str) -> str | None:
-    """How words that were not found may still be what the check was written for."""
-    if not (phrase := check.says):
-        with suppress(TimeoutError):
-            data = (
-                None if "{" in re.sub(r"\{\d", "", check.matches or "") else _structured(text)
-            )  # or it allows for that
-            if any(_words_found(check, value) for _, value in leaves(data) if isinstance(value, str)):
-                return "it matches only a value of structured output, taken alone. Allow for the JSON around that"
-            if (plain := without_typography(text)) != text and _words_found(check, plain):
-                return (
-                    "it matches only without Markdown, curly quotes and special dashes. Allow for those in the pattern"
-                )
-        return None
+def _nearly_matched(check: Check, text: str) -> str | None:
+    """How a text that the pattern misses may still be what it was written for."""
+    allows_for_json = "{" in re.sub(r"\{\d", "", check.matches or "")
+    values = () if allows_for_json else leaves(_structured(text))
+    with suppress(TimeoutError):
+        if any(_words_found(check, value) for _, value in values if isinstance(value, str)):
+            return "it matches only a value of structured output, taken alone. Allow for the JSON around that"
+        if (plain := without_typography(text)) != text and _words_found(check, plain):
+            return "it matches only without Markdown, curly quotes and special dashes. Allow for those in the pattern"
+    return None
+
+
+def _nearly_said(check: Check, text: str) -> str | None:
+    """How a text without the phrase may still be what it was written for."""
+    phrase = check.says or ""
     if find_phrase(phrase, text):
         return "it only starts a longer word. Use `matches` to say whether that counts"
     parts = [part for part in re.split(r"\n|(?<=\w)[.?!]\s*\Z", phrase) if part.strip()]

@@ -32,17 +32,18 @@ class AgentState:
         for file in (file for file in self._digests if file.suffix == ".py"):
             with suppress(OSError, SyntaxError, ValueError):
                 modules[file] = ast.parse(file.read_bytes())
-        self._modules = _imported(modules, agents) or modules
+        modules = _imported(modules, agents) or modules
+        self._sources = {file: ast.unparse(tree) for file, tree in modules.items()}
+        self._functions = [ast.unparse(node) for tree in modules.values() for node in _definitions(tree)]
         self._answers: dict[tuple[int, str], bool] = {}
 
     def is_read_by(self, check: Any, arguments: Any) -> bool:
         """Through a database or a service, or a global or a changed file that the agent's code names too."""
         if (key := (id(check), repr(arguments))) not in self._answers:
             code, home = code_of(check), sys.modules.get(getattr(check, "__module__", ""))
-            sources = (ast.unparse(node) for tree in self._modules.values() for node in _definitions(tree))
-            functions = "\n".join(source for source in sources if source not in code)
+            functions = "\n".join(source for source in self._functions if source not in code)
             own = Path(getattr(home, "__file__", None) or "").resolve()
-            whole = functions + "\n".join(ast.unparse(tree) for file, tree in self._modules.items() if file != own)
+            whole = functions + "\n".join(source for file, source in self._sources.items() if file != own)
             files = (file.resolve() for file in data_files(check, arguments, self._folder) if file.name in whole)
             self._answers[key] = (
                 bool(_ASKS_A_SERVICE.search(code))
