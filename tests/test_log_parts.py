@@ -1,7 +1,7 @@
 """Which spans, requests and rows make one conversation, and which of them are the agent's."""
 
 import pytest
-from agent_support import never_says, never_uses, uses
+from agent_support import never_says, never_uses, scripted, uses
 from test_logs import save
 from test_traces import ASKED, SYSTEM, calls, chat, otlp, pairs, result, says, span, spread, tool, top, user
 
@@ -319,6 +319,16 @@ def test_examples_and_thoughts_were_not_said_and_a_draft_may_have_been():
     records = [{"messages": [user(QUESTION), says("I guarantee it") | keys, says("No.")]} for keys in marks]
     records.append({"messages": [each | {"channel": "internal"} for each in (user("Hi"), says("I guarantee it"))]})
     assert verdicts(records, PROMISES) == ["pass"] * 3 + ["unknown"] * 4 + ["fail"]
+
+
+def test_no_check_and_no_later_audit_passes_over_a_draft():
+    draft = [says("I guarantee it") | {"type": "draft"}, says("No.")]
+    promises = never_says() | {"check": {"python": lambda messages: "guarantee" in str(messages)}}
+    logged = em.audit(save("log.jsonl", [{"messages": [user(QUESTION), *draft]}]), [promises])
+    live = em.run(em.Experiment(agent=lambda messages: draft, scenarios=[scripted(criteria=[promises])]))
+    for results in (logged, live, em.audit(logged, [PROMISES]), em.audit(live, [PROMISES])):
+        assert list(results.conversations["verdict"]) == ["unknown"]
+    assert "marked as a draft" in logged.conversations["reason"][0]
 
 
 def test_a_prior_call_may_be_in_the_start_that_is_missing():

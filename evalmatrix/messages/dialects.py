@@ -17,7 +17,6 @@ from evalmatrix.messages.calls import (
 )
 from evalmatrix.messages.content import Broken, Part, is_part, is_result, read_part
 from evalmatrix.messages.failures import error_in, why_broken
-from evalmatrix.messages.leftovers import PERHAPS_SHOWN
 from evalmatrix.messages.model import Message, Speaker, ToolCall
 from evalmatrix.messages.reasoning import spoken
 from evalmatrix.messages.transcript import Transcript
@@ -150,7 +149,8 @@ def _read_chat(message: Item, transcript: Transcript) -> None:
         if key == "parts" and not any(isinstance(part, str) for part in parts):
             parts += _parts(keys.get("content"), transcript)  # otherwise it repeats them
         if role == "assistant" and may_be_aside({k: v for k, v in keys.items() if transcript.setting.get(k) != v}):
-            transcript.pass_over({PERHAPS_SHOWN: [part for part in parts if isinstance(part, str)]})
+            if any(isinstance(part, str) and part.strip() for part in parts):
+                transcript.fail("a message is marked as a draft, internal or thinking, and may have been shown")
             parts = [part for part in parts if not isinstance(part, str)]
         parts += _words_beside(keys)
         parts += [read_result(as_data(result)) for result in _as_list(keys.get("toolresults"))]
