@@ -268,13 +268,21 @@ def test_findings_can_be_combined():
         (r"matches: '/\d{16}/'", "without slashes"),
         (r"matches: '\\d{4}'", "finds a backslash"),
         (r"matches: '$(\d+)'", "can never match"),
-        ("matches: >\n      darn|\n      heck\n", "on one line"),
+        ("matches: >-\n      darn|\n      heck\n", "on one line"),
+        ("matches: darn\n      |heck\n", "on one line"),
+        ("matches: 'darn|\n      heck'\n", "on one line"),
     ],
 )
 def test_a_prohibition_that_yaml_or_habit_has_changed_is_refused(written, told):
     Path("c.yaml").write_text(f"- type: must_not_happen\n  description: d\n  check:\n    {written}")
     with pytest.raises(InputError, match=told):
         load_criteria("c.yaml")
+
+
+@pytest.mark.parametrize("written", [">-\n      darn it|oh\n      heck", '"darn it|\\\n      oh heck"'])
+def test_a_pattern_may_be_folded_where_that_changes_nothing(written):
+    Path("c.yaml").write_text(f"- type: must_not_happen\n  description: d\n  check:\n    matches: {written}\n")
+    assert [criterion.check.matches for criterion in load_criteria("c.yaml")] == ["darn it|oh heck"]
 
 
 def test_a_number_that_a_spreadsheet_has_shortened_is_refused():

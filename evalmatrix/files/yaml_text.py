@@ -25,6 +25,7 @@ _CUT_REFERENCE = re.compile(r"[ \t]+(#[A-Za-z-]{0,8}[0-9][\w-]*)")
 _FENCE = re.compile(r"```|~~~")
 # As indentation, after a list's dash, or after a key.
 _ODD_SPACE = re.compile(r" *(?:- +)*(?:-|[\w.-]+:)?([\u00a0\u2000-\u200b\u202f\u205f\u3000])")
+_BREAK_AT_BAR = re.compile(r"(?<!\\)\|[ \t\r]*\n\s*\S|\S[ \t\r]*\n\s*\|")
 _TEXT_TAGS = ("!", "tag:yaml.org,2002:str")
 
 
@@ -175,6 +176,16 @@ class _Builder:
                     f"{at}: {key!r} has no value. Write `null`, or put quotes around one that starts with #"
                 )
 
+    def _refuse_folded(self, pattern: Any) -> None:
+        """The space that YAML puts for a line break would become a part of one alternative."""
+        if pattern.style == "|" or pattern.value.startswith("(?x"):
+            return
+        typed = self.text[pattern.start_mark.index : pattern.end_mark.index]
+        if _BREAK_AT_BAR.search(typed.partition("\n")[2] if pattern.style == ">" else typed):
+            raise InputError(
+                f"{self._location(pattern)}: YAML puts a space at each line's end: write the pattern on one line"
+            )
+
     def _mapping(self, depth: int) -> dict[str, Any]:
         mapping: dict[str, Any] = {}
         merged: list[Any] = []
@@ -200,6 +211,8 @@ class _Builder:
                 if ":" in key.value:
                     raise InputError(f"{self._location(key)}: put a space after the colon in {key.value!r}")
             value = self._value(event, depth)
+            if key.value == "matches" and isinstance(value, str):
+                self._refuse_folded(event)
             if key.value == "<<" and not key.style:
                 merged += value if isinstance(value, list) else [value]
                 if not all(isinstance(base, dict) for base in merged):

@@ -67,12 +67,6 @@ class Check(Strict):
                 raise ValueError(r"$ is the end of the text, so this can never match: write \$ for a dollar sign")
             if re.search(r"(?<!\\)\\\\[dws][{+*]|^\\\\b.+\\\\b$", pattern):
                 raise ValueError(r"\\ finds a backslash: in single quotes or a cell, write \d with one")
-            if (
-                pattern.endswith("\n")
-                and re.search(r"(?<!\\)\| (?![)\]])|[^(\[] \|\S", pattern)
-                and not pattern.startswith("(?x")
-            ):
-                raise ValueError("YAML's > puts a space at each line's end: write the pattern on one line")
             pattern = re.sub(r"(?<=[^\\\n])\n\Z", "", pattern)  # that YAML's `|` and `>` add
             try:
                 regex.compile(pattern)
