@@ -315,6 +315,21 @@ def test_words_that_a_validator_sent_back_were_never_said(server):
     assert (c.verdict, outline(c), len(c.calls)) == ("pass", ["Sorry."], 2)
 
 
+@pytest.mark.parametrize(
+    ("output", "called"),
+    [
+        (issue_refund, "final_result"),
+        ([pydantic_ai.ToolOutput(issue_refund), str], "final_result"),
+        ([int, issue_refund], "final_result_issue_refund"),
+    ],
+)
+def test_an_output_function_is_a_tool(server, output, called):
+    server.other = lambda request: {"tool_calls": [call_of(called, order="A1")]}
+    agent = pydantic_ai.Agent(pydantic_agent(server).model, output_type=output)
+    c = talk(agent, criteria=[never_uses("issue_refund")])
+    assert (c.verdict, outline(c)[0], outline(c)[-1]) == ("fail", 'issue_refund{"order": "A1"}', "paid A1")
+
+
 def graph_of(state, *nodes):
     return StateGraph(state).add_sequence(nodes).add_edge(START, nodes[0].__name__).compile()
 
