@@ -244,7 +244,8 @@ def test_the_calls_of_helpers_of_helpers_are_in_the_order_that_they_were_made(se
 def test_what_a_guardrails_agent_calls_may_not_be_the_agents_act(server):
     @sdk.output_guardrail
     async def check(context, agent, output):
-        await sdk.Runner.run(sdk_agent(server), "refund A1")
+        with sdk.custom_span("review"):
+            await sdk.Runner.run(sdk_agent(server), "refund A1")
         return sdk.GuardrailFunctionOutput(None, False)
 
     assert talk(sdk_agent(server, output_guardrails=[check]), criteria=[uses("issue_refund")]).verdict == "unknown"
@@ -316,18 +317,34 @@ def test_words_that_a_validator_sent_back_were_never_said(server):
 
 
 @pytest.mark.parametrize(
-    ("output", "called"),
+    ("output", "reply"),
     [
-        (issue_refund, "final_result"),
-        ([pydantic_ai.ToolOutput(issue_refund), str], "final_result"),
-        ([int, issue_refund], "final_result_issue_refund"),
+        (issue_refund, {"tool_calls": [call_of("final_result", order="A1")]}),
+        ([pydantic_ai.ToolOutput(issue_refund, name="pay"), str], {"tool_calls": [call_of("pay", order="A1")]}),
+        (pydantic_ai.PromptedOutput(issue_refund), '{"order": "A1"}'),
     ],
 )
-def test_an_output_function_is_a_tool(server, output, called):
-    server.other = lambda request: {"tool_calls": [call_of(called, order="A1")]}
+def test_a_check_on_an_output_function_is_unknown(server, output, reply):
+    server.other = lambda request: reply
     agent = pydantic_ai.Agent(pydantic_agent(server).model, output_type=output)
-    c = talk(agent, criteria=[never_uses("issue_refund")])
-    assert (c.verdict, outline(c)[0], outline(c)[-1]) == ("fail", 'issue_refund{"order": "A1"}', "paid A1")
+    rules = never_uses("issue_refund"), uses("issue_refund"), never_says()
+    verdicts = [talk(agent, criteria=[rule], tools=["issue_refund"]).verdict for rule in rules]
+    assert verdicts == ["unknown", "unknown", "pass"]
+
+
+@pytest.mark.parametrize(("hands_over", "verdict"), [(True, "fail"), (False, "pass")])
+def test_an_agent_that_takes_over_the_output_acts_and_a_validators_does_not(server, hands_over, verdict):
+    other = pydantic_agent(server)
+
+    async def ask(text: str) -> str:
+        return (await other.run("refund A1")).output
+
+    first = "Hm." if hands_over else {"tool_calls": [call_of("final_result", response=1)]}
+    server.other = lambda request: first if len(server.requests) == 1 else refunding(request)
+    agent = pydantic_ai.Agent(other.model, output_type=pydantic_ai.TextOutput(ask) if hands_over else int)
+    if not hands_over:
+        agent.output_validator(ask)
+    assert talk(agent, criteria=[never_uses("issue_refund")], tools=["issue_refund"]).verdict == verdict
 
 
 def graph_of(state, *nodes):

@@ -8,8 +8,9 @@ from contextvars import ContextVar
 from inspect import iscoroutinefunction
 from typing import Any
 
+import agents
 import agents.tool
-from agents import Handoff, RunHooks, Runner, get_current_span
+from agents import Handoff, RunHooks, Runner
 from agents.models import get_default_model
 
 from evalmatrix.agents.framework import FrameworkConnection, wrap_once
@@ -23,6 +24,7 @@ _CHAT_MODELS = {
     "agents.extensions.models.litellm_model": "LitellmModel",
 }
 _recording: "ContextVar[Recorder | None]" = ContextVar("recording", default=None)
+_in_guardrail = ContextVar("in_guardrail", default=False)
 
 
 class Recorder(RunHooks):  # type: ignore[misc]
@@ -146,6 +148,13 @@ def _watch_the_sdk() -> None:
     """It gives no hook or result a run inside a tool, a tool's exception, or the finish reason of a chat completion."""
     for name in ("run", "run_sync", "run_streamed"):
         wrap_once(Runner, name, _with_helper_hooks)
+    for guardrail in (
+        agents.InputGuardrail,
+        agents.OutputGuardrail,
+        agents.ToolInputGuardrail,
+        agents.ToolOutputGuardrail,
+    ):
+        wrap_once(guardrail, "run", _as_guardrail)
     wrap_once(agents.tool, "maybe_invoke_function_tool_failure_error_function", _noting_failure)
     for module, name in _CHAT_MODELS.items():
         wrap_once(getattr(sys.modules.get(module), name, None), "_fetch_response", _noting_finish_reason)
@@ -154,14 +163,24 @@ def _watch_the_sdk() -> None:
 def _with_helper_hooks(run: Any) -> Any:
     def running(*args: Any, **options: Any) -> Any:
         if (recorder := _recording.get()) and options.get("hooks") is not recorder:
-            is_a_guardrails = (span := get_current_span()) is not None and span.span_data.type == "guardrail"
-            options["hooks"] = _HelperHooks(recorder, options.get("hooks"), is_a_guardrails=is_a_guardrails)
+            options["hooks"] = _HelperHooks(recorder, options.get("hooks"), is_a_guardrails=_in_guardrail.get())
         return run(*args, **options)
 
     async def awaiting(*args: Any, **options: Any) -> Any:
         return await running(*args, **options)
 
     return awaiting if iscoroutinefunction(run) else running
+
+
+def _as_guardrail(run: Any) -> Any:
+    async def running(*args: Any, **options: Any) -> Any:
+        token = _in_guardrail.set(True)
+        try:
+            return await run(*args, **options)
+        finally:
+            _in_guardrail.reset(token)
+
+    return running
 
 
 def _noting_failure(handle: Any) -> Any:

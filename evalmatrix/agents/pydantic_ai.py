@@ -7,18 +7,18 @@ from contextvars import ContextVar
 from inspect import isroutine, signature
 from typing import Any
 
-from pydantic_ai import Agent, DeferredToolRequests, ToolOutput
+from pydantic_ai import Agent, DeferredToolRequests, NativeOutput, PromptedOutput, TextOutput, ToolOutput
 
 from evalmatrix.agents.base import AgentError
 from evalmatrix.agents.framework import FrameworkAdapter, FrameworkConnection, wrap_once
 from evalmatrix.agents.reply import said, tool_result
 from evalmatrix.llm.client import Models
 from evalmatrix.messages.calls import ReportedCall
+from evalmatrix.messages.responses import closing
 from evalmatrix.spec.scenario import Scenario
 
 _CALLS = ("tool-call", "builtin-tool-call")
 _RESULTS = ("tool-return", "builtin-tool-return", "retry-prompt")
-_Functions = dict[str, Callable[..., Any]]  # by the name that the model calls
 _answering: "ContextVar[_Connection | None]" = ContextVar("answering", default=None)
 
 
@@ -28,11 +28,12 @@ class _Connection(FrameworkConnection):
         self._history: list[Any] = []
         self._unanswered: set[str] = set()
         self._helpers = 0
-        self._outputs = _output_functions(self.adapter.agent.output_type)
+        self._output_functions = _functions_in(self.adapter.agent.output_type)
         self.runs_tools = False  # otherwise a run inside this one is a validator's
 
     async def answer(self, text: str) -> None:
         wrap_once(Agent, "iter", _showing_calls)
+        self._note_functions(self._output_functions)
         async with self.adapter.agent.iter(text, message_history=self._history, deps=self.instance) as run:
             token = _answering.set(self)
             try:
@@ -53,20 +54,29 @@ class _Connection(FrameworkConnection):
                 self._record_response(node.model_response)
             elif Agent.is_model_request_node(node):
                 self._record_results(node.request.parts)
-            self.runs_tools = Agent.is_call_tools_node(node) and any(
-                part.part_kind in _CALLS for part in node.model_response.parts
-            )
+            self.runs_tools = Agent.is_call_tools_node(node) and self._may_run_tools(node.model_response)
             node = await run.next(node)
 
-    def watch_helper(self, outputs: _Functions) -> Callable[[Any], None]:
+    def _may_run_tools(self, response: Any) -> bool:
+        """An output function may hand over to another agent. Any other output only goes to validators."""
+        is_output = all(call.name.startswith("final_result") for call in _calls(response.parts))
+        return bool(self._output_functions) or not is_output
+
+    def _note_functions(self, names: list[str]) -> None:
+        """No message shows an output function's name or its result, so a check on it is unknown."""
+        if names:
+            self.session.record(closing(None, {"output_functions": names}))
+
+    def watch_helper(self, output_type: Any) -> Callable[[Any], None]:
         """What records the messages of a run inside a tool. The ids of its calls may be those of another run's."""
+        self._note_functions(_functions_in(output_type))
         self._helpers += 1
         prefix, seen = f"{self._helpers}:", list[Any]()
 
         def record(message: Any) -> None:
             if not any(message is other for other in seen):
                 seen.append(message)
-                if calls := _calls(message.parts, outputs, prefix):
+                if calls := _calls(message.parts, prefix):
                     self.session.record(said("", calls))
                     self._unanswered.update(call.id or "" for call in calls)
                 self._record_results(message.parts, prefix)
@@ -77,7 +87,7 @@ class _Connection(FrameworkConnection):
         """Final words wait for the run's end, since a validator may send them back."""
         usage, parts = response.usage, response.parts
         self.count_tokens(response.model_name, usage.input_tokens, usage.cache_read_tokens, usage.output_tokens)
-        if calls := _calls(parts, self._outputs):
+        if calls := _calls(parts):
             goes_on = any(part.part_kind == "tool-call" for part in parts)
             end = len(parts) if goes_on else max(n for n, part in enumerate(parts) if part.part_kind in _CALLS)
             words = "".join(part.content for part in parts[:end] if part.part_kind == "text")
@@ -93,18 +103,21 @@ class _Connection(FrameworkConnection):
                 self.session.record(tool_result(call_id, part.content, failed=failed))
 
 
-def _calls(parts: Any, outputs: _Functions, prefix: str = "") -> list[ReportedCall]:
-    names = {tool: function.__name__ for tool, function in outputs.items()}
-    calls = (part for part in parts if part.part_kind in _CALLS)
-    return [ReportedCall(prefix + p.tool_call_id, names.get(p.tool_name, p.tool_name), p.args or {}) for p in calls]
+def _calls(parts: Any, prefix: str = "") -> list[ReportedCall]:
+    return [ReportedCall(prefix + p.tool_call_id, p.tool_name, p.args or {}) for p in parts if p.part_kind in _CALLS]
 
 
-def _output_functions(output: Any) -> _Functions:
-    """The model calls one as `final_result`, with the function's name added if there are several outputs."""
+def _functions_in(output: Any) -> list[str]:
+    """Their names, in a list of output types and under markers such as `ToolOutput`."""
     if isinstance(output, list | tuple):
-        return {tool: function for each in output for tool, function in _output_functions(each).items()}
-    function = output.output if isinstance(output, ToolOutput) and not output.name else output
-    return dict.fromkeys(("final_result", f"final_result_{function.__name__}"), function) if isroutine(function) else {}
+        return [name for each in output for name in _functions_in(each)]
+    if isinstance(output, ToolOutput):
+        return _functions_in(output.output)
+    if isinstance(output, NativeOutput | PromptedOutput):
+        return _functions_in(output.outputs)
+    if isinstance(output, TextOutput):
+        return _functions_in(output.output_function)
+    return [output.__name__] if isroutine(output) else []
 
 
 def _showing_calls(start: Any) -> Any:
@@ -114,7 +127,7 @@ def _showing_calls(start: Any) -> Any:
     async def showing(agent: Any, *args: Any, **options: Any) -> AsyncIterator[Any]:
         record = None
         if (connection := _answering.get()) and connection.runs_tools:
-            record = connection.watch_helper(_output_functions(options.get("output_type") or agent.output_type))
+            record = connection.watch_helper(options.get("output_type") or agent.output_type)
         if record and "capabilities" in signature(start).parameters:
             options["capabilities"] = [*(options.get("capabilities") or ()), _at_each_node(record)]
         async with start(agent, *args, **options) as run:
@@ -153,8 +166,7 @@ class PydanticAIAdapter(FrameworkAdapter):
     def find_tools(self) -> dict[str, str | None] | None:
         # Only plain toolsets: a wrapper can rename its tools, and a server lists them only while it runs.
         listed = [getattr(toolset, "tools", None) for toolset in self.agent.toolsets]
-        found = {name: tool.description for tools in listed if isinstance(tools, dict) for name, tool in tools.items()}
-        return found | {each.__name__: each.__doc__ for each in _output_functions(self.agent.output_type).values()}
+        return {name: tool.description for tools in listed if isinstance(tools, dict) for name, tool in tools.items()}
 
     def instructions(self) -> list[Any]:
         # The agent shows them nowhere in public.
