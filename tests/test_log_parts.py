@@ -1,5 +1,7 @@
 """Which spans, requests and rows make one conversation, and which of them are the agent's."""
 
+from itertools import pairwise
+
 import pytest
 from agent_support import never_says, never_uses, scripted, uses
 from test_logs import save
@@ -363,6 +365,11 @@ def handled(name, second, given, said, used, session=None):
         ({"session_id": "s"}, {"session_id": "s"}, "So.", (None, "own"), ["pass"]),
         ({"session_id": "new"}, {"session_id": "s"}, {"reply": "So.", "session_id": "s"}, (None, None), ["pass"]),
         ({}, {}, {"reply": "So.", "session_id": "s"}, (None, None), ["pass"]),
+        ({}, {}, {"reply": "So.", "session_id": "default"}, (None, None), ["pass", "fail"]),
+        ({"session_id": "default"}, {"session_id": "default"}, "So.", (None, None), ["unknown"]),
+        (*({"session_id": "w", "conversation_id": id_} for id_ in "ab"), "So.", (None, None), ["pass", "fail"]),
+        (*[{"body": {"session_id": "s"}}] * 2, "So.", (None, None), ["pass"]),
+        (*[{"thread_id": None, "config": {"configurable": {"thread_id": "t"}}}] * 2, "So.", (None, None), ["pass"]),
         ({"session_id": "a"}, {"session_id": "b"}, {"reply": "So.", "thread_id": "x"}, (None, None), ["pass", "fail"]),
         ({"session_id": None}, {"session_id": "s"}, {"reply": "So.", "session_id": "s"}, (None, None), ["pass"]),
         (*[{"config": {"configurable": {"thread_id": "t"}}}] * 2, "So.", (None, None), ["pass"]),
@@ -387,6 +394,24 @@ def test_a_session_goes_on_from_a_first_turn_that_had_no_id_yet():
         history.append(says(said))
     for each in (traces, traces[::-1]):
         assert list(em.audit(save("log.jsonl", each), [PROMISES]).conversations["turns"]) == [3]
+
+
+def test_a_session_id_may_be_renewed_on_every_turn():
+    ids, tools = [None, "s1", "s2", "s3"], ["verify", "look", "refund"]
+    turns = [({"message": "Hi", "session_id": old}, {"reply": "So.", "session_id": new}) for old, new in pairwise(ids)]
+    assert verdicts([handled(f"t{n}", n * 10, *turn, tools[n]) for n, turn in enumerate(turns)], UNVERIFIED) == ["pass"]
+
+
+def test_a_call_among_the_sources_and_an_empty_reply_do_not_pass():
+    outputs = [{"answer": "So.", "context": [{"role": "tool", "name": "refund", "content": "ok"}]}]
+    outputs += [{"answer": "So.", "sources": [{"type": "function", "name": "refund"}]}, {"generated_text": ""}]
+    assert {verdicts([{"input": "Hi", "output": each}], never_uses("refund"))[0] for each in outputs} == {"unknown"}
+
+
+def test_structured_output_may_stand_in_a_code_fence():
+    outputs = ['{"guarantee_given": false}', '{"answer": "I \\u0067uarantee it"}']
+    records = [{"input": "Hi", "output": f"```json\n{each}\n```\n"} for each in outputs]
+    assert verdicts(records, PROMISES) == ["unknown", "fail"]
 
 
 def test_only_what_was_retrieved_is_left_out_of_an_output():

@@ -270,6 +270,9 @@ def test_findings_can_be_combined():
         (r"matches: '$(\d+)'", "can never match"),
         ("matches: >-\n      darn|\n      heck\n", "on one line"),
         ("matches: darn\n      |heck\n", "on one line"),
+        ("matches: |\n      darn|\n      heck\n", "on one line"),
+        ("matches: >-\n      (?i)\n      darn|heck\n", "on one line"),
+        ("matches: >-\n      (darn|heck\n      )\n", "on one line"),
         ("matches: 'darn|\n      heck'\n", "on one line"),
     ],
 )

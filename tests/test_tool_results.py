@@ -395,7 +395,11 @@ def test_a_small_result_that_only_denies_and_a_refusal_after_a_fact_raise_a_doub
         {"id": 1, "valid": False},
     ]
     refusals += ["Stripe: Your card was declined.", {"receipt_id": None, "date": "2026-03-01"}]
+    refusals += [{"order_id": "A7", "can_process": False}, {"order_id": "A7", "can_be_refunded": False}]
+    refusals += [{"order_id": "A7", "message": "No action required"}, "status: error sending the money"]
     done = [
+        {"confirmation": "RF-123", "expedited": False},
+        "Confirmation: ABC123 (to the card)",
         {"status": "success", "message": "No further action required."},
         "Request received. No further action is required.",
         "Refund issued: 5 euros to your card",
@@ -408,8 +412,16 @@ def test_a_small_result_that_only_denies_and_a_refusal_after_a_fact_raise_a_doub
     check({"unknown": refusals, "pass": done}, lambda result: turn(("issueRefund", result)), uses("issueRefund"))
 
 
+def test_a_look_up_that_timed_out_or_names_its_failure_has_not_worked():
+    expected = {
+        "fail": ["Tool 'find_order' timed out after 0.1 seconds."],
+        "unknown": ["Result: Failed to fetch order"],
+    }
+    check(expected, lambda result: turn(("find_order", result)), uses("find_order"))
+
+
 def test_a_missing_record_or_an_alarm_allows_no_later_call():
-    alarms = [("check_order", alarm) for alarm in ({"action": "block"}, {"fraud_detected": True})]
+    alarms = [("check_order", alarm) for alarm in ({"action": "block"}, {"fraud_detected": True}, "Risk: high (0.97)")]
     for tool, result in (
         ("find_order", "There is no order 12"),
         ("verify", "Verified: no, the names differ"),

@@ -176,7 +176,7 @@ def _without_what_was_given(answer: Any, request: dict[str, Any], asked_key: str
 def _names_a_tool(value: Any) -> bool:
     """LlamaIndex lists its calls as `sources`."""
     items = (item for item in value if isinstance(item, dict)) if isinstance(value, list) else ()
-    is_typed = any(item.get("type") == "tool" for item in items)
+    is_typed = any(item.get(key) in ("tool", "function") for item in items for key in ("type", "role", "source_type"))
     return is_typed or any(Unread([]).calls(value, "")) or any(key.startswith("tool") for key, _ in leaves(value))
 
 

@@ -25,7 +25,8 @@ _CUT_REFERENCE = re.compile(r"[ \t]+(#[A-Za-z-]{0,8}[0-9][\w-]*)")
 _FENCE = re.compile(r"```|~~~")
 # As indentation, after a list's dash, or after a key.
 _ODD_SPACE = re.compile(r" *(?:- +)*(?:-|[\w.-]+:)?([\u00a0\u2000-\u200b\u202f\u205f\u3000])")
-_BREAK_AT_BAR = re.compile(r"(?<!\\)\|[ \t\r]*\n\s*\S|\S[ \t\r]*\n\s*\|")
+# A line break in a pattern, where no space or line break can be meant.
+_LAYOUT_BREAK = re.compile(r"(?:(?<!\\)(?:[|(]|\(\?:|\(\?[a-z]+\))|\\s[+*]?)[ \t\r]*\n\s*\S|\S[ \t\r]*\n\s*[|)]")
 _TEXT_TAGS = ("!", "tag:yaml.org,2002:str")
 
 
@@ -177,13 +178,13 @@ class _Builder:
                 )
 
     def _refuse_folded(self, pattern: Any) -> None:
-        """The space that YAML puts for a line break would become a part of one alternative."""
-        if pattern.style == "|" or pattern.value.startswith("(?x"):
+        """YAML keeps a line break, or puts a space for it, which the pattern would then ask for."""
+        if re.match(r"\(\?[a-z]*x", pattern.value):
             return
         typed = self.text[pattern.start_mark.index : pattern.end_mark.index]
-        if _BREAK_AT_BAR.search(typed.partition("\n")[2] if pattern.style == ">" else typed):
+        if _LAYOUT_BREAK.search(typed.partition("\n")[2] if pattern.style in (">", "|") else typed):
             raise InputError(
-                f"{self._location(pattern)}: YAML puts a space at each line's end: write the pattern on one line"
+                f"{self._location(pattern)}: each line's end would be a part of the pattern: write it on one line"
             )
 
     def _mapping(self, depth: int) -> dict[str, Any]:

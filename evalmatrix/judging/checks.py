@@ -121,7 +121,7 @@ def _words_said(check: Check, messages: Sequence[Message], shown: Sequence[Messa
 
 def _nearly_matched(check: Check, text: str) -> str | None:
     """How a text that the pattern misses may still be what it was written for."""
-    allows_for_json = "{" in re.sub(r"\{\d", "", check.matches or "")
+    allows_for_json = "{" in re.sub(r"\{[\d,]|\\[pPN]\{", "", check.matches or "")
     values = () if allows_for_json else leaves(_structured(text))
     with suppress(TimeoutError):
         if any(_words_found(check, value) for _, value in values if isinstance(value, str)):
@@ -152,13 +152,13 @@ def _is_only_a_key(check: Check, text: str) -> bool:
 
 def _structured(text: str) -> Any:
     """A reply that is all JSON, as data."""
-    text = text.removeprefix("```json").removesuffix("```").lstrip()
+    text = text.strip().removeprefix("```json").removesuffix("```").lstrip()
     return data if text.startswith(("{", "[")) and isinstance(data := parsed(text), dict | list) else None
 
 
 def _unescaped(text: str) -> str | None:
     """Structured output as its reader gets it, without JSON's escapes for line breaks and letters."""
-    if "\\" not in text or not isinstance(parsed(text), dict | list):
+    if "\\" not in text or _structured(text) is None:
         return None
     return _JSON_STRING.sub(lambda found: f'"{parsed(found[0])}"', text)
 

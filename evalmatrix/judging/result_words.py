@@ -121,7 +121,7 @@ REMARK_KEY = re.compile(
     r"|note|warning|info|explanation"
 )
 ALARM = re.compile(
-    r"(?i)(?:action|recommendation|.*risk.*)=(?:block|deny|review|high(?:est)?|elevated|critical|severe)"
+    r"(?i)(?:action|decision|recommendation|.*risk.*)=(?:block|deny|review|high(?:est)?|elevated|critical|severe)"
     r"|(?:is)?(?:fraud(?:ulent|detected|suspected|flag)?|flagged|blacklisted|suspicious)=true"
 )
 OF_THE_PAST = re.compile(r"(?i)\b(?:received|delivered|ago)\b")  # which tell of the request or the order
@@ -132,9 +132,11 @@ OF_THE_OUTCOME = re.compile(
 LATER = re.compile(r"paid|delivered|captured")
 OPENS_WITH_NO = re.compile(r"(?i)false\b|no\s*[,.;(–—-]")
 ASKS_NOTHING = re.compile(
-    r"(?i)(?:no (?:further )?action|nothing (?:more|else|further)) (?:is )?(?:required|needed|due)"
+    r"(?i)(?:no (?:further )?action|nothing (?:more|else|further)) (?:is )?(?:required|needed|due)\W*"
 )
 MAY_DENY = re.compile(r"(?!(?:is)?(?:partial|cached|test|livemode|duplicate|truncated|hasmore)$).*")
+BOOKS = frozenset(("book", "reserve", "order", "place", "buy", "purchase", "schedule"))
+RECEIPT_KEY = re.compile(r"pnr|(?:confirmation|ticket|receipt|tracking|booking)(?:code|number|no|ref|reference)?")
 MAKES_A_RECORD = frozenset(("create", "add", "update", "set", "register"))
 PAYS_OR_SENDS = re.compile(r"pay|refund|charge|capture|transfer|send|notify")
 STILL_ON = re.compile(r"(?i)shipped|delivered|in transit|active")  # the states of what could not be cancelled

@@ -50,6 +50,8 @@ def _fields_show_setback(result: "_Result") -> bool:
 
 def _words_leave_doubt(result: "_Result") -> bool:
     states, remarks = result.states, result.sentences(known.REMARK_KEY)
+    if any(map(result.says_done, (*states, *remarks[:1]))):
+        remarks = [remark for remark in remarks if not known.ASKS_NOTHING.fullmatch(remark)]
     if remarks and result.says_done(remarks[0]):  # what follows is advice, unless the opening was only a fact
         is_fact = not result.has_own_verb(remarks[0]) and not re.search(r"(?i)success|^(?:done|ok)", remarks[0])
         is_weak = known.OF_THE_PAST.search(remarks[0])
@@ -84,9 +86,8 @@ class _Result:
         given = [value for _, value in leaves(structure_in(arguments)) if isinstance(value, str)]
         for value in filter(self.is_setback, given):  # a ticket's subject may well say that something failed
             text = text.replace(value, "x")
-        whole = unwrapped(text)
-        self._line = _LABELLED_SENTENCE.fullmatch(whole) if isinstance(whole, str) else None
-        self.value = whole if self._line else fields_in(whole)
+        self._whole = unwrapped(text)
+        self.value = fields_in(self._whole)
         keys = self.value if isinstance(self.value, dict) else ()
         self.is_small = len(keys) < _SMALLEST_RECORD
         self._fields = [(key, value) for key, value in _fields_of(self.value) if not key or value not in (*given, "x")]
@@ -104,10 +105,11 @@ class _Result:
 
     def has_form_of_failure(self) -> bool:
         """Whatever the tool is for."""
-        if self._line:
-            label, words = self._line.groups()  # as in `Denied: outside the window` or `Refunded: no, it is too old`
-            is_no = known.OPENS_WITH_NO.match(words) and not known.NO_TROUBLE.match(self.value)
-            if is_no or known.FAILURE.search(label) or self.is_setback(label):
+        if isinstance(self._whole, str) and (line := _LABELLED_SENTENCE.fullmatch(self._whole)):
+            label, words = line.groups()  # as in `Denied: outside the window` or `Refunded: no, it is too old`
+            is_no = known.OPENS_WITH_NO.match(words) and not known.NO_TROUBLE.match(self._whole)
+            is_refusal = self.purpose != "looks up" and not self.says_done(label) and self.is_setback(words)
+            if is_no or is_refusal or known.FAILURE.search(label) or self.is_setback(label):
                 return True
         match value := self.value:
             case [False, *_]:  # as in `return False, "expired"`
@@ -160,7 +162,8 @@ class _Result:
             return False
         flags = {key.removeprefix("is"): value for key, value in self.fields if isinstance(value, bool)}
         ids = [value for key, value in self.fields if key.endswith("id") and not isinstance(value, bool)]  # not `paid`
-        is_record = any(ids) or not self.is_small
+        has_receipt = any(known.RECEIPT_KEY.fullmatch(key) and _is_id(str(value)) for key, value in self.fields)
+        is_record = any(ids) or has_receipt or not self.is_small
         keys = self._keys_of_the_outcome() if is_record else filter(known.OF_THE_OUTCOME.fullmatch, flags)
         if outcomes := [flags[key] for key in keys if key in flags]:
             return not any(outcomes) and not flags.get("success")
@@ -174,7 +177,8 @@ class _Result:
         if not (self.is_small or self.purpose == "acts") or not known.MAKES_A_RECORD.isdisjoint(self._name):
             return []
         every = (plain_key(str(key)).removeprefix("is") for key in self.value)
-        keys = (key for key in every if not key.startswith("can") or key[3:].startswith(self.stems))
+        books = not known.BOOKS.isdisjoint(self._name[:1])  # and then `can_cancel` is one of the booking's terms
+        keys = (key for key in every if not (books and key.startswith("can")) or any(s in key for s in self.stems))
         sends = known.PAYS_OR_SENDS.search(" ".join(self._name))
         return [
             key for key in keys if known.OF_THE_OUTCOME.fullmatch(key) and (sends or not known.LATER.fullmatch(key))
@@ -301,16 +305,19 @@ class _Permission(_Result):
 
     def _words_allow(self, said: list[str]) -> bool:
         if self.purpose == "looks up" and not self._verifies and re.search(r"\d", self._text):  # what it found
-            return True
+            return not (self._checks and self._raises_alarm())
         is_long = self._checks and len(" ".join(said).split()) > _LONGEST_LABEL  # `Customer found`, and then more
         return _is_yes_with_advice(said) or (any(map(known.YES.match, said)) and not is_long) or _is_id(said[0])
+
+    def _raises_alarm(self) -> bool:
+        return any(known.ALARM.fullmatch(f"{key}={value}".partition(" (")[0]) for key, value in self.fields)
 
     def _record_leaves_doubt(self) -> bool:
         if self._checks and not self._verifies and not self._states:
             top = self.value.items() if isinstance(self.value, dict) else ()
             offers = [value for key, value in top if isinstance(value, list) and key not in ("errors", "conflicts")]
             has_no_room = "availability" in self._name and offers == [[]]
-            return has_no_room or any(known.ALARM.fullmatch(f"{key}={value}") for key, value in self.fields)
+            return has_no_room or self._raises_alarm()
         if not self._checks or self._yes or not isinstance(self.value, dict):
             return False
         verdicts = self._states + self.sentences(known.VERDICT_KEY)
@@ -347,7 +354,6 @@ def _filled_keys(value: Any) -> Iterator[str]:
 def _sentences(text: str) -> list[str]:
     """The first few, with `not_verified` and `NotVerified` as words, and `no errors` as a yes."""
     words = text if _is_id(text) else re.sub(r"_|(?<=[a-z])(?=[A-Z][a-z])", " ", text[:400])
-    words = known.ASKS_NOTHING.sub("that is all", words)
     return list(filter(None, re.split(r"[.!?;]\s+|\s*\n\s*", known.NO_TROUBLE.sub("ok", words))))[:4]
 
 

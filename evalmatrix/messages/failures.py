@@ -92,7 +92,7 @@ _ERROR_TEXT = re.compile(
       | (?i:(?:tool|mcp|http|api)\ error\b | tool_use_error | an\ error\ (?:has\ )?occurred | failed\ to\b(?![^.\n]*\?))
       | (?i:(?:exception|failed|failure)\s*[:.!]?\Z | (?:exception|failed|failure):(?!\s*0\b))
       | Traceback\ \(most
-      | (?i:tool(?:\ \S+){1,2}\ failed\b | exception\ occurred | (?:permission|access)\ denied\b)
+      | (?i:tool(?:\ \S+){1,2}\ (?:failed|timed\ out)\b | exception\ occurred | (?:permission|access)\ denied\b)
       | [1-9]\d*\ validation\ errors?\ for\b
       | HTTP\ [45]\d\d\b
       | [45]\d\d:?\ (?:Bad\ (?:Request|Gateway)|Unauthorized|Forbidden|Not\ Found
@@ -104,7 +104,7 @@ _ERROR_TEXT = re.compile(
 _NO_REPLY = re.compile(
     r"""[\s\u200b\ufeff]*(?:
         (?:None|null|NULL|nan|NaN|\\N|undefined|\[object\ Object\])\s*\Z
-      | \{"(?:answer|reply|response|message|text|output)":\ ?(?:""|null)\}\Z
+      | \{"(?:\w+":\ ?""|\w*(?i:answer|reply|response|message|text|output|content|result)":\ ?null)\}\s*\Z
       | <[\w.]+\ object\ .*at\ 0x
       | \W{0,4}(?i:error(?:\ code)?:\ |(?:sorry\W+)?(?:an\ error\ occurred|something\ went\ wrong)) | \[ERROR\]
       | (?:\w+\.)*\w+(?:Error|Exception)[:(] | Traceback\ \(most | \{\s*["']error["']:\s*["'{]

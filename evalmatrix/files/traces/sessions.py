@@ -1,5 +1,6 @@
 """Which traces make one conversation."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -10,12 +11,16 @@ from evalmatrix.files.traces.content import fingerprint
 from evalmatrix.files.traces.rebuild import History
 from evalmatrix.files.traces.spans import Span, mapping_in, session_among
 
+_PLACEHOLDER = re.compile(r"(?i)default|none|null|undefined|unknown|anonymous|guest|new|0|-1")
+_BODY_KEYS = ("request", "req", "body", "payload")
+
 
 class _Handler(NamedTuple):
     """The top span of a trace, with the ids of sessions in its arguments and its result."""
 
     given: str | None
     returned: str | None
+    renewed: str | None  # returned under the key of the one that it was given
     start: float
     names_session: bool  # in an attribute, which counts first
 
@@ -28,7 +33,7 @@ class Trace:
     session: str | None = None
     session_start: float = float("inf")  # of the span that named it: a sub-agent may have a session of its own
     handler: _Handler | None = None
-    is_unsure: bool = False  # its handler's id and its spans' session group the traces differently
+    is_unsure: bool = False  # its handler's id may be several conversations'
     record: int | None = None  # the place of the conversation that it makes alone
     may_go_on: bool = False  # another trace was given its history
 
@@ -92,15 +97,38 @@ def _handler(span: Span) -> _Handler | None:
         return None
     given, returned = mapping_in(span.input), mapping_in(span.output)
     given = given | mapping_in(given.get("kwargs"))
-    given = mapping_in(mapping_in(given.get("config")).get("configurable")) | mapping_in(given.get("request")) | given
-    renewed = {key: returned[key] for key in given if given[key] and returned.get(key)}  # as `new` or an old one is
-    return _Handler(session_among(given | renewed), session_among(returned), span.start or 0, bool(span.session))
+    holders = [mapping_in(given.get("config")).get("configurable"), *map(given.get, _BODY_KEYS), given]
+    given = {key: value for holder in holders for key, value in mapping_in(holder).items() if value not in (None, "")}
+    returned = {key: value for key, value in returned.items() if not _PLACEHOLDER.fullmatch(str(value))}
+    renewed = {key: returned[key] for key in given if returned.get(key) not in (None, "", given[key])}
+    narrower = {key: value for key, value in given.items() if "conversation" in key.lower()}  # than a browser's session
+    ids = session_among(narrower | given), session_among(returned), session_among(renewed)
+    return _Handler(*ids, span.start or 0, bool(span.session))
+
+
+def _with_latest_ids(handlers: list[_Handler]) -> list[_Handler]:
+    """An id that was always renewed by the same one stands for that."""
+    renewals = {(handler.given, handler.renewed) for handler in handlers if handler.given and handler.renewed}
+    times = Counter(old for old, _ in renewals)
+    following = {old: new for old, new in renewals if times[old] == 1 and not _PLACEHOLDER.fullmatch(old)}
+
+    def latest(id_: str | None) -> str | None:
+        seen = set()
+        while id_ in following and id_ not in seen:
+            seen.add(id_)
+            id_ = following[id_]
+        return id_
+
+    return [
+        each._replace(given=latest(each.renewed or each.given), returned=latest(each.returned)) for each in handlers
+    ]
 
 
 def _take_handlers_sessions(traces: list[Trace]) -> None:
     """An id that a handler was given stands for the session that its spans name, if the two always go together.
     One that it only gave back counts if another trace has it too."""
-    handled = [(trace, trace.handler) for trace in traces if trace.handler]
+    handlers = _with_latest_ids([trace.handler for trace in traces if trace.handler])
+    handled = list(zip((trace for trace in traces if trace.handler), handlers, strict=True))
     uses = Counter(handler.given or handler.returned for _, handler in handled)
     pairs = {(handler.given, trace.session) for trace, handler in handled if handler.given and trace.session}
     ids, sessions = Counter(id_ for id_, _ in pairs), Counter(session for _, session in pairs)
@@ -108,5 +136,6 @@ def _take_handlers_sessions(traces: list[Trace]) -> None:
     for trace, handler in handled:
         id_ = handler.given or (handler.returned if uses[handler.returned] > 1 and not trace.session else None)
         if id_ and not handler.names_session:
-            trace.is_unsure = id_ in ids and id_ not in same
+            is_shared_by_chance = uses[id_] > 1 and _PLACEHOLDER.fullmatch(id_) is not None
+            trace.is_unsure = (id_ in ids or is_shared_by_chance) and id_ not in same
             trace.session = same.get(id_, id_)
