@@ -11,7 +11,7 @@ from evalmatrix.agents.session import Session
 from evalmatrix.errors import InputError
 from evalmatrix.llm.prices import listed_price
 from evalmatrix.messages import Chat
-from evalmatrix.messages.responses import Usage
+from evalmatrix.messages.responses import Usage, closing
 from evalmatrix.spec.model import Price
 from evalmatrix.usercode.calls import Caller
 from evalmatrix.usercode.fingerprint import fingerprint
@@ -62,6 +62,11 @@ class FrameworkConnection(Connection):
     @abstractmethod
     async def answer(self, text: str) -> None:
         """Runs the agent on the user's words, after the history that is kept in the framework's own form."""
+
+    def doubt_checks_on(self, names: list[str], where: str) -> None:
+        """Of functions that may have acted for the agent. They are no calls, and a check on one is unknown."""
+        if names:
+            self.session.record(closing(None, {where: names}))
 
     def count_tokens(self, model: Any, tokens_in: int, cached: int, tokens_out: int) -> None:
         """Records one of the agent's model calls, at the model's listed price unless the experiment gives one."""

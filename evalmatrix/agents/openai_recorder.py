@@ -17,7 +17,6 @@ from evalmatrix.agents.framework import FrameworkConnection, wrap_once
 from evalmatrix.agents.reply import said, tool_result
 from evalmatrix.llm.function import load_error
 from evalmatrix.messages.calls import read_responses_call
-from evalmatrix.messages.responses import closing
 
 _CHAT_MODELS = {
     "agents.models.openai_chatcompletions": "OpenAIChatCompletionsModel",
@@ -79,9 +78,9 @@ class Recorder(RunHooks):  # type: ignore[misc]
             self.unanswered |= {call.id: call.name for call in calls if not call.result}
 
     def note_calls(self, response: Any) -> None:
-        """A guardrail's may or may not count as the agent's, so a check that turns on them is unknown."""
-        if names := [item["name"] for item in _items(response) if item["type"] == "function_call"]:
-            self._connection.session.record(closing(None, {"guardrail_log": names}))
+        """A guardrail's may or may not count as the agent's."""
+        names = [item["name"] for item in _items(response) if item["type"] == "function_call"]
+        self._connection.doubt_checks_on(names, "guardrail_log")
 
     async def on_tool_start(self, context: Any, agent: Any, tool: Any) -> None:
         wrap_once(tool, "timeout_error_function", _noting_timeout)
@@ -145,7 +144,7 @@ class _HelperHooks(RunHooks):  # type: ignore[misc]
 
 
 def _watch_the_sdk() -> None:
-    """It gives no hook or result a run inside a tool, a tool's exception, or the finish reason of a chat completion."""
+    """No hook or result shows a run inside a tool or a guardrail, a tool's exception, or a chat's finish reason."""
     for name in ("run", "run_sync", "run_streamed"):
         wrap_once(Runner, name, _with_helper_hooks)
     for guardrail in (

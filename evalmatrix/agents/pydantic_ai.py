@@ -14,7 +14,6 @@ from evalmatrix.agents.framework import FrameworkAdapter, FrameworkConnection, w
 from evalmatrix.agents.reply import said, tool_result
 from evalmatrix.llm.client import Models
 from evalmatrix.messages.calls import ReportedCall
-from evalmatrix.messages.responses import closing
 from evalmatrix.spec.scenario import Scenario
 
 _CALLS = ("tool-call", "builtin-tool-call")
@@ -33,7 +32,7 @@ class _Connection(FrameworkConnection):
 
     async def answer(self, text: str) -> None:
         wrap_once(Agent, "iter", _showing_calls)
-        self._note_functions(self._output_functions)
+        self.doubt_checks_on(self._output_functions, "output_functions")
         async with self.adapter.agent.iter(text, message_history=self._history, deps=self.instance) as run:
             token = _answering.set(self)
             try:
@@ -62,14 +61,9 @@ class _Connection(FrameworkConnection):
         is_output = all(call.name.startswith("final_result") for call in _calls(response.parts))
         return bool(self._output_functions) or not is_output
 
-    def _note_functions(self, names: list[str]) -> None:
-        """No message shows an output function's name or its result, so a check on it is unknown."""
-        if names:
-            self.session.record(closing(None, {"output_functions": names}))
-
     def watch_helper(self, output_type: Any) -> Callable[[Any], None]:
         """What records the messages of a run inside a tool. The ids of its calls may be those of another run's."""
-        self._note_functions(_functions_in(output_type))
+        self.doubt_checks_on(_functions_in(output_type), "output_functions")
         self._helpers += 1
         prefix, seen = f"{self._helpers}:", list[Any]()
 
@@ -108,7 +102,7 @@ def _calls(parts: Any, prefix: str = "") -> list[ReportedCall]:
 
 
 def _functions_in(output: Any) -> list[str]:
-    """Their names, in a list of output types and under markers such as `ToolOutput`."""
+    """The names of output functions, which no message shows, any more than their results."""
     if isinstance(output, list | tuple):
         return [name for each in output for name in _functions_in(each)]
     if isinstance(output, ToolOutput):

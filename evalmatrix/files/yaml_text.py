@@ -177,7 +177,7 @@ class _Builder:
                     f"{at}: {key!r} has no value. Write `null`, or put quotes around one that starts with #"
                 )
 
-    def _refuse_folded(self, pattern: Any) -> None:
+    def _refuse_layout_breaks(self, pattern: Any) -> None:
         """YAML keeps a line break, or puts a space for it, which the pattern would then ask for."""
         if re.match(r"\(\?[a-z]*x", pattern.value):
             return
@@ -213,7 +213,7 @@ class _Builder:
                     raise InputError(f"{self._location(key)}: put a space after the colon in {key.value!r}")
             value = self._value(event, depth)
             if key.value == "matches" and isinstance(value, str):
-                self._refuse_folded(event)
+                self._refuse_layout_breaks(event)
             if key.value == "<<" and not key.style:
                 merged += value if isinstance(value, list) else [value]
                 if not all(isinstance(base, dict) for base in merged):

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -32,10 +33,16 @@ class AgentState:
         for file in (file for file in self._digests if file.suffix == ".py"):
             with suppress(OSError, SyntaxError, ValueError):
                 modules[file] = ast.parse(file.read_bytes())
-        modules = _imported(modules, agents) or modules
-        self._sources = {file: ast.unparse(tree) for file, tree in modules.items()}
-        self._functions = [ast.unparse(node) for tree in modules.values() for node in _definitions(tree)]
+        self._modules = _imported(modules, agents) or modules
         self._answers: dict[tuple[int, str], bool] = {}
+
+    @cached_property
+    def _sources(self) -> dict[Path, str]:
+        return {file: ast.unparse(tree) for file, tree in self._modules.items()}
+
+    @cached_property
+    def _functions(self) -> list[str]:
+        return [ast.unparse(node) for tree in self._modules.values() for node in _definitions(tree)]
 
     def is_read_by(self, check: Any, arguments: Any) -> bool:
         """Through a database or a service, or a global or a changed file that the agent's code names too."""

@@ -4,18 +4,18 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from evalmatrix.files.locations import Location
 from evalmatrix.files.traces.content import fingerprint
 from evalmatrix.files.traces.rebuild import History
-from evalmatrix.files.traces.spans import Span, mapping_in, session_among
+from evalmatrix.files.traces.spans import Span, mapping_in, scalars, session_among
 
 _PLACEHOLDER = re.compile(r"(?i)default|none|null|undefined|unknown|anonymous|guest|new|0|-1")
 _BODY_KEYS = ("request", "req", "body", "payload")
 
 
-class _Handler(NamedTuple):
+@dataclass(slots=True)
+class _Handler:
     """The top span of a trace, with the ids of sessions in its arguments and its result."""
 
     given: str | None
@@ -55,6 +55,7 @@ class Trace:
 def conversations(traces: list[Trace], history_of: Callable[[Trace], History]) -> Iterator[list[Trace]]:
     """Each session's traces. One with no session goes on from the trace whose whole history it was given, or
     whose response it names, provided that the same holds of no other trace."""
+    _follow_renewals(traces)
     _take_handlers_sessions(traces)
     sessions: defaultdict[str, list[Trace]] = defaultdict(list)
     ends: defaultdict[bytes | str, list[Trace]] = defaultdict(list)
@@ -95,19 +96,20 @@ def _handler(span: Span) -> _Handler | None:
     """A tool's session may be another's."""
     if span.parent is not None or span.kind == "tool":
         return None
-    given, returned = mapping_in(span.input), mapping_in(span.output)
+    given, returned = mapping_in(span.input), scalars(mapping_in(span.output))
     given = given | mapping_in(given.get("kwargs"))
     holders = [mapping_in(given.get("config")).get("configurable"), *map(given.get, _BODY_KEYS), given]
     given = {key: value for holder in holders for key, value in mapping_in(holder).items() if value not in (None, "")}
     returned = {key: value for key, value in returned.items() if not _PLACEHOLDER.fullmatch(str(value))}
-    renewed = {key: returned[key] for key in given if returned.get(key) not in (None, "", given[key])}
+    renewed = {key: returned[key] for key in given if returned.get(key) not in (None, given[key])}
     narrower = {key: value for key, value in given.items() if "conversation" in key.lower()}  # than a browser's session
     ids = session_among(narrower | given), session_among(returned), session_among(renewed)
     return _Handler(*ids, span.start or 0, bool(span.session))
 
 
-def _with_latest_ids(handlers: list[_Handler]) -> list[_Handler]:
+def _follow_renewals(traces: list[Trace]) -> None:
     """An id that was always renewed by the same one stands for that."""
+    handlers = [trace.handler for trace in traces if trace.handler]
     renewals = {(handler.given, handler.renewed) for handler in handlers if handler.given and handler.renewed}
     times = Counter(old for old, _ in renewals)
     following = {old: new for old, new in renewals if times[old] == 1 and not _PLACEHOLDER.fullmatch(old)}
@@ -119,16 +121,14 @@ def _with_latest_ids(handlers: list[_Handler]) -> list[_Handler]:
             id_ = following[id_]
         return id_
 
-    return [
-        each._replace(given=latest(each.renewed or each.given), returned=latest(each.returned)) for each in handlers
-    ]
+    for handler in handlers:
+        handler.given, handler.returned = latest(handler.renewed or handler.given), latest(handler.returned)
 
 
 def _take_handlers_sessions(traces: list[Trace]) -> None:
     """An id that a handler was given stands for the session that its spans name, if the two always go together.
     One that it only gave back counts if another trace has it too."""
-    handlers = _with_latest_ids([trace.handler for trace in traces if trace.handler])
-    handled = list(zip((trace for trace in traces if trace.handler), handlers, strict=True))
+    handled = [(trace, trace.handler) for trace in traces if trace.handler]
     uses = Counter(handler.given or handler.returned for _, handler in handled)
     pairs = {(handler.given, trace.session) for trace, handler in handled if handler.given and trace.session}
     ids, sessions = Counter(id_ for id_, _ in pairs), Counter(session for _, session in pairs)
