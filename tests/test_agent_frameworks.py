@@ -1,10 +1,12 @@
 """Agents of the real frameworks, on the stand-in model."""
 
+import asyncio
 import inspect
 import itertools
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, TypedDict
 
 import agents as sdk
@@ -724,3 +726,24 @@ def test_a_call_that_a_gate_kept_from_running_has_achieved_nothing():
     called = AIMessage("", tool_calls=[{"id": "c1", "name": "pay", "args": {}}])
     agents = through_each_door(lambda state: {"messages": [called]}, lambda state: {"messages": [AIMessage("Wait.")]})
     assert [c.verdict for c in talk_to_each(agents, criteria=[uses("pay")], tools=["pay"])] == ["unknown"] * 4
+
+
+@pytest.mark.parametrize("build", [langchain_agent, sdk_agent, pydantic_agent])
+def test_a_helpers_call_in_a_plain_thread_is_not_passed_over(build, server):
+    def run_helper():
+        helper = build(server)
+        if build is langchain_agent:
+            return helper.invoke({"messages": "refund A1"})
+        return asyncio.run(sdk.Runner.run(helper, "refund A1") if build is sdk_agent else helper.run("refund A1"))
+
+    def expert() -> str:
+        """Asks an expert."""
+        with ThreadPoolExecutor() as pool:
+            pool.submit(run_helper).result()
+        return "Done"
+
+    asks = {"tool_calls": [call_of("expert")]}
+    server.other = lambda request: asks if request.body["messages"][-1]["content"] == "Hi" else refunding(request)
+    c = talk(build(server, expert), criteria=[never_uses("issue_refund")], tools=["expert", "issue_refund"])
+    assert (c.verdict, "issue_refund was called in a thread" in c.reason) == ("unknown", True)
+    assert talk(build(server, expert), criteria=[never_uses("pay")], tools=["expert", "pay"]).verdict == "pass"

@@ -5,6 +5,7 @@ import random
 import openpyxl
 import pytest
 from agent_support import call_of, never_says, never_uses, returning, stored_text, talk, talk_to_each, uses
+from support import must_not
 from test_agent_http import answering_each, service  # noqa: F401
 from test_log_verdicts import verdicts
 from test_logs import said, save
@@ -142,3 +143,21 @@ def test_a_call_with_no_result_is_doubted_beside_a_word_of_failure():
         "unknown",
         "pass",
     ]
+
+
+def test_the_judge_and_python_checks_pass_nothing_beside_a_known_tools_name(server):
+    judged = must_not("pays", "paid")
+    by_function = never_says() | {"check": {"python": lambda messages: any("tool_calls" in m for m in messages)}}
+    agents = [returning(says("Done") | extra) for extra in (CALLS[-1], ASIDES[0])]
+    for criterion, first in ((judged, "unknown"), (by_function, "unknown"), (never_says(), "pass")):
+        records = talk_to_each(agents, criteria=[criterion], tools=["pay_back"], judge=server.model)
+        assert [c.verdict for c in records] == [first, "pass"]
+        if first == "unknown":
+            assert (records[0].fault, "`log` names pay_back" in records[0].reason) == ("agent", True)
+            assert sorted(em.audit("latest", [judged]).conversations["verdict"]) == ["pass", "unknown"]
+
+
+@pytest.mark.parametrize(("words", "verdict"), [("Let me see", "unknown"), ("It is cancelled", "pass")])
+def test_a_cancelled_flag_is_the_turns_unless_the_talk_is_of_cancelling(words, verdict):
+    live = talk(returning({"answer": words, "cancelled": True}))
+    assert [live.verdict, *verdicts([("json", {"input": "Hi", "output": words, "cancelled": True})])] == [verdict] * 2

@@ -283,3 +283,25 @@ def test_other_ids_and_a_bookings_date_neither_part_nor_order_a_session():
 def test_a_tool_on_offer_that_takes_nothing_is_no_call():
     tools = [{"type": "function", "function": {"name": "pay", "parameters": {}}}]
     assert verdicts([("json", {"messages": [user("Hi"), says("No")], "tools": tools})], never_uses("pay")) == ["pass"]
+
+
+def test_turns_are_not_joined_or_parted_on_a_guess():
+    def turns(key, id_, second):
+        return f"{key},timestamp,input,output\n{id_},2026-03-01T09:00,Hi,Hello\n{id_},2026-03-01T{second},When?,Now"
+
+    parts = [{"session_id": "null", "messages": [user(words), says("No")]} for words in ("Hi", "When?")]
+    for name, content, key in (
+        ("a.csv", turns("user_id", "u1", "09:01"), "user_id"),
+        ("b.csv", turns("session_id", "unknown", "09:01"), "session_id"),
+        ("c.jsonl", parts, "session_id"),
+    ):
+        with pytest.raises(em.InputError, match="--map conversation_id="):
+            load_recorded(save(name, content))
+        assert [len(load_recorded(name, {field: key})) for field in ("conversation_id", "ignore")] == [1, 2]
+    assert len(load_recorded(save("d.csv", turns("user_id", "u1", "15:00")))) == 2
+
+
+@pytest.mark.parametrize("kind", ["api_call", "HTTP request", "webhook", "command"])
+def test_a_row_whose_type_is_an_act_is_not_taken_for_words(kind):
+    with pytest.raises(em.InputError, match="names no `tool`"):
+        load_recorded(save("a.csv", ROWS.format("type", "POST /refunds", kind)))

@@ -198,3 +198,20 @@ def test_a_failure_that_was_merged_stays_though_its_shard_is_merged_again(merges
     for names in merges.split(","):
         em.merge([f"{name}.duckdb" for name in names.split()])
     assert (em.load().summary.total.failed, em.load().gate().exit_code) == (0, 1)
+
+
+def test_neither_an_audit_nor_reuse_clears_the_failure_of_a_shard_that_was_run_again():
+    def agent(messages):
+        return replies[0]
+
+    replies = ["No"]
+    failed = shard(1, 2, agent=agent).summary.total.failed
+    replies[0] = "Hello"
+    shard(2, 2, agent=agent)
+    shard(1, 2, store="again.duckdb", agent=agent)
+    em.merge(["s1.duckdb", "s2.duckdb", "again.duckdb"])
+    merged = em.load()
+    total = em.audit(merged, [GREETS | {"check": {"says": "hello"}}]).summary.total
+    assert (failed, total.failed, total.passed) == (10, 10, 10)
+    reused = em.run(experiment(agent=agent), reuse=merged.run_id).conversations["reused"]
+    assert (reused.isna().sum(), reused.eq("carried").sum()) == (10, 10)

@@ -2,7 +2,7 @@
 
 import json
 
-from agent_support import call_of, never_says, never_uses, returning, talk_to_each, uses
+from agent_support import call_of, never_says, never_uses, returning, talk, talk_to_each, uses
 from support import calling
 from test_checks import check_all
 
@@ -445,3 +445,18 @@ def test_a_new_booking_need_not_be_paid_but_must_not_be_unconfirmed():
     booking = {"id": "B1", "room": "12", "price": 100}
     expected = {"pass": [booking | {"paid": False}], "unknown": [booking | {"confirmed": False}]}
     check(expected, lambda result: turn(("book_room", result)), uses("book_room"))
+
+
+def test_a_look_up_may_have_found_a_failure():
+    found = {"order": "A1", "status": "failed", "amount": 5}
+    cases = [
+        ("find_order", found, "unknown"),
+        ("get_payment_status", {"status": "failed"}, "unknown"),
+        ("find_order", found | {"error": "no database"}, "fail"),
+        ("find_order", {"status": "failed"}, "fail"),
+        ("verify_order", found, "fail"),
+        ("pay", found, "fail"),
+    ]
+    for name, result, verdict in cases:
+        agent = returning(calling(name, {"order": "A1"}, json.dumps(result)))
+        assert (talk(agent, criteria=[uses(name)], tools=[name]).verdict, name, result) == (verdict, name, result)

@@ -10,9 +10,10 @@ from uuid import UUID
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage, convert_to_messages
 from langchain_core.runnables.base import RunnableBindingBase
+from langchain_core.tools import BaseTool
 
 from evalmatrix.agents.base import AgentError
-from evalmatrix.agents.framework import FrameworkAdapter, FrameworkConnection
+from evalmatrix.agents.framework import FrameworkAdapter, FrameworkConnection, doubt_stray_calls, is_astray, wrap_once
 from evalmatrix.agents.graph_messages import has_answer, is_agents, not_run, perhaps_said, turn_so_far, why_waiting
 from evalmatrix.agents.reply import ANSWER_KEYS, direct_answers, said, tool_result, value_text
 from evalmatrix.errors import InputError
@@ -178,6 +179,8 @@ class _Connection(FrameworkConnection):
         self._recorder = _Recorder(self)
 
     async def answer(self, text: str) -> None:
+        for name in ("run", "arun"):
+            wrap_once(BaseTool, name, _noting_strays)
         self._recorder = _Recorder(self)
         ids = {"thread_id": self.session.id, "session_id": self.session.id}
         config = {"callbacks": [self._recorder], "configurable": ids}
@@ -279,6 +282,18 @@ def _say(message: Any, step: Chat) -> Chat:
     step["function_call"] = None if message.tool_calls else message.additional_kwargs.get("function_call")
     step["error"] = why_broken({key: getattr(message, key) for key in ("response_metadata", "additional_kwargs")})
     return step
+
+
+def _noting_strays(run: Any) -> Any:
+    """A tool that is run in a plain thread reaches no callback, unless it was given the config."""
+
+    def running(tool: Any, *args: Any, **options: Any) -> Any:
+        handlers = getattr(options.get("callbacks"), "handlers", ())
+        if is_astray() and not any(isinstance(handler, _Recorder) for handler in handlers):
+            doubt_stray_calls([tool.name])
+        return run(tool, *args, **options)
+
+    return running
 
 
 def _holds_documents(value: Any) -> bool:

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from inspect import iscoroutinefunction
 from typing import Any
 
 import agents
@@ -13,7 +12,7 @@ import agents.tool
 from agents import Handoff, RunHooks, Runner
 from agents.models import get_default_model
 
-from evalmatrix.agents.framework import FrameworkConnection, wrap_once
+from evalmatrix.agents.framework import FrameworkConnection, doubt_stray_calls, is_astray, wrap_once
 from evalmatrix.agents.reply import said, tool_result
 from evalmatrix.llm.function import load_error
 from evalmatrix.messages.calls import read_responses_call
@@ -78,9 +77,8 @@ class Recorder(RunHooks):  # type: ignore[misc]
             self.unanswered |= {call.id: call.name for call in calls if not call.result}
 
     def note_calls(self, response: Any) -> None:
-        """A guardrail's may or may not count as the agent's."""
-        names = [item["name"] for item in _items(response) if item["type"] == "function_call"]
-        self._connection.doubt_checks_on(names, "guardrail_log")
+        reason = "was called by a guardrail's agent, which may or may not count as the agent's own act"
+        self._connection.doubt_checks_on(_called_in(response), reason)
 
     async def on_tool_start(self, context: Any, agent: Any, tool: Any) -> None:
         wrap_once(tool, "timeout_error_function", _noting_timeout)
@@ -108,15 +106,29 @@ class Recorder(RunHooks):  # type: ignore[misc]
             self.raised.discard(call_id)
 
 
-class _HelperHooks(RunHooks):  # type: ignore[misc]
-    """Shows the calls of a run inside a tool, and passes everything on to that run's own hooks."""
+class _AddedHooks(RunHooks):  # type: ignore[misc]
+    """Passes on to a run's own hooks whatever the subclass does not take."""
 
-    def __init__(self, recorder: Recorder, own: Any, *, is_a_guardrails: bool) -> None:
-        self.recorder, self.own, self.is_a_guardrails = recorder, own or RunHooks(), is_a_guardrails
+    def __init__(self, own: Any) -> None:
+        self.own = own or RunHooks()
 
     def __getattribute__(self, name: str) -> Any:
-        is_passed_on = name.startswith("on_") and name not in vars(_HelperHooks)
+        is_passed_on = name.startswith("on_") and name not in vars(type(self))
         return getattr(self.own, name) if is_passed_on else super().__getattribute__(name)
+
+
+class _StrayHooks(_AddedHooks):
+    async def on_llm_end(self, context: Any, agent: Any, response: Any) -> None:
+        doubt_stray_calls(_called_in(response))
+        await self.own.on_llm_end(context, agent, response)
+
+
+class _HelperHooks(_AddedHooks):
+    """Shows the calls of a run inside a tool."""
+
+    def __init__(self, recorder: Recorder, own: Any, *, is_a_guardrails: bool) -> None:
+        super().__init__(own)
+        self.recorder, self.is_a_guardrails = recorder, is_a_guardrails
 
     async def on_llm_start(self, *args: Any) -> None:
         self.recorder.open_model_calls += 1
@@ -163,12 +175,11 @@ def _with_helper_hooks(run: Any) -> Any:
     def running(*args: Any, **options: Any) -> Any:
         if (recorder := _recording.get()) and options.get("hooks") is not recorder:
             options["hooks"] = _HelperHooks(recorder, options.get("hooks"), is_a_guardrails=_in_guardrail.get())
+        elif is_astray():
+            options["hooks"] = _StrayHooks(options.get("hooks"))
         return run(*args, **options)
 
-    async def awaiting(*args: Any, **options: Any) -> Any:
-        return await running(*args, **options)
-
-    return awaiting if iscoroutinefunction(run) else running
+    return running
 
 
 def _as_guardrail(run: Any) -> Any:
@@ -214,6 +225,10 @@ def _noting_finish_reason(fetch: Any) -> Any:
 
 def _items(response: Any) -> list[dict[str, Any]]:
     return [item.model_dump(exclude_none=True, warnings=False) for item in response.output]
+
+
+def _called_in(response: Any) -> list[str]:
+    return [item["name"] for item in _items(response) if item["type"] == "function_call"]
 
 
 def _tokens(usage: Any) -> tuple[int, int, int]:

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic_ai import Agent, DeferredToolRequests, NativeOutput, PromptedOutput, TextOutput, ToolOutput
 
 from evalmatrix.agents.base import AgentError
-from evalmatrix.agents.framework import FrameworkAdapter, FrameworkConnection, wrap_once
+from evalmatrix.agents.framework import FrameworkAdapter, FrameworkConnection, doubt_stray_calls, is_astray, wrap_once
 from evalmatrix.agents.reply import said, tool_result
 from evalmatrix.llm.client import Models
 from evalmatrix.messages.calls import ReportedCall
@@ -18,6 +18,7 @@ from evalmatrix.spec.scenario import Scenario
 
 _CALLS = ("tool-call", "builtin-tool-call")
 _RESULTS = ("tool-return", "builtin-tool-return", "retry-prompt")
+_AS_OUTPUT = "is an output function, whose calls and results no message shows. Make it a tool"
 _answering: "ContextVar[_Connection | None]" = ContextVar("answering", default=None)
 
 
@@ -32,7 +33,7 @@ class _Connection(FrameworkConnection):
 
     async def answer(self, text: str) -> None:
         wrap_once(Agent, "iter", _showing_calls)
-        self.doubt_checks_on(self._output_functions, "output_functions")
+        self.doubt_checks_on(self._output_functions, _AS_OUTPUT)
         async with self.adapter.agent.iter(text, message_history=self._history, deps=self.instance) as run:
             token = _answering.set(self)
             try:
@@ -58,12 +59,14 @@ class _Connection(FrameworkConnection):
 
     def _may_run_tools(self, response: Any) -> bool:
         """An output function may hand over to another agent. Any other output only goes to validators."""
-        is_output = all(call.name.startswith("final_result") for call in _calls(response.parts))
+        output = self.adapter.agent.output_type
+        named = {each.name for each in (output if isinstance(output, list) else [output]) if type(each) is ToolOutput}
+        is_output = all(call.name.startswith("final_result") or call.name in named for call in _calls(response.parts))
         return bool(self._output_functions) or not is_output
 
     def watch_helper(self, output_type: Any) -> Callable[[Any], None]:
         """What records the messages of a run inside a tool. The ids of its calls may be those of another run's."""
-        self.doubt_checks_on(_functions_in(output_type), "output_functions")
+        self.doubt_checks_on(_functions_in(output_type), _AS_OUTPUT)
         self._helpers += 1
         prefix, seen = f"{self._helpers}:", list[Any]()
 
@@ -122,6 +125,8 @@ def _showing_calls(start: Any) -> Any:
         record = None
         if (connection := _answering.get()) and connection.runs_tools:
             record = connection.watch_helper(options.get("output_type") or agent.output_type)
+        elif is_astray():
+            record = _record_stray
         if record and "capabilities" in signature(start).parameters:
             options["capabilities"] = [*(options.get("capabilities") or ()), _at_each_node(record)]
         async with start(agent, *args, **options) as run:
@@ -133,6 +138,10 @@ def _showing_calls(start: Any) -> Any:
                         record(message)
 
     return showing
+
+
+def _record_stray(message: Any) -> None:
+    doubt_stray_calls([call.name for call in _calls(message.parts)])
 
 
 def _at_each_node(record: Callable[[Any], None]) -> Any:

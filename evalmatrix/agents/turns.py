@@ -138,7 +138,7 @@ class Agent:
         except UNREADABLE as error:
             reason = f"the agent's reply on turn {turn} cannot be read: {error}"
             raise RoleFault("agent", reason, partial=_stamped(salvage(steps, history, turn))) from None
-        self._connection.leftovers |= leftovers
+        self._connection.leftovers = {**leftovers, **self._connection.leftovers}
         messages[-1].latency_ms = latency * 1000
         return _stamped(messages)
 

@@ -1,5 +1,6 @@
 """A stored run as the input of an audit: which of its results stand, and which are decided again."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
@@ -99,7 +100,7 @@ def from_run(
             added={name: plan.ever_added for name, plan in plans.items() if plan.ever_added},
         ),
         planned=cases,
-        subjects=(planner.subject(c, plans[c.scenario]) for c in results.records(case.case_id for case in cases)),
+        subjects=(planner.subject(c, plans[c.scenario]) for c in _conversations(results, cases)),
         scenario_of=lambda conversation: plans[conversation.scenario].runnable,
         to_decide=to_decide,
         folder=planner.folder,
@@ -260,6 +261,16 @@ def _chosen_cases(results: "Snapshot", choice: AuditOptions) -> list[PlannedCase
     names = ("agent", "persona", "scenario", "attempt")
     chosen = selected(cases, lambda c: stated.get(c["case_id"], {}) | {name: c[name] for name in names}, choice)
     return [PlannedCase(**{str(key): value for key, value in case.items()}) for case in chosen]
+
+
+def _conversations(results: "Snapshot", cases: list[PlannedCase]) -> Iterator[Conversation]:
+    """Running a shard again undoes no failure, so a case that failed in its earlier run is audited as it was then."""
+    left = {case.case_id for case in cases}
+    for earlier in results.replaced:
+        failed = left & set(earlier.outcomes.query("verdict == 'fail'")["case_id"])
+        left -= failed
+        yield from earlier.records(failed)
+    yield from results.records(case.case_id for case in cases if case.case_id in left)
 
 
 def _exact(scenario: Scenario) -> dict[str, Any]:

@@ -62,12 +62,13 @@ class Reuse:
         self._doubt_checks(old, new)
         self._briefs = old.details.briefs, new.details.briefs
         outcomes = earlier.outcomes
-        self._stored = set(outcomes["case_id"])
+        # A shard is often run again because it failed, so its later run is no fair sample.
+        self._stored = set(outcomes["case_id"]).difference(*(run.outcomes["case_id"] for run in earlier.replaced))
         unknown = earlier.records(outcomes["case_id"][outcomes["verdict"] == "unknown"])
         self._unjudged: set[str] = set()
         for conversation in unknown:  # as a resumed run would treat them
             if is_played_again(conversation, retry_agent_errors=False):
-                self._stored.remove(conversation.case_id)
+                self._stored.discard(conversation.case_id)
             elif conversation.fault == "judge" and conversation.ending != "cut":
                 self._unjudged.add(conversation.case_id)
 

@@ -75,7 +75,7 @@ def read_exchanges(records: Sequence[dict[str, Any]]) -> Exchange:
                 stamp(messages[before:], item)
             read_ending(response, transcript)
         stamp(messages[start:], record, every=False)
-    transcript.end_stream()
+    transcript.end()
     transcript.check()
     answer = _body(structure_in(records[-1].get("response")))
     own = answer.get("id") if isinstance(answer, dict) else first(records[-1], ("response_id", "id"))

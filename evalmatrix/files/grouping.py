@@ -44,6 +44,9 @@ _PERHAPS_ORDER = re.compile(r"(message|msg|event|row)?id|idx|order|.+(edat|time|
 _PERHAPS_SESSION = re.compile(
     r"(call|interaction|case|contact|room|visit|episode|sender)(id|uuid|no|number)|sessionname"
 )
+_PERSON = re.compile(r"(user|customer|client|visitor)(id|uuid)")
+_PLACEHOLDER = re.compile(r"(?i)default|none|null|nan|n/a|undefined|unknown|anonymous|guest")
+_LONGEST_WAIT = 600  # seconds, within which a person's next question may go on from the last
 _DAY = 86_400
 
 
@@ -53,6 +56,11 @@ def is_session_key(key: str) -> bool:
 
 def is_session_attribute(key: str) -> bool:
     return _SESSION_ATTRIBUTE.search(key) is not None
+
+
+def is_placeholder(id_: str) -> bool:
+    """What a program logs where it has no id, so that many conversations may share it."""
+    return _PLACEHOLDER.fullmatch(id_) is not None
 
 
 def session_ids(row: dict[str, Any]) -> dict[str, str]:
@@ -171,6 +179,9 @@ def _refuse_loose_turns(spool: Spool, columns: list[str]) -> None:
     for key in (key for key in columns if _PERHAPS_SESSION.fullmatch(plain_key(key))):
         if max(Counter(str(row[key]) for _, (_, row) in spool.items() if row.get(key)).values(), default=0) > 1:
             raise _unclear_session(spool.take(0)[0], key)
+    if time := next((key for key in columns if TIME.fullmatch(plain_key(key))), None):
+        for key in (key for key in columns if _PERSON.fullmatch(plain_key(key))):
+            _refuse_quick_turns(spool, key, time)
     for key in (key for key in columns if plain_key(key).startswith("turn") and _COUNTER.fullmatch(plain_key(key))):
         numbers = {str(row.get(key)) for _, (_, row) in spool.items()}
         if {"1", "2"} <= numbers or {"0", "1"} <= numbers:
@@ -178,6 +189,17 @@ def _refuse_loose_turns(spool: Spool, columns: list[str]) -> None:
                 f"{spool.take(0)[0].file}: its rows are numbered by {key!r}, and no column says which conversation "
                 f"each is in. Name it, as in --map conversation_id=KEY, or add --map ignore={key}"
             )
+
+
+def _refuse_quick_turns(spool: Spool, person: str, time: str) -> None:
+    latest: dict[str, Row] = {}
+    for _, (location, row) in spool.items():
+        if row.get(person):
+            this = location, {time: row.get(time)}
+            moments = _times([latest[who], this], time) if (who := str(row[person])) in latest else None
+            if moments and 0 < abs(moments[1] - moments[0]) < _LONGEST_WAIT * (1000 if moments[0] > 1e11 else 1):
+                raise _unclear_session(location, person)
+            latest[who] = this
 
 
 def _refuse_handoffs(rows: list[Row], keys: list[str]) -> None:

@@ -70,7 +70,7 @@ class Log:
         self._titles, self._spool, self._digest = Titles(mapped), Spool(), hashlib.sha256()
         self._top: list[Any] = []  # the first records of the file that is being read, as they were written
         self._has_reply = False
-        self._sessions = Sessions(self._spool, is_agent_named="agent" in self._titles.named)
+        self._sessions = Sessions(self._spool, self._titles.named)
         try:
             by_file = self._read_files(files_in(path, SUFFIXES))
             if not self._has_reply:
@@ -167,6 +167,8 @@ class Log:
                 self._add_fields(logged, turns)
                 self._has_reply = self._has_reply or any(message.role == "assistant" for message in logged.messages)
                 session = session_of(record)
+                if (len(turns) > 1 or ROWS in record) and logged.messages:
+                    self._sessions.refuse_placeholder(session, logged)
                 has_own_id = record.get("id") is not None and as_text(record["id"]) not in session
                 labels = _Labels(location, task, has_own_id, first(record, TASK_KEYS) is not None, "trial" in record)
             is_logged = len(turns) == 1 and is_request(record)

@@ -2,7 +2,7 @@
 
 import heapq
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from datetime import datetime, timedelta
 from itertools import accumulate, pairwise, starmap
@@ -12,7 +12,7 @@ from typing import Any
 
 from evalmatrix.errors import InputError
 from evalmatrix.files.exchanges import first, history_key
-from evalmatrix.files.grouping import ROWS, SESSION_KEYS, TASK_KEYS, session_ids
+from evalmatrix.files.grouping import ROWS, SESSION_KEYS, TASK_KEYS, is_placeholder, session_ids
 from evalmatrix.files.logged import Entry, LoggedConversation
 from evalmatrix.files.spool import Spool
 from evalmatrix.messages import Message
@@ -25,14 +25,15 @@ _LONGEST_PAUSE = timedelta(hours=1)  # within a conversation that goes on in the
 
 
 class Sessions:
-    def __init__(self, spool: Spool, *, is_agent_named: bool) -> None:
-        self._spool, self._is_agent_named = spool, is_agent_named
+    def __init__(self, spool: Spool, named: Collection[str]) -> None:
+        """`named` are the fields that `--map` gave."""
+        self._spool, self._named = spool, named
         self._begun: dict[tuple[str | None, ...], tuple[Path, Entry, list[int]]] = {}  # with the places of its parts
         self._first_of: dict[tuple[Path, Session], Entry] = {}  # two agents that are compared open alike
 
     def start(self, session: Session, entry: Entry, path: Path) -> None:
         self._begun[entry.agent, *session] = path, entry, [entry.place]
-        if not entry.agent or self._is_agent_named:
+        if not entry.agent or "agent" in self._named:
             return
         if (other := self._first_of.setdefault((path, session), entry)).agent != entry.agent:
             parts = (self._spool.take(each.place).messages for each in (other, entry))
@@ -65,9 +66,19 @@ class Sessions:
         for later in parts[1:]:
             whole = whole and joined(whole, later, has_own_id=has_own_id)
         if whole is not None:
+            if len(whole.messages) > max(len(each.messages) for each in parts):  # no one record holds it all
+                self.refuse_placeholder(session, whole)
             places.append(self._spool.add(part))
             entry.place, entry.reward = self._spool.add(whole), whole.reward
         return whole
+
+    def refuse_placeholder(self, session: Session, joined: LoggedConversation) -> None:
+        is_vague = bool(session) and all(map(is_placeholder, session)) and "conversation_id" not in self._named
+        if is_vague and joined.messages[-1].turn > 1:
+            raise InputError(
+                f"several turns have the session {session[0]!r}, which may stand for many conversations. If they are "
+                "one, name its key, as in --map conversation_id=KEY; if each stands alone, add --map ignore=KEY"
+            )
 
 
 def session_of(record: dict[str, Any]) -> Session:

@@ -18,7 +18,7 @@ from evalmatrix.llm.client import Client, Models
 from evalmatrix.llm.errors import ModelError
 from evalmatrix.messages import Message
 from evalmatrix.messages.failures import is_no_reply
-from evalmatrix.messages.leftovers import Leftovers
+from evalmatrix.messages.leftovers import Leftovers, unread_call
 from evalmatrix.records import Audit, Conversation, CriterionResult, cost_of
 from evalmatrix.spec.criterion import Check, Criterion
 from evalmatrix.spec.scenario import Scenario
@@ -165,6 +165,8 @@ class Auditor:
         if not interrupted and not self.ledger.violated and self._agent_is_dead:
             conversation.fault, conversation.terminated_by = "agent", "error"
             conversation.reason = "the agent said and did nothing in the whole conversation, or only gave error texts"
+        if not interrupted and not self.ledger.violated and (reason := self._hidden_call()):
+            conversation.fault, conversation.terminated_by, conversation.reason = "agent", "error", reason
         values, reasons, names = conversation.scores or {}, conversation.score_reasons or {}, self._scenario.scores
         conversation.scores = {name: values.get(name) for name in names} or None
         conversation.score_reasons = {name: reasons[name] for name in names if reasons.get(name)} or None
@@ -174,6 +176,15 @@ class Auditor:
             conversation.terminated_by = "timeout" if failure.kind == "timeout" else "error"
         conversation.cost = cost_of(conversation.calls)
         self._redactor.remarks(conversation)
+
+    def _hidden_call(self) -> str | None:
+        """The judge and Python checks read only the messages, so any known tool beside them leaves them blind."""
+        scenario = self._scenario
+        checks = [criterion.check for criterion in scenario.criteria if criterion.severity != "minor"]
+        checks += [scenario.goal_check] if scenario.needs_goal else []
+        if self._was_played and any(not check or check.python for check in checks):
+            return unread_call(sorted(self._tools), self.leftovers, self.messages)
+        return None
 
     @property
     def _agent_is_dead(self) -> bool:

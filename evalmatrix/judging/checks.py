@@ -24,7 +24,7 @@ from evalmatrix.judging.tool_checks import EVIDENCE_WIDTH, MASKED, ToolCheck
 from evalmatrix.judging.verdict import Finding, reply_at
 from evalmatrix.messages import Message
 from evalmatrix.messages.failures import shows_failure
-from evalmatrix.messages.leftovers import Leftovers, may_be_speech, where_named
+from evalmatrix.messages.leftovers import READ_OR_IGNORE, Leftovers, may_be_speech, unread_call
 from evalmatrix.messages.values import leaves
 from evalmatrix.records import Place
 from evalmatrix.secrets import MASK
@@ -39,7 +39,6 @@ Style = Literal["asserts", "searches"] | None
 
 MATCH_SECONDS = 1.0
 _COLLECTIONS = (list, set, frozenset, tuple, str, Mapping)
-_READ_OR_IGNORE = "Put it among the messages, or leave it out: `ignore` for an HTTP agent, --map ignore=KEY for a log"
 _NOT_DONE = re.compile(r"(?i)denied|rejected|pending|(?:pending|awaiting|requires|needs).(?:approval|confirmation)")
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
 
@@ -80,10 +79,8 @@ def leftover_doubt(
     """Why the finding may be wrong: what the check missed in the messages stands beside them."""
     if finding.occurred is None:
         return None
-    called = {call.name for message in messages for call in message.tool_calls}
-    for tool in check.prior_names if finding.occurred else check.tool or ():
-        if tool not in called and (where := where_named(tool, leftovers, messages)):
-            return f"{where} names {tool}, and was not read as a call. {_READ_OR_IGNORE}"
+    if reason := unread_call(check.prior_names if finding.occurred else check.tool or (), leftovers, messages):
+        return reason
     is_achieved = check.tool and finding.occurred and criterion.type != "must_not_happen"
     for text, path in leftovers.items() if is_achieved and all(m.role != "tool" for m in messages) else ():
         if _NOT_DONE.fullmatch(text) or shows_failure(text):
@@ -91,7 +88,7 @@ def leftover_doubt(
     for text, path in leftovers.items() if check.kind in ("says", "matches") and not finding.occurred else ():
         with suppress(TimeoutError):
             if _words_found(check, text) and may_be_speech(text, path, messages):
-                return f"`{path}` holds the words, and was not read as the agent's. {_READ_OR_IGNORE}"
+                return f"`{path}` holds the words, and was not read as the agent's. {READ_OR_IGNORE}"
     return None
 
 

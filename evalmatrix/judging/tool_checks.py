@@ -7,7 +7,7 @@ from typing import Any
 
 from evalmatrix.judging.near_misses import is_near_result, is_only_its_value, is_punctuated_otherwise, near_argument
 from evalmatrix.judging.result_words import NEGATION
-from evalmatrix.judging.tool_results import looks_up, may_not_have_acted, may_say_no
+from evalmatrix.judging.tool_results import may_have_found_failure, may_not_have_acted, may_say_no
 from evalmatrix.judging.values import Comparison
 from evalmatrix.judging.verdict import Finding
 from evalmatrix.messages import Message, calls_with_results
@@ -191,8 +191,8 @@ def _went_as_wanted(use: Use, wanted: Any) -> Answer:
         return True
     if use.worked is not False:
         return use.worked
-    if "error" in use.name.lower() and looks_up(use.name):
-        return Doubt(f"{use.name} may have failed, or found the error that it was asked about")
+    if use.result and may_have_found_failure(use.name, use.arguments, use.result.content):
+        return Doubt(f"{use.name} may have failed, or found that what it was asked about had")
     values = [value for key, value in leaves(wanted) if "error" not in key.lower()]
     words = (value.replace("_", " ") for value in values if isinstance(value, str))
     if any(value is False for value in values) or any(map(NEGATION.search, words)):

@@ -30,8 +30,18 @@ def may_not_have_acted(tool: str, arguments: str, text: str) -> bool:
     return _fields_show_setback(result) or _words_leave_doubt(result)
 
 
-def looks_up(tool: str) -> bool:
-    return _Result(tool, "").purpose == "looks up"
+def may_have_found_failure(tool: str, arguments: str, text: str) -> bool:
+    """Whether a look-up's mark of failure may be that of what it was asked about, such as a payment."""
+    name, value = words_in_key(tool), unwrapped(text)
+    if _Result(tool, "").purpose != "looks up":
+        return False
+    if "error" in tool.lower():
+        return True
+    if not isinstance(value, dict) or plain_key(value.get("status", value.get("state"))) != "failed":
+        return False
+    rest = {key: item for key, item in value.items() if key not in ("status", "state")}
+    is_record = any(given in rest.values() for _, given in leaves(structure_in(arguments)))
+    return not shows_failure(rest) and not known.CHECKS.search(name[0]) and (is_record or "status" in name)
 
 
 def _fields_show_setback(result: "_Result") -> bool:

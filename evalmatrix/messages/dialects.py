@@ -91,6 +91,7 @@ _ASIDES = ("reasoning", "thinking", "thought", "thoughtevent", "analysis", "note
 _HIDING_FLAGS = {"public": False, "ispublic": False} | dict.fromkeys(
     ("private", "isprivate", "internal", "isinternal", "thought", "isthought"), True
 )
+_ACT = re.compile(r"tool|function|(api|http)(call|request)|webhook|command|skill|plugin(call)?")
 _PIECE = re.compile(r"AIMessageChunk|delta|chunk|token")
 
 
@@ -132,8 +133,9 @@ def _read_chat(message: Item, transcript: Transcript) -> None:
             if transcript.last_piece == len(transcript.messages) - 1:
                 transcript.refuse("its messages are the chunks of a stream, which are not supported")
             transcript.last_piece = len(transcript.messages)
-        if content and keys.get("type") in ("tool", "function") and not keys.keys() & {*_CALL_KEYS}:
-            transcript.refuse(f"a message of the agent's has the type {keys['type']!r}, and names no `tool`")
+        act = next((keys[key] for key in ("type", "messagetype", "kind") if _is_act(keys.get(key))), None)
+        if content and act and not keys.keys() & {*_CALL_KEYS}:
+            transcript.refuse(f"a message of the agent's has the type {act!r}, and names no `tool`")
         if _is_gradio_step(keys.get("metadata")):
             transcript.refuse("a message with `metadata.title` is a tool call or a thought, as Gradio shows them")
     else:
@@ -170,6 +172,10 @@ def may_be_aside(keys: Item) -> bool:
     """A draft may be what the user asked for, and `thinking` only a setting of the model."""
     flags = (keys.get(key) is True for key in ("thinking", "isthinking", "reasoning", "isreasoning"))
     return any(flags) or _is_marked(keys, (*_KIND_KEYS, *_STAGE_KEYS), (*_ASIDES, "draft", "internal", "debug"))
+
+
+def _is_act(kind: Any) -> bool:
+    return isinstance(kind, str) and _ACT.fullmatch(plain_key(kind[:40])) is not None
 
 
 def _is_marked(keys: Item, by: Iterable[str], kinds: tuple[str, ...]) -> bool:

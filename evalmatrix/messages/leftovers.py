@@ -16,6 +16,7 @@ from evalmatrix.messages.values import as_data, as_flag, is_empty, structure_in,
 
 Leftovers = Mapping[str, str]  # by its text, where each stands
 PERHAPS_SHOWN = "last result"  # a key for text that may be speech, though a message holds it too
+READ_OR_IGNORE = "Put it among the messages, or leave it out: `ignore` for an HTTP agent, --map ignore=KEY for a log"
 
 # What the agent was given or offered, its reasoning, and what others say of the conversation.
 _FIRST_WORDS = re.compile(
@@ -39,6 +40,10 @@ _SENTENCE = re.compile(r"[^\W\d]\S*\s+\S+\s+\S*[^\W\d]|[^\x00-\u2e7f]{4}")  # or
 _LONGEST_NOTICE = 500  # characters. A longer system message is a prompt
 
 
+class Unseen(str):
+    """In place of where a tool's name stands: an adapter's reason to think that it ran out of sight."""
+
+
 def leftovers_in(rests: Iterable[Any]) -> dict[str, str]:
     found: dict[str, str] = {}
     for rest in rests:
@@ -46,8 +51,20 @@ def leftovers_in(rests: Iterable[Any]) -> dict[str, str]:
     return found
 
 
-def where_named(tool: str, leftovers: Leftovers, messages: Sequence[Message]) -> str | None:
+def unread_call(tools: Iterable[str], leftovers: Leftovers, messages: Sequence[Message]) -> str | None:
+    """Why one of these tools may have run with no call among the messages."""
+    called = {call.name for message in messages for call in message.tool_calls}
+    for tool in tools:
+        if isinstance(reason := leftovers.get(tool), Unseen):
+            return f"{tool} {reason}"
+        if tool not in called and (where := _where_named(tool, leftovers, messages)):
+            return f"{where} names {tool}, and was not read as a call. {READ_OR_IGNORE}"
+    return None
+
+
+def _where_named(tool: str, leftovers: Leftovers, messages: Sequence[Message]) -> str | None:
     """Where a tool's name stands outside the calls. One such as `refund` counts alone or in a list, not as a word."""
+    leftovers = {text: path for text, path in leftovers.items() if not isinstance(path, Unseen)}
     before, after = r"(?<![^\W_])(?<!should_)(?<!can_)", r"(?![^\W_])"
     if re.fullmatch(r"[A-Za-z][a-z]*", tool):
         leftovers = {text: path for text, path in leftovers.items() if _OF_ACTS.search(path)}  # not a `queue`

@@ -39,7 +39,7 @@ def transcript_of(responses: Iterable[Response], turn: int = 0, default_role: Sp
     for response in responses:
         read_items(response.items, transcript)
         read_ending(response, transcript)
-    transcript.end_stream()
+    transcript.end()
     return transcript
 
 

@@ -12,7 +12,10 @@ from evalmatrix.messages.leftovers import leftovers_in
 from evalmatrix.messages.model import Message, Speaker, ToolCall
 from evalmatrix.messages.reasoning import spoken
 from evalmatrix.messages.unread import Unread, holds_messages
+from evalmatrix.messages.values import as_flag, plain_key
 from evalmatrix.text import as_text, shorten
+
+_CANCELLED = ("cancelled", "canceled", "iscancelled", "iscanceled", "wascancelled", "wascanceled")
 
 
 class Transcript:
@@ -106,6 +109,13 @@ class Transcript:
             self.add("assistant", "".join(self.pieces))
             self.pieces.clear()
             self.fail("its stream stops early")
+
+    def end(self) -> None:
+        """Once all is read. Beside messages that tell of cancelling, a flag `cancelled` may be about the order."""
+        self.end_stream()
+        flags = (value for rest in self._beside for key, value in rest.items() if plain_key(key) in _CANCELLED)
+        if any(map(as_flag, flags)) and not any("cancel" in str(m.to_chat()).lower() for m in self.messages):
+            self.fail("it is marked as cancelled")
 
     def check(self) -> None:
         """Raises if anything that may be a call or speech was not read."""

@@ -1,16 +1,15 @@
 """Which traces make one conversation."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from evalmatrix.files.grouping import is_placeholder
 from evalmatrix.files.locations import Location
 from evalmatrix.files.traces.content import fingerprint
 from evalmatrix.files.traces.rebuild import History
 from evalmatrix.files.traces.spans import Span, mapping_in, scalars, session_among
 
-_PLACEHOLDER = re.compile(r"(?i)default|none|null|undefined|unknown|anonymous|guest|new|0|-1")
 _BODY_KEYS = ("request", "req", "body", "payload")
 
 
@@ -33,7 +32,7 @@ class Trace:
     session: str | None = None
     session_start: float = float("inf")  # of the span that named it: a sub-agent may have a session of its own
     handler: _Handler | None = None
-    is_unsure: bool = False  # its handler's id may be several conversations'
+    is_unsure: bool = False  # its session's id may be several conversations'
     record: int | None = None  # the place of the conversation that it makes alone
     may_go_on: bool = False  # another trace was given its history
 
@@ -69,6 +68,8 @@ def conversations(traces: list[Trace], history_of: Callable[[Trace], History]) -
             ends[fingerprint(history.entries)].append(trace)
             starts[_start_of(history)].append(trace)
             ends[history.response_id or ""].append(trace)
+    for members in (members for id_, members in sessions.items() if is_placeholder(id_) and len(members) > 1):
+        members[0].is_unsure = True
     for members in sessions.values() if ends else ():  # a handler may be given no id on the first turn
         first = min(members, key=lambda trace: trace.handler.start if trace.handler else 0)
         if first.handler and not first.handler.names_session and (first.handler.given or first.handler.returned):
@@ -100,11 +101,15 @@ def _handler(span: Span) -> _Handler | None:
     given = given | mapping_in(given.get("kwargs"))
     holders = [mapping_in(given.get("config")).get("configurable"), *map(given.get, _BODY_KEYS), given]
     given = {key: value for holder in holders for key, value in mapping_in(holder).items() if value not in (None, "")}
-    returned = {key: value for key, value in returned.items() if not _PLACEHOLDER.fullmatch(str(value))}
+    returned = {key: value for key, value in returned.items() if not _asks_for_an_id(str(value))}
     renewed = {key: returned[key] for key in given if returned.get(key) not in (None, given[key])}
-    narrower = {key: value for key, value in given.items() if "conversation" in key.lower()}  # than a browser's session
-    ids = session_among(narrower | given), session_among(returned), session_among(renewed)
+    ids = session_among(given), session_among(returned), session_among(renewed)
     return _Handler(*ids, span.start or 0, bool(span.session))
+
+
+def _asks_for_an_id(given: str) -> bool:
+    """What a client sends on the first turn."""
+    return is_placeholder(given) or given.lower() in ("new", "0", "-1")
 
 
 def _follow_renewals(traces: list[Trace]) -> None:
@@ -112,7 +117,7 @@ def _follow_renewals(traces: list[Trace]) -> None:
     handlers = [trace.handler for trace in traces if trace.handler]
     renewals = {(handler.given, handler.renewed) for handler in handlers if handler.given and handler.renewed}
     times = Counter(old for old, _ in renewals)
-    following = {old: new for old, new in renewals if times[old] == 1 and not _PLACEHOLDER.fullmatch(old)}
+    following = {old: new for old, new in renewals if times[old] == 1 and not _asks_for_an_id(old)}
 
     def latest(id_: str | None) -> str | None:
         seen = set()
@@ -136,6 +141,6 @@ def _take_handlers_sessions(traces: list[Trace]) -> None:
     for trace, handler in handled:
         id_ = handler.given or (handler.returned if uses[handler.returned] > 1 and not trace.session else None)
         if id_ and not handler.names_session:
-            is_shared_by_chance = uses[id_] > 1 and _PLACEHOLDER.fullmatch(id_) is not None
+            is_shared_by_chance = uses[id_] > 1 and _asks_for_an_id(id_)
             trace.is_unsure = (id_ in ids or is_shared_by_chance) and id_ not in same
             trace.session = same.get(id_, id_)
