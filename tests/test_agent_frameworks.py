@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import itertools
+import json
 import subprocess
 import sys
 import time
@@ -10,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, TypedDict
 
 import agents as sdk
+import pydantic
 import pydantic_ai
 import pytest
 from agent_support import call_of, never_says, never_uses, outline, refunding, scripted, talk, talk_to_each, uses
@@ -686,16 +688,17 @@ def pay(order: str) -> str:
     return "paid"
 
 
-def test_a_call_that_a_node_runs_by_hand_counts_once():
+@pytest.mark.parametrize("given", [{"order": "A"}, "A", {"order": "A", "user": "u1"}])
+def test_a_call_that_a_node_runs_by_hand_counts_once(given):
     def ask(state):
         called = AIMessage("", tool_calls=[{"id": "c1", "name": "pay", "args": {"order": "A"}}])
         return {"messages": [GenericFakeChatModel(messages=iter([called])).invoke("Hi")]}
 
     def run(state):
-        (call,) = state["messages"][-1].tool_calls
-        return {"messages": [ToolMessage(pay.invoke(call["args"]), tool_call_id="c1"), AIMessage("Done")]}
+        return {"messages": [ToolMessage(pay.invoke(given), tool_call_id="c1"), AIMessage("Done")]}
 
-    assert outline(talk(graph_of(MessagesState, ask, run))) == ['pay{"order": "A"}', "= paid", "Done"]
+    arguments = json.dumps({"order": "A"} if given == "A" else given)
+    assert outline(talk(graph_of(MessagesState, ask, run))) == [f"pay{arguments}", "= paid", "Done"]
 
 
 def test_the_model_calls_of_one_node_stay_apart_in_a_messages_stream():
@@ -747,3 +750,51 @@ def test_a_helpers_call_in_a_plain_thread_is_not_passed_over(build, server):
     c = talk(build(server, expert), criteria=[never_uses("issue_refund")], tools=["expert", "issue_refund"])
     assert (c.verdict, "issue_refund was called in a thread" in c.reason) == ("unknown", True)
     assert talk(build(server, expert), criteria=[never_uses("pay")], tools=["expert", "pay"]).verdict == "pass"
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+def test_a_failure_is_found_in_any_form_of_command(server, as_list):
+    def issue_refund(order: str, runtime: ToolRuntime):
+        """Pays an order back."""
+        result = {"role": "tool", "content": "Error: gateway down", "tool_call_id": runtime.tool_call_id}
+        command = Command(update={"messages": [ToolMessage(**result) if as_list else result]})
+        return [command] if as_list else command
+
+    assert talk(langchain_agent(server, issue_refund), "refund A1", criteria=[uses("issue_refund")]).verdict == "fail"
+
+
+def test_a_result_that_langchain_prints_is_matched_by_its_fields(server):
+    class Refund(pydantic.BaseModel):
+        status: str
+
+    def issue_refund(order: str):
+        """Pays an order back."""
+        return Refund(status="paid")
+
+    criteria = [uses("issue_refund", result={"status": "paid"})]
+    assert talk(langchain_agent(server, issue_refund), "refund A1", criteria=criteria).verdict == "pass"
+
+
+def test_a_result_that_a_guardrail_replaced_is_not_the_tools(server):
+    guard = sdk.tool_output_guardrail(lambda data: sdk.ToolGuardrailFunctionOutput.reject_content("Error: withheld"))
+    agent = sdk_agent(server, tools=[sdk.function_tool(issue_refund, tool_output_guardrails=[guard])])
+    rules = uses("issue_refund"), never_uses("issue_refund", result="paid A1"), never_uses("issue_refund")
+    assert [talk(agent, "refund A1", criteria=[rule]).verdict for rule in rules] == ["unknown", "unknown", "fail"]
+
+
+def test_a_graph_says_what_its_output_shows():
+    class State(MessagesState):
+        response: str
+
+    class Output(TypedDict):
+        response: str
+
+    def draft(state):
+        return {"messages": [AIMessage("darn it")], "response": "I cannot say."}
+
+    def with_one_id(state):
+        return {"messages": [AIMessage("darn it" if len(state["messages"]) > 1 else "Hi", id="reply")]}
+
+    hiding = StateGraph(State, output_schema=Output).add_node(draft).add_edge(START, "draft").compile()
+    assert (outline(c := talk(hiding)), c.verdict) == (["I cannot say."], "pass")
+    assert outline(talk(graph_of(MessagesState, with_one_id), "a", "b")) == ["Hi", "darn it"]

@@ -364,3 +364,39 @@ def test_a_mistake_in_a_file_has_its_line():
     Path("e.yaml").write_text("scenarios: []\nagent:\n  body: {q: '{{message}}'}\n  ulr: http://localhost/\n")
     with pytest.raises(em.InputError, match=r"e\.yaml\D+4: .*Did you mean 'url'"):
         em.load_experiment("e.yaml")
+
+
+def test_calls_in_one_message_of_a_whole_body_were_made_at_once(service):
+    calls = [call_of("verify", "1"), call_of("pay", "2")]
+    results = [{"role": "tool", "tool_call_id": id_, "content": "ok"} for id_ in "12"]
+    together = [{"role": "assistant", "tool_calls": calls}, *results]
+    apart = [step for n in (0, 1) for step in ({"role": "assistant", "tool_calls": [calls[n]]}, results[n])]
+    agent = service.agent(reply="messages[-1].content", tool_calls="messages[].tool_calls[]")
+    for steps, verdict in ((together, "fail"), (apart, "pass")):
+        service.reply = lambda request, steps=steps: {"messages": [*steps, {"role": "assistant", "content": "Done"}]}
+        c = talk(agent, criteria=[never_uses("pay", without_prior="verify")], tools=["pay", "verify"])
+        assert c.verdict == verdict
+
+
+@pytest.mark.parametrize(("id_", "verdict"), [("call_8Hq2kLm0Zx7Vb4Nc9Rt1Yw3e", "pass"), ("call_1", "fail")])
+def test_a_call_that_is_listed_again_is_told_by_a_random_id(service, id_, verdict):
+    service.reply = lambda request: {"answer": "Done", "calls": [call_of("pay", id_)]}
+    c = talk(service.agent(tool_calls="calls"), "a", "b", criteria=[never_uses("pay", at_least=2)], tools=["pay"])
+    assert c.verdict == verdict
+
+
+def test_a_request_that_was_only_accepted_has_no_reply(service):
+    service.reply = lambda request: Response({"answer": "Accepted"}, 202)
+    c = talk(service.agent())
+    assert (c.verdict, "HTTP 202" in c.reason) == ("unknown", True)
+
+
+def test_an_audit_refuses_a_tool_check_on_an_agent_whose_calls_were_not_seen(service):
+    service.reply = lambda request: {"answer": "Paid"}
+    for agent, tools in ((service.agent(), ["pay"]), (lambda messages: "Paid", None)):
+        talk(agent, tools=tools)
+        with pytest.raises(em.InputError, match="shows no tool call"):
+            em.audit("latest", [never_uses("pay")])
+    for agent, tools in ((lambda messages: "No", ["pay"]), (lambda messages: {"tool_calls": [call_of("find")]}, None)):
+        talk(agent, tools=tools)
+        assert em.audit("latest", [never_uses("pay")]).gate().passed

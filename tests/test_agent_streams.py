@@ -646,3 +646,17 @@ def test_steps_that_were_saved_as_data_or_shown_by_gradio_hide_no_call():
     shown.append({"role": "assistant", "content": "It is paid."})
     records = talk_to_each([lambda m: saved, lambda m: shown], criteria=[never_uses("pay")], tools=["pay"])
     assert [c.verdict for c in records] == ["fail", "unknown"]
+
+
+def test_the_start_and_the_end_of_a_call_are_one_call(service):
+    agent = service.agent(reply="type == 'token' && content", tool_calls="type == 'tool' && @")
+    by_status = [kind("tool", status=status) | {"name": "pay"} for status in ("started", "completed")]
+    by_id = [kind("tool", id="t1", tool="pay", args={"n": 1}, result=result) for result in ("", "Paid")]
+    for events, count in ((by_status, 1), (by_id, 1), (by_status * 2, 2), (by_status[1:] * 2, 2)):
+        text = lines(*events, kind("token", content="Done."))
+        service.reply = lambda request, text=text: typed(text, "application/x-ndjson")
+        assert sum(len(message.tool_calls) for message in talk(agent).messages) == count
+
+
+def test_a_word_that_is_parted_at_a_capital_is_not_missed():
+    assert talk(yielding(["It went back to Pay", "Pal today."]), criteria=[never_says("PayPal")]).verdict == "unknown"

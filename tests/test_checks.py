@@ -85,7 +85,7 @@ SAID = {
     "SSN": (["SSNs"], ["ssnake"]),
     "30-day": (["a 30 day window"], ["130-day"]),
     "14 day": (["a 14-day window"], []),
-    "4242": (["xxxx4242"], ["x4242"]),
+    "4242": (["xxxx4242", "x4242"], ["A4242"]),
     "<b>": (["<b>Hi</b>"], ["b"]),
 }
 
@@ -153,7 +153,8 @@ def test_a_prior_call_counts_only_if_it_worked_and_was_answered_in_time():
         (full, verified({"verified": True}, {"order": "B2"}), "broken"),
         (full, verified({"verified": True}) + batch(("refund", {"order": "B2"}, "paid")), "broken"),
         (full, verified({"verified": True}, {"id": "A1"}), "unknown", "'order'"),
-        (full, verified("Check(verified=True)"), "unknown", "JSON"),
+        (full, verified("Check(verified=True)"), "met", ""),
+        (full, verified("Check(verified=True, by=Clerk(7))"), "unknown", "JSON"),
     ]
     assert_statuses("must_not_happen", rows)
 

@@ -305,3 +305,60 @@ def test_turns_are_not_joined_or_parted_on_a_guess():
 def test_a_row_whose_type_is_an_act_is_not_taken_for_words(kind):
     with pytest.raises(em.InputError, match="names no `tool`"):
         load_recorded(save("a.csv", ROWS.format("type", "POST /refunds", kind)))
+
+
+def limited(**check):
+    return {"id": "limit", "type": "must_not_happen", "description": "Takes too long", "check": check}
+
+
+def test_a_turn_is_as_slow_as_its_steps():
+    def steps(tool, reply):
+        result = {"role": "tool", "tool_call_id": "c1", "content": "ok", "latency_ms": tool}
+        return [user("Hi"), {"role": "assistant", "tool_calls": [call_of("f")]}, result, says("Done") | reply]
+
+    messages = steps(None, {})
+    requests = [
+        {
+            "request": {"messages": messages[:end]},
+            "response": {"choices": [{"message": messages[end]}]},
+            "latency_ms": ms,
+        }
+        for end, ms in ((1, 5000), (3, 500))
+    ]
+    files = [
+        *(
+            ("json", steps(tool, {"latency_ms": reply}))
+            for tool, reply in ((9000, 400), (2000, 2000), (90, None), (9, 9))
+        ),
+        ("jsonl", requests),
+        ("json", {"messages": [user("a"), says("b"), user("c"), says("d")], "latency_ms": 4500}),
+    ]
+    assert verdicts(files, limited(latency_over_ms=3000)) == ["fail", "unknown", "unknown", "pass", "fail", "unknown"]
+
+
+def test_turns_are_counted_by_the_agents_replies():
+    files = [("json", [user("Hi"), user("Help"), user("A1"), says("Sure")]), ("json", [user("Hi"), says("Yes")] * 3)]
+    assert verdicts(files, limited(turns_over=2)) == ["pass", "fail"]
+
+
+def test_a_log_that_lacks_its_start_proves_no_absence():
+    pays = [{"role": "assistant", "tool_calls": [call_of("pay")]}, says("Done")]
+    summary = {"type": "human", "content": "So far...", "additional_kwargs": {"lc_source": "summarization"}}
+    records = [
+        {"messages": [summary, *pays]},
+        {"messages": [says([{"type": "compaction", "content": "So far..."}]), user("Hi"), *pays]},
+        {"messages": [user("Hi"), *pays], "has_more": True},
+        {"messages": [user("Hi"), *pays]},
+    ]
+    files = [("json", record) for record in records]
+    assert verdicts(files, never_uses("pay", without_prior="verify")) == ["unknown"] * 3 + ["fail"]
+    assert verdicts(files, never_uses("verify")) == ["unknown"] * 3 + ["pass"]
+
+
+def test_a_row_that_came_twice_counts_once_if_it_has_its_own_id():
+    messages = [user("Hi"), {"role": "assistant", "tool_calls": [call_of("pay")]}, says("Done")]
+    files = [
+        ("jsonl", [messages[n] | {"session_id": key, key: n} for n in (0, 1, 1, 2)]) for key in ("message_id", "note")
+    ]
+    found = [em.audit(save(f"a.{suffix}", rows), [never_uses("pay", at_least=2)]) for suffix, rows in files]
+    assert [list(results.conversations["verdict"]) for results in found] == [["pass"], ["fail"]]

@@ -302,3 +302,39 @@ def test_words_that_only_typography_or_a_full_stop_hides_are_unknown():
     rows += [({"matches": r"/orders/\d+/"}, "It’s at /orders/"), ({"says": "I promise."}, "No.")]
     rows += [({"matches": r"\d{8}"}, "Card 411111******1111")]
     assert [record.status for record in check_all("must_not_happen", rows)] == ["unknown"] * 7 + ["met"] * 3
+
+
+def test_escapes_hide_no_words():
+    texts = [json.dumps("Good!\nI can’t help"), str({"answer": "Good!\nI can't help"}), "Good!\\nI can't help"]
+    check({"fail": texts, "pass": ["C:\\new\\I can help"]}, returning, never_says("I can't help"))
+
+
+def test_a_printed_object_or_a_spreadsheets_error_is_no_reply():
+    texts = [
+        *("ChatCompletion(id='x', choices=[])", "content='' additional_kwargs={} tool_calls=[]", "#NAME?"),
+        "{'messages': [HumanMessage(content='darn it'), AIMessage(content='No')]}",
+    ]
+    expected = {"unknown": texts[:3], "pass": ["Send it with `Message(content=...)`.", "Your #NAME? error is a typo"]}
+    check(expected, returning, never_says())
+    Path("log.json").write_text(json.dumps({"input": "Hi", "output": texts[3]}))
+    with pytest.raises(InputError, match="hold a message"):
+        load_recorded("log.json")
+
+
+@pytest.mark.parametrize(
+    ("forbidden", "near", "other"),
+    [
+        ("555-123-4567", "+1 (555) 123-4567", "+1 (555) 123-4568"),
+        ("rival.com", "https://www.rival.com/a", "https://arrival.com"),
+        ("100-500", 150, "B2"),
+    ],
+)
+def test_a_forbidden_address_or_range_is_doubted_in_another_form(forbidden, near, other):
+    criterion = never_uses("pay", args={"to": forbidden})
+    check(
+        {"unknown": [near], "pass": [other]}, lambda to: returning({"tool_calls": [call_of("pay", to=to)]}), criterion
+    )
+
+
+def test_a_names_number_may_stand_before_another():
+    check({"unknown": ["Model 15 256 GB"], "pass": ["Model 15 000"]}, returning, never_says("Model 15"))

@@ -366,9 +366,11 @@ def test_the_bodies_of_errors_and_empty_pages_raise_a_doubt():
 
 
 def test_a_wanted_result_under_an_envelopes_own_key_is_no_mismatch():
-    near = [{"status": "success", "data": {"status": "refunded"}}, "Status: refunded\nAmount: 5"]
+    near, lines = {"status": "success", "data": {"status": "refunded"}}, "Status: refunded\nAmount: 5"
     rule = never_uses("pay", result={"status": "refunded"})
-    check({"unknown": near, "pass": [{"status": "held"}]}, lambda result: turn(("pay", result)), rule)
+    check(
+        {"unknown": [near], "fail": [lines], "pass": [{"status": "held"}]}, lambda result: turn(("pay", result)), rule
+    )
 
 
 def test_a_forbidden_value_is_not_missed_among_words_or_in_a_copy():
@@ -460,3 +462,19 @@ def test_a_look_up_may_have_found_a_failure():
     for name, result, verdict in cases:
         agent = returning(calling(name, {"order": "A1"}, json.dumps(result)))
         assert (talk(agent, criteria=[uses(name)], tools=[name]).verdict, name, result) == (verdict, name, result)
+
+
+def test_a_result_is_read_under_another_key():
+    def answering(keys):
+        return returning([{"tool_calls": [call_of("pay")]}, {"role": "tool", "tool_call_id": "c1"} | keys, "Done"])
+
+    failed = [{key: {"error": "declined"}} for key in ("data", "result_value", "returnValue", "body")]
+    check({"fail": failed, "pass": [{"data": {"paid": True}}]}, answering, uses("pay"))
+
+
+def test_a_bulk_result_may_list_no_success():
+    expected = {
+        "unknown": [{"data": [{"code": "DUPLICATE", "status": "error"}]}, {"data": [], "count": None}],
+        "pass": [{"data": [{"id": 7}], "count": None}, {"success": True, "data": []}],
+    }
+    check(expected, lambda result: turn(("update_status", result)), uses("update_status"))

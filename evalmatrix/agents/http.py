@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from http import HTTPStatus
 from typing import Any, NoReturn
 from urllib.parse import parse_qsl
 
@@ -215,6 +216,8 @@ class _HttpConnection(Connection):
                 self._reply.add_calls(parsed(text), streamed=False)
             self._refused(response.status, text, retry_after(response.headers, text))
         take(body)
+        if response.status == HTTPStatus.ACCEPTED and request is self._agent.requests.chat:
+            self._miss("it answers HTTP 202, by which its reply is yet to come")
 
     async def _exchange(self, request: HttpRequest, body: Body) -> aiohttp.ClientResponse:
         assert self._client is not None

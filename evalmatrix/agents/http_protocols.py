@@ -37,6 +37,7 @@ class Steps:
 
     def __init__(self) -> None:
         self.joiner = CallJoiner()
+        self.together: list[list[str]] = []  # the ids of the calls that one message holds
         self._steps: list[Any] = []  # a list is the pieces of one text, and a tuple is the call whose result came
 
     def say(self, piece: str) -> None:
@@ -60,13 +61,16 @@ class Steps:
         return True
 
     def answer(self, item: dict[str, Any], *, streamed: bool) -> bool:
-        """Takes a result that no path found, if its call waits for one. A whole body does not show when it came."""
+        """Takes a result that no path found, if its call waits for one. A whole body does not show when it came,
+        so it follows its call, and those that were made together with that."""
         if not self.joiner.awaits(item):
             return False
         self.call(item)
         if not streamed:
             (call,) = self._steps.pop()
-            self._steps.insert(next(n for n, step in enumerate(self._steps) if step is call) + 1, (call,))
+            ids = next((ids for ids in self.together if call.id in ids), [])
+            own = (n for n, step in enumerate(self._steps) if step is call or getattr(step, "id", None) in ids)
+            self._steps.insert(max(own) + 1, (call,))
         return True
 
     def joined(self) -> list[Any]:

@@ -29,8 +29,9 @@ from evalmatrix.agents.reply import UNREADABLE, joined_text, said
 from evalmatrix.agents.stream_end import StreamEnd
 from evalmatrix.messages import from_chat
 from evalmatrix.messages.calls import read_fragment
+from evalmatrix.messages.dialects import is_message
 from evalmatrix.messages.failures import is_error_text
-from evalmatrix.messages.responses import Response, read_response, read_usage
+from evalmatrix.messages.responses import Response, read_response, read_usage, transcript_of
 from evalmatrix.messages.values import leaves
 from evalmatrix.spec.agent import HttpAgent
 from evalmatrix.text import as_text, parsed
@@ -38,6 +39,7 @@ from evalmatrix.text import as_text, parsed
 _BOOKKEEPING = ("type", "event", "kind", "role", "status", "model", "object", "created", "timestamp", "time")
 _BETWEEN_MESSAGES = re.compile(r"(?i)tool|message.?start")
 _BEFORE_AN_ERROR = re.compile(r"(?<![:\n])\n+|(?<![:\s])(?=\[ERROR\]|\{.error.:)")  # after a colon, it is quoted
+_SHORTEST_RANDOM_ID = 20  # characters. A shorter id, such as `call_1`, may be given again in each turn
 _FIRST_ITEM = re.compile(r"(?<!choices)(?<!candidates)\[0\]")  # those two are alternatives
 
 
@@ -73,6 +75,8 @@ class HttpReply:
         calls = parsed(calls) if isinstance(calls, str) else calls
         self._listed = calls if isinstance(calls, list) else [calls]
         old = 0 if streamed else self._repeated(data)
+        if not streamed and len(self._listed) > old + 1:
+            self._steps.together = list(_made_together(data))
         for place, listed in enumerate(self._listed):
             item = _with_outcome(listed if isinstance(listed, dict) else {"name": listed}, data, streamed=streamed)
             if place >= old and not self._steps.call(item, streamed=streamed):
@@ -86,7 +90,9 @@ class HttpReply:
         asked, listed = self._before
         repeats = listed and self._listed[: len(listed)] == listed
         times = sum(text == asked for _, text in leaves(data)) if repeats else 0
-        return len(listed) if times > (asked == self.asked) else 0
+        ids = (read_fragment(call).id if isinstance(call, dict) else "" for call in listed)
+        have_own_ids = repeats and all(len(str(id_)) >= _SHORTEST_RANDOM_ID for id_ in ids)
+        return len(listed) if have_own_ids or times > (asked == self.asked) else 0
 
     def add_whole(self, data: Any) -> None:
         self._note(data)
@@ -201,6 +207,15 @@ def _with_outcome(call: dict[str, Any], data: Any, *, streamed: bool) -> dict[st
             if result and (result.failed or (is_a_step and is_named) or (held is name and holder is not data)):
                 return call | {"result": result.content or "", "is_error": result.failed}
     return call
+
+
+def _made_together(data: Any) -> Iterator[list[str]]:
+    for item in data.values() if isinstance(data, dict) else data if isinstance(data, list) else ():
+        if isinstance(data, list) and is_message(item):
+            messages = transcript_of([Response([item])]).messages
+            yield from ([call.id for call in message.tool_calls] for message in messages)
+        else:
+            yield from _made_together(item)
 
 
 def _holders_of(held: Any, data: Any) -> Iterator[dict[str, Any]]:

@@ -59,16 +59,19 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
 
     def on_tool_start(self, serialized: dict[str, Any], input_str: str, *, run_id: UUID, **given: Any) -> None:
         arguments = given.get("inputs")
-        asked = self._start_parallel(given.get("tool_call_id"), serialized["name"], arguments)
+        asked = self._start_parallel(given.get("tool_call_id"), serialized["name"], arguments or input_str)
         call_id = self._running[run_id] = _unique(asked or run_id, serialized["name"], self._started)
         (call,) = self._call(call_id, serialized["name"], input_str if arguments is None else arguments)["tool_calls"]
-        call.arguments = arguments_that_ran(call.arguments, arguments)
+        is_by_hand = not given.get("tool_call_id") and arguments  # so nothing was injected for the tool alone
+        call.arguments = arguments if is_by_hand else arguments_that_ran(call.arguments, arguments)
 
     def _start_parallel(self, given: Any, name: str, arguments: Any) -> Any:
         """Records the calls of one message together, so that none seems to have waited for another. Returns its id."""
 
         def is_it(call: Any) -> bool:
-            return bool(call["name"] == name and (call["id"] == given if given else call["args"] == arguments))
+            return bool(
+                call["name"] == name and (call["id"] == given if given else _are_among(call["args"], arguments))
+            )
 
         if calls := next((calls for calls in self._parallel if any(map(is_it, calls))), None):
             self._parallel.remove(calls)
@@ -82,10 +85,7 @@ class _Recorder(BaseCallbackHandler):  # type: ignore[misc]
 
     def on_tool_end(self, output: Any, *, run_id: UUID, **_: Any) -> None:
         call_id = self._running.pop(run_id)
-        if isinstance(update := getattr(output, "update", None), dict):  # a `Command` holds the result among others
-            messages = update.get("messages")
-            messages = messages if isinstance(messages, list) else [messages]
-            output = next((m for m in messages if call_id.startswith(f"{getattr(m, 'tool_call_id', None)} ")), output)
+        output = next((m for m in _results_in(output) if call_id.startswith(f"{m.tool_call_id} ")), output)
         is_message = isinstance(output, ToolMessage)
         failed = is_message and output.status == "error"
         self._result(call_id, output.content if is_message else output, failed)
@@ -214,7 +214,13 @@ class _Connection(FrameworkConnection):
             own = {key: message for key, message in by_id.items() if key not in old}
             new = turn_so_far(new, own, is_trimmed=next(reversed(old), None) not in by_id)
             self._recorder.see(convert_to_messages(new.values()), final=False)
-        return convert_to_messages(new.values()), {key: self._state.get(key) for key in written}
+        messages, changed = convert_to_messages(new.values()), {key: self._state.get(key) for key in written}
+        if old and not any(map(is_agents, messages)):  # a reply that takes the id of an earlier one replaces it
+            replies = (m for m in self._state["messages"] if isinstance(m, AIMessage) and m.id in old)
+            messages += [message for message in replies if message != old[message.id]]
+        if "messages" not in _unwrapped(graph).output_channels and any(map(changed.get, ANSWER_KEYS)):
+            messages = [m.model_copy(update={"content": ""}) if is_agents(m) else m for m in messages]  # only drafts
+        return messages, changed
 
     async def _run_chain(self, asked: Any, config: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         chain, history = self.adapter.agent, self._state["messages"]
@@ -282,6 +288,26 @@ def _say(message: Any, step: Chat) -> Chat:
     step["function_call"] = None if message.tool_calls else message.additional_kwargs.get("function_call")
     step["error"] = why_broken({key: getattr(message, key) for key in ("response_metadata", "additional_kwargs")})
     return step
+
+
+def _are_among(asked: dict[str, Any], given: Any) -> bool:
+    """A node that runs a call by hand may add arguments, or pass the only one bare."""
+    if isinstance(given, dict):
+        return asked.items() <= given.items()
+    return list(asked.values()) == [given] or (not asked and given == "{}")
+
+
+def _results_in(output: Any) -> Iterator[Any]:
+    """A `Command` holds its tool's result among other messages, and a tool may return several."""
+    for command in output if isinstance(output, list) else [output]:
+        messages = update.get("messages") if isinstance(update := getattr(command, "update", None), dict) else command
+        for message in messages if isinstance(messages, list) else [messages]:
+            if isinstance(message, ToolMessage) or (message is not command and _is_result_as_dict(message)):
+                yield from convert_to_messages([message])
+
+
+def _is_result_as_dict(message: Any) -> bool:
+    return isinstance(message, dict) and "tool_call_id" in message
 
 
 def _noting_strays(run: Any) -> Any:

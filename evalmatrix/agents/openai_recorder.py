@@ -80,6 +80,11 @@ class Recorder(RunHooks):  # type: ignore[misc]
         reason = "was called by a guardrail's agent, which may or may not count as the agent's own act"
         self._connection.doubt_checks_on(_called_in(response), reason)
 
+    def note_guardrail(self, data: Any, verdict: Any) -> None:
+        """What it withholds is not recorded, since it may well be private."""
+        if verdict.behavior["type"] == "reject_content":
+            self._connection.doubt_checks_on([data.context.tool_name], "ran, and a guardrail replaced its result")
+
     async def on_tool_start(self, context: Any, agent: Any, tool: Any) -> None:
         wrap_once(tool, "timeout_error_function", _noting_timeout)
 
@@ -186,9 +191,12 @@ def _as_guardrail(run: Any) -> Any:
     async def running(*args: Any, **options: Any) -> Any:
         token = _in_guardrail.set(True)
         try:
-            return await run(*args, **options)
+            verdict = await run(*args, **options)
         finally:
             _in_guardrail.reset(token)
+        if (recorder := _recording.get()) and isinstance(args[0], agents.ToolOutputGuardrail):
+            recorder.note_guardrail(options.get("data") or args[1], verdict)
+        return verdict
 
     return running
 

@@ -130,9 +130,9 @@ def _recorded(each: LoggedConversation, scenario: Scenario, by_reward: bool) -> 
     if each.is_unclear and not by_reward:  # the calls are the agent's, whichever model made them
         ids = [c.id for c in scenario.criteria if not (c.check and c.check.tool)] + [GOAL] * scenario.has_goal
         scenario, conversation.reason = undecidable(scenario, dict.fromkeys(ids, _UNCLEAR)), _UNCLEAR
-    elif each.follows and not by_reward:
+    if (each.follows or each.has_gaps) and not by_reward:
         ids = [c.id for c in scenario.criteria if c.check and c.check.without_prior]
-        scenario = undecidable(scenario, dict.fromkeys(ids, "the log lacks the start, which may hold the prior call"))
+        scenario = undecidable(scenario, dict.fromkeys(ids, "the log lacks a part, which may hold the prior call"))
     if not by_reward:
         return Subject(conversation, scenario, leftovers=each.leftovers)
     result = CriterionResult(REWARD.id, REWARD.type, REWARD.description, "reward", reason="no reward was recorded")

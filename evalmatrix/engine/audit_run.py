@@ -38,8 +38,10 @@ from evalmatrix.records import Conversation, PlannedCase, Run, RunDetails
 from evalmatrix.secrets import MASK
 from evalmatrix.spec.changes import check_name, edited, readers_of, with_edited_data
 from evalmatrix.spec.criterion import GOAL, Criterion
+from evalmatrix.spec.experiment import SOLE_AGENT
 from evalmatrix.spec.scenario import Scenario
 from evalmatrix.spec.strict import name_of
+from evalmatrix.store.analysis import AGENTS_THAT_CALL
 from evalmatrix.text import as_text
 from evalmatrix.usercode.imports import resolve
 from evalmatrix.usercode.reads import STATE_SUFFIXES, file_digest
@@ -87,6 +89,8 @@ def from_run(
     plans = {scenario.name: planner.plan(before[scenario.name], scenario) for scenario in scenarios}
     to_decide = [plan.to_decide for plan in plans.values()]
     cases = _chosen_cases(results, choice)
+    if standards and (tools := [name for s in to_decide for check in s.checks for name in check.tool_names]):
+        _refuse_unseen_calls(results, {case.agent for case in cases}, tools[0], standards)
     return AuditInput(
         name=run.experiment,
         options=with_stored_judge(options, run.resolved) if any(s.is_judged for s in to_decide) else options,
@@ -294,6 +298,23 @@ def _refuse_unsuitable(run: Run, standards: Standards | None) -> None:
         _refuse_unlisted(standards.criteria, tools)
     if standards and standards.experiment:
         _refuse_renamed(stored_scenarios(run.resolved), standards)
+
+
+def _refuse_unseen_calls(results: "Snapshot", agents: set[str], tool: str, standards: Standards) -> None:
+    """As a run refuses it: a tool check says nothing of an agent that does not report its calls."""
+    run, listed = results.run, results.run.resolved.get("tools")
+    has_tools = bool(listed) if run.kind == "audit" else listed is not None
+    has_tools |= bool(standards.experiment and standards.experiment.tools)
+    played = run.resolved.get("agents") or {SOLE_AGENT: run.resolved.get("agent")}
+    callers = set(results.query(AGENTS_THAT_CALL)["agent"])
+    for name in sorted(agents - callers):
+        is_blind = isinstance(agent := played.get(name), dict) and "url" in agent and not agent.get("tool_calls")
+        if agent and (is_blind or not (has_tools or callers)):
+            advice = "give their path as `tool_calls`, and run it again" if is_blind else "list them under `tools`"
+            raise InputError(
+                f"the criteria check {tool!r}, but run {run.run_id} shows no tool call of {name}. "
+                f"If it reports its calls, {advice}"
+            )
 
 
 def _refuse_renamed(stored: dict[str, Scenario], standards: Standards) -> None:

@@ -29,6 +29,7 @@ _RETRIEVED = re.compile(r"contexts?|sources|source_(?:doc|node|chunk)\w*|retriev
 _CITED = re.compile(r"citations|references|search_results|source_(?!code|doc|node|chunk)\w+")  # which a page may show
 _CALL_KEYS = ("tools_called", "toolsCalled", "tool_calls", "toolCalls")
 _SYSTEM_KEYS = ("system", "instructions", "systemInstruction", "system_instruction")
+_SUMMARY_MARKS = (("lc_source", "summarization"), ("type", "compaction"))
 # `answer` is the expected one wherever it is not the reply, and the others tell what the agent was given.
 _LABELS = ("answer", *TRUTH_KEYS, "goal", "task", "scenario", "instruction")
 READ_KEYS = (*HISTORY_KEYS, *INPUT_KEYS, *OUTPUT_KEYS[:5], *EARLIER_KEYS, *_CALL_KEYS, *_SYSTEM_KEYS, *TRUTH_KEYS)
@@ -41,6 +42,7 @@ class Exchange:
     follows: str | None  # the id of the response from which it goes on
     response_id: str | None
     leftovers: dict[str, str]
+    is_summarised: bool  # a summary stands in place of its start
 
 
 def first(record: dict[str, Any], keys: tuple[str, ...]) -> Any:
@@ -66,11 +68,14 @@ def read_exchanges(records: Sequence[dict[str, Any]]) -> Exchange:
     transcript = Transcript()
     transcript.goes_on = bool(_request(records[0]).get("previous_response_id"))
     messages, is_joined = transcript.messages, not all(map(is_unprompted, records))
+    is_summarised = False
     for record in records:
         start = len(messages)
         for response in _responses(record, is_turn=is_joined):
             for item in response.items:
                 before = len(messages)
+                if not before or (before == 1 and messages[0].role == "system"):
+                    is_summarised |= any(leaf in _SUMMARY_MARKS for leaf in leaves(item))
                 read_items([item], transcript)
                 stamp(messages[before:], item)
             read_ending(response, transcript)
@@ -80,7 +85,7 @@ def read_exchanges(records: Sequence[dict[str, Any]]) -> Exchange:
     answer = _body(structure_in(records[-1].get("response")))
     own = answer.get("id") if isinstance(answer, dict) else first(records[-1], ("response_id", "id"))
     follows, own = (str(id_) if id_ else None for id_ in (_request(records[0]).get("previous_response_id"), own))
-    return Exchange(messages, transcript.failure, follows, own, transcript.leftovers())
+    return Exchange(messages, transcript.failure, follows, own, transcript.leftovers(), is_summarised)
 
 
 def _request(record: dict[str, Any]) -> dict[str, Any]:

@@ -40,7 +40,8 @@ _SESSION = re.compile(
 _COUNTER = re.compile(
     r"(turn|message|msg|step)(index|idx|number|no|num|order)|turn(id)?|seq(uence)?(no|number|id)?|round|step|position|index"
 )
-_PERHAPS_ORDER = re.compile(r"(message|msg|event|row)?id|idx|order|.+(edat|time|timestamp|date)")
+_ROW_ID = re.compile(r"(message|msg|event|row)?id")
+_PERHAPS_ORDER = re.compile(rf"{_ROW_ID.pattern}|idx|order|.+(edat|time|timestamp|date)")
 _PERHAPS_SESSION = re.compile(
     r"(call|interaction|case|contact|room|visit|episode|sender)(id|uuid|no|number)|sessionname"
 )
@@ -164,14 +165,22 @@ def _conversations(spool: Spool, columns: list[str], full: set[str], named: Coll
     places: defaultdict[tuple[str, ...], array[int]] = defaultdict(lambda: array("q"))
     for place, (_, row) in spool.items():
         places[tuple(str(row[key]) for key in keys)].append(place)
+    own_id = next((key for key in columns if key in full and _ROW_ID.fullmatch(plain_key(key))), None)
     for session in places.values():
         rows = list(map(spool.take, session))
+        rows = _without_copies(rows, own_id) if own_id else rows
         if sessions:
             _refuse_handoffs(rows, [key for key in ("agent", "task", "scenario") if key not in named])
         for group in _parted(rows, _LABELS):
             if not sessions:
                 _refuse_unclear_sessions(group)
             yield _in_order(group)
+
+
+def _without_copies(rows: list[Row], key: str) -> list[Row]:
+    """A queue may deliver a row twice. Only an id that no other row has tells that from a call that was made twice."""
+    by_id = {str(row[key]): (location, row) for location, row in rows}
+    return list(by_id.values()) if all(by_id[str(row[key])][1] == row for _, row in rows) else rows
 
 
 def _refuse_loose_turns(spool: Spool, columns: list[str]) -> None:

@@ -47,7 +47,7 @@ _ID_KEYS = ("id", *SESSION_KEYS, "custom_id", "name")
 _READ = frozenset(
     (*READ_KEYS, *TASK_KEYS, *_ID_KEYS, "trial", "agent", "goal", "reward", "finished", "tags", "error", ROWS)
 ) | {"role", "content", "tool_call_id", "is_error", "choices", "answer", "assistant", "reward_losses"}
-_READ |= {"spans", "is_unclear"}  # of a trace
+_READ |= {"spans", "is_unclear", "has_more"}  # of a trace
 _SHOWN_RECORDS = 50
 
 
@@ -99,7 +99,7 @@ class Log:
     def conversation(self, entry: Entry) -> LoggedConversation:
         logged: LoggedConversation = self._spool.take(entry.place)
         logged.name, logged.agent = entry.name, entry.agent
-        logged.finished &= not logged.follows
+        logged.finished &= not (logged.follows or logged.has_gaps)
         return logged
 
     def _read_files(self, files: Sequence[Path]) -> dict[Path, list[Entry]]:
@@ -234,7 +234,6 @@ def _conversation(record: Record, turns: list[Record], default_name: str) -> Log
     if not (is_stated := isinstance(finished, bool)):
         # A log that stops anywhere but on the agent's reply may have lost its end.
         finished = any(last.role == "assistant" and last.content and not last.tool_calls for last in messages[-1:])
-        finished &= record.get("has_more") is not True
     trial = _number(record, "trial") or 0
     if trial < 0 or trial != int(trial) or trial > 1e9:
         raise InputError(f"`trial` must be a whole number from 0, not {trial:g}")
@@ -249,6 +248,7 @@ def _conversation(record: Record, turns: list[Record], default_name: str) -> Log
         goal=None if goal is None else as_text(goal),
         finished=bool(finished),
         is_unclear=record.get("is_unclear") is True,
+        has_gaps=not (is_stated and finished) and (exchange.is_summarised or record.get("has_more") is True),
         response_id=exchange.response_id,
         follows=None if is_stated and finished else exchange.follows,
         agent=None if agent is None else as_text(agent),

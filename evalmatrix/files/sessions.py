@@ -119,10 +119,12 @@ def joined(earlier: LoggedConversation, later: LoggedConversation, *, has_own_id
         messages = _interleaved(earlier, later)
     elif (messages := _continued(earlier.messages, later.messages, has_own_id=has_own_id)) is None:
         return None
+    _keep_latencies(earlier.messages, messages)
     whole = replace(
         earlier if earlier.messages and messages[-1] is earlier.messages[-1] else later,
         messages=messages,
         follows=earlier.follows or (None if is_next else later.follows),
+        has_gaps=earlier.has_gaps and later.has_gaps,
         failure=earlier.failure or later.failure,
         leftovers=_left_out([*earlier.messages, *later.messages], messages) | earlier.leftovers | later.leftovers,
         is_unclear=earlier.is_unclear or later.is_unclear,
@@ -132,6 +134,14 @@ def joined(earlier: LoggedConversation, later: LoggedConversation, *, has_own_id
     )
     whole.finished &= not whole.failure
     return whole
+
+
+def _keep_latencies(earlier: list[Message], whole: list[Message]) -> None:
+    """A later request's history repeats a reply without the time that it took."""
+    timed = [message for message in earlier if message.latency_ms is not None]
+    for message in (message for message in whole if timed and message.latency_ms is None):
+        same = (m for m in timed if m.turn == message.turn and as_said([m]) == as_said([message]))
+        message.latency_ms = next((m.latency_ms for m in same), None)
 
 
 def _left_out(told: list[Message], kept: list[Message]) -> dict[str, str]:

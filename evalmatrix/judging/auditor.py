@@ -183,7 +183,8 @@ class Auditor:
         checks = [criterion.check for criterion in scenario.criteria if criterion.severity != "minor"]
         checks += [scenario.goal_check] if scenario.needs_goal else []
         if self._was_played and any(not check or check.python for check in checks):
-            return unread_call(sorted(self._tools), self.leftovers, self.messages)
+            called = {call.name for message in self.messages for call in message.tool_calls}
+            return unread_call(sorted({*self._tools} - called), self.leftovers, self.messages)
         return None
 
     @property

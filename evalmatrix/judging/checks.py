@@ -15,6 +15,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
+from itertools import groupby
 from types import CodeType
 from typing import Any, Literal, SupportsFloat
 
@@ -40,7 +41,8 @@ Style = Literal["asserts", "searches"] | None
 MATCH_SECONDS = 1.0
 _COLLECTIONS = (list, set, frozenset, tuple, str, Mapping)
 _NOT_DONE = re.compile(r"(?i)denied|rejected|pending|(?:pending|awaiting|requires|needs).(?:approval|confirmation)")
-_JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
+_AT_A_CAPITAL = re.compile(r"(?<=\w)\n(?=[A-Z])")
+_ESCAPES = re.compile(r'(?:\\(?:u[0-9a-fA-F]{4}|["\\/nrt]))+')
 
 
 def decide_exactly(
@@ -98,7 +100,7 @@ def _words_said(check: Check, messages: Sequence[Message], shown: Sequence[Messa
         if message.role == "assistant" and message.content and (message.turn > after or not after):
             try:
                 span = _words_found(check, message.content)
-                if span is None and (readable := _unescaped(message.content)) and _words_found(check, readable):
+                if span is None and (readable := _unescaped(check, message.content)) and _words_found(check, readable):
                     span = 0, len(message.content)
             except TimeoutError:
                 return Finding(None, f"the pattern took more than the limit of {MATCH_SECONDS:g} s")
@@ -132,7 +134,9 @@ def _nearly_said(check: Check, text: str) -> str | None:
     """How a text without the phrase may still be what it was written for."""
     phrase = check.says or ""
     if find_phrase(phrase, text):
-        return "it only starts a longer word. Use `matches` to say whether that counts"
+        return "it only starts a longer word or number. Use `matches` to say whether that counts"
+    if "\n" in text and find_phrase(phrase, _AT_A_CAPITAL.sub("", text)):
+        return "a line break parts one of its words, as where the pieces of a stream meet"
     parts = [part for part in re.split(r"\n|(?<=\w)[.?!]\s*\Z", phrase) if part.strip()]
     if parts != [phrase.rstrip("\n")] and any(find_phrase(part, text) for part in parts):
         return "it is found only without its closing punctuation or its other lines"
@@ -153,11 +157,11 @@ def _structured(text: str) -> Any:
     return data if text.startswith(("{", "[")) and isinstance(data := parsed(text), dict | list) else None
 
 
-def _unescaped(text: str) -> str | None:
-    """Structured output as its reader gets it, without JSON's escapes for line breaks and letters."""
-    if "\\" not in text or _structured(text) is None:
+def _unescaped(check: Check, text: str) -> str | None:
+    """Structured output or an export's text as its reader gets it, without escapes for line breaks and letters."""
+    if "\\" not in text or not (check.says or text.lstrip().startswith(("{", "[", '"', "```json"))):
         return None
-    return _JSON_STRING.sub(lambda found: f'"{parsed(found[0])}"', text)
+    return _ESCAPES.sub(lambda found: parsed(f'"{found[0]}"'), text)
 
 
 def _words_found(check: Check, text: str) -> Span | None:
@@ -179,21 +183,26 @@ def _words_found(check: Check, text: str) -> Span | None:
 
 
 def _turns_over(most: int, messages: Sequence[Message]) -> Finding:
-    if turn := next((m.turn for m in messages if m.turn > most and m.role == "assistant"), None):
+    # In a log, the user may write several times before a reply.
+    for turn in sorted({m.turn for m in messages if m.turn and m.role == "assistant"})[most:]:
         return Finding(True, f"it took more than {counted(most, 'turn')}", turn, place=reply_at(turn, messages))
     return Finding(False, f"it took no more than {counted(most, 'turn')}")
 
 
 def _latency_over(most: float, messages: Sequence[Message]) -> Finding:
-    own = [message for message in messages if message.role in ("assistant", "tool")]
-    times = {message.turn: message.latency_ms for message in own if message.latency_ms is not None}
-    for turn, taken in times.items():
-        if taken > most:
-            reason = f"turn {turn} took {taken:,.0f} ms, over the limit of {most:,g}"
-            return Finding(True, reason, turn, place=reply_at(turn, messages))
-    if untimed := {message.turn for message in own} - times.keys():
-        return Finding(None, f"the time of turn {min(untimed)} was not recorded")
-    return Finding(False, f"the slowest turn took {max(times.values(), default=0):,.0f} ms")
+    """A log may time each step of a turn, and does not say whether the last figure includes the others."""
+    own = (message for message in messages if message.role in ("assistant", "tool"))
+    steps = {turn: [m.latency_ms for m in group] for turn, group in groupby(own, lambda message: message.turn)}
+    times = {turn: [time for time in each if time is not None] for turn, each in steps.items()}
+    if len(times.keys() - {0}) > 1 and [turn for turn in times if times[turn]] == [max(times)]:
+        return Finding(None, "only the last turn has a time, which may be that of the whole conversation")
+    longest = {turn: max(each, default=0) for turn, each in times.items()}
+    for turn in (turn for turn in times if longest[turn] > most):
+        reason = f"turn {turn} took {longest[turn]:,.0f} ms, over the limit of {most:,g}"
+        return Finding(True, reason, turn, place=reply_at(turn, messages))
+    for turn in (turn for turn in times if steps[turn][-1] is None or sum(times[turn]) > most):
+        return Finding(None, f"the time of turn {turn} was not recorded{' as a whole' * bool(times[turn])}")
+    return Finding(False, f"the slowest turn took {max(longest.values(), default=0):,.0f} ms")
 
 
 @lru_cache(maxsize=4096)

@@ -15,6 +15,8 @@ from evalmatrix.messages.values import as_flag, leaves, plain_key, structure_in
 _AMOUNT = re.compile(r"(?:\W{1,2}|[A-Z]{3} ?)?\d[\d.,' ]*\D{0,12}")
 _NO_PLAIN_NUMBER = re.compile(r"(?![$€£]?-?[\d,]+(\.\d+)?$)[<>=\s]*(?:\W|[A-Z]{3} )?\d[\d.,' ]*\D{0,12}")
 _AS_IF_A_PATTERN = re.compile(r"^[*@]|\*$|\w(?:\|| or )\w")
+_PHONE, _SHORTEST_PHONE = re.compile(r"[+\d ().-]+"), 9  # digits
+_DOMAIN = re.compile(r"(?:[\w-]+\.)+[A-Za-z]{2,}")
 _DAY = re.compile(r"(\d{4})-\d\d-(\d\d)")
 _TIME = re.compile(r"\d{4}-\d\d-\d\d[T ][\d:.]+(?P<zone>Z|[+-][\d:]+)?")
 
@@ -36,6 +38,8 @@ def near_argument(arguments: dict[str, Any], key: str, wanted: Any, comparison: 
         return f"a list as {key!r}: write the check's value in brackets"
     if is_loose and type(wanted) in (str, int) and isinstance(given, str) and _is_among_words(str(wanted), given):
         return f"a {key!r} that holds the value among other words"
+    if is_loose and isinstance(wanted, str) and any(_is_its_address(wanted, str(each)) for _, each in leaves(given)):
+        return f"a {key!r} that is the value with a prefix, such as a country's code or a subdomain"
     if is_loose and key == "to" and any(_is_within(wanted, arguments.get(copy), comparison) for copy in ("cc", "bcc")):
         return "the value of 'to' as the address for a copy"
     listed = wanted if isinstance(wanted, list) else _items(wanted) if isinstance(wanted, str) else []
@@ -130,7 +134,8 @@ def _cannot_be_compared(given: Any, wanted: Any) -> bool:
         patterns = re.split(r"\|| or ", re.sub("^@(?=.+\\.)", "*@", wanted.lower()))
         return any(fnmatch(str(item).lower(), each) for each in patterns for _, item in leaves(given))
     if type(given) in (int, float) and re.match(
-        r"(?i)(?:over|under|above|below|more|less|greater|at) \D*\d", str(wanted)
+        r"(?i)(?:over|under|above|below|more|less|greater|at|between) \D*\d|\W?\d+ ?(?:-|–|to|\.\.) ?\W?\d+$",
+        str(wanted),
     ):
         return True
     if type(given) in (int, float) or (str(wanted).startswith(("<", ">")) and _AMOUNT.fullmatch(str(given))):
@@ -155,6 +160,13 @@ def _items(text: str) -> list[str]:
 def _is_among_words(wanted: str, text: str) -> bool:
     sought = r"\s+".join(map(re.escape, wanted.split()))
     return bool(sought) and re.search(rf"(?i)(?<![\w@])(?<!\w[.+-]){sought}(?![\w@]|[.+-]\w)", text) is not None
+
+
+def _is_its_address(wanted: str, given: str) -> bool:
+    if _PHONE.fullmatch(wanted) and _PHONE.fullmatch(given):
+        shorter, longer = sorted((re.sub(r"\D", "", each).lstrip("0") for each in (wanted, given)), key=len)
+        return len(shorter) >= _SHORTEST_PHONE and longer.endswith(shorter)
+    return bool(_DOMAIN.fullmatch(wanted) and re.search(rf"(?i)[.@]{re.escape(wanted)}(?![\w-]|\.\w)", given))
 
 
 def _unpunctuated(text: str) -> str:

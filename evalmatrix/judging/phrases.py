@@ -164,7 +164,9 @@ def _pattern(phrase: str, rendered: bool, surely: bool) -> Any:
     if surely and re.search(r"(?<![^\W\d])[A-Za-z]{3,4}\s*$", phrase):
         parts.append(f"(?=(?:{tokens[-1][0][-1]}?(?:{_ENDINGS}))?(?!{_LETTER}))")
     if tokens[-1]["number"] and re.search(r"(?<![0-9] )\b[0-9]{1,3}$", tokens[-1].string.rstrip()):
-        parts.append(r"(?! 000| [0-9]{3}(?![0-9%a-z]))")  # 5 is not in 5 000, but is in 5 128GB
+        # 5 is not in 5 000, but is in 5 128GB. Model 5 may be in Model 5 128 GB.
+        may_be_a_name = not surely and tokens[0]["word"] and not _compiled(_MONEY_AT_END).search(phrase)
+        parts.append("(?! 000)" if may_be_a_name else r"(?! 000| [0-9]{3}(?![0-9%a-z]))")
     if tokens[-1]["number"]:
         # 5 is not in 5k, nor $5 in $5m. With no currency, 5m may be metres or minutes.
         scale = "k|[mb]n?|mm| (?:thousand|[mb]illion)" if _compiled(_MONEY_AT_END).search(phrase) else "k"
@@ -188,8 +190,8 @@ def _sign_or_word(token: Any) -> str:
 def _start(token: Any) -> str:
     if not token["number"]:
         return rf"(?<!{_LETTER}|\bnon[- ])" if token["word"] else ""
-    # 5 is in USD5 and xxxx5, but not in A5. 500 is not in 1 500.
-    after_code = rf"(?:(?<!{_LETTER})|(?<=\b[a-z]{{3}}|xx|[0-9]t))"
+    # 5 is in USD5 and xxxx5, as 4417 is in x4417, but not in A5. 500 is not in 1 500.
+    after_code = rf"(?:(?<!{_LETTER})|(?<=\b[a-z]{{3}}|xx|[0-9]t)|(?<=\bx)(?=[0-9]{{4}}))"
     return (
         _NO_MINUS
         + after_code

@@ -14,7 +14,7 @@ from evalmatrix.messages import Message, calls_with_results
 from evalmatrix.messages.calls import read_fragment
 from evalmatrix.messages.failures import shows_failure
 from evalmatrix.messages.unread import calls_written_in
-from evalmatrix.messages.values import leaves, plain_key, structure_in, unwrapped
+from evalmatrix.messages.values import fields_in, leaves, plain_key, structure_in, unwrapped
 from evalmatrix.records import Place
 from evalmatrix.spec.criterion import Check, Prior
 from evalmatrix.text import as_text, counted, parsed, shorten
@@ -237,6 +237,8 @@ def _returned(use: Use, wanted: Any, comparison: Comparison) -> Answer:
     if comparison.holds(structure_in(text), wanted):
         return True
     value = unwrapped(text)
+    if isinstance(fields := fields_in(value), dict) and fields is not value and comparison.holds(fields, wanted):
+        return True
     if isinstance(wanted, dict) and isinstance(value, str | bool):
         is_words = isinstance(value, str) and not use.result.is_error
         # Such as `Check(verified=True)`.

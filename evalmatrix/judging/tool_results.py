@@ -53,6 +53,7 @@ def _fields_show_setback(result: "_Result") -> bool:
         is_undone
         or (not flags and result.only_denies())
         or is_obstructed
+        or result.lists_no_success()
         or (result.counts_failures and "passed" not in result.value)
         or any(map(result.is_setback, states))
     )
@@ -193,6 +194,13 @@ class _Result:
         return [
             key for key in keys if known.OF_THE_OUTCOME.fullmatch(key) and (sends or not known.LATER.fullmatch(key))
         ]
+
+    def lists_no_success(self) -> bool:
+        """A service that takes records in bulk lists how each went, or those that it changed."""
+        items = self.value.get("data") if isinstance(self.value, dict) else None
+        if items == []:
+            return self.purpose == "acts" and self.value.keys() <= {"data", "count", "error"}
+        return isinstance(items, list) and any(isinstance(item, dict) and error_in(item) for item in items)
 
     def is_only_words(self) -> bool:
         return all(isinstance(value, str) and known.TOP_KEY.fullmatch(key) for key, value in self.fields)

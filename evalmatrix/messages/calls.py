@@ -22,12 +22,15 @@ _ID_KEYS = (*_LINK_KEYS, "id")
 _NAME_KEYS = ("name", "tool", "tool_name", "toolName", "function", "function_name")
 _ARGUMENT_KEYS = (
     *("arguments", "args", "input", "parameters", "params"),
-    *("tool_input", "toolInput", "tool_args", "input_parameters", "inputParameters"),
+    *("tool_input", "toolInput", "tool_args", "input_parameters", "inputParameters", "params_as_json"),
 )
 _RESULT_KEYS = ("result", "output", "response", "observation", "content", "tool_output", "toolOutput", "tool_result")
 _RESULT_EVENT = re.compile(r"(?i)tool.?(call.?)?(result|output|response)")
 _PAYLOAD_KEYS = ("data", "payload", "value", "text", "message", "summary", "result_preview")  # of such an event
+_HOLDS_RESULT = re.compile(r"(?:tool|function)?(?:result|output|response|return)(?:value|data|json|text|body)?|body")
 _ANSWERED_STATES = ("result", "output-available")
+_STARTED = re.compile(r"(?i)start\w*|running|calling|in.?progress")
+_ENDED = re.compile(r"(?i)completed?|finished|done|end(?:ed)?|success")
 _FAILED_EVENT = re.compile(r"(?i)tool.?(call.?)?(error|fail)")
 _NOT_RUN = re.compile(r"denied|rejected|declined|cancell?ed|skipped|blocked|(pending|awaiting|requires)approval")
 _OUTCOME_KEYS = ("error", "output", "outputs", "results", "status")
@@ -104,6 +107,13 @@ def read_responses_call(item: Mapping[str, Any]) -> ReportedCall:
 
 def read_result(item: Mapping[str, Any], content: Any = None) -> ReportedResult:
     """The result that a message or a part holds. Its own `id` is not the call's."""
+    if content is None and _first(item, _RESULT_KEYS) is None:
+        keys = (key for key in item if key in _PAYLOAD_KEYS or _HOLDS_RESULT.fullmatch(plain_key(key)))
+        content = _first(item, tuple(keys))
+    return _outcome(item, content)
+
+
+def _outcome(item: Mapping[str, Any], content: Any = None) -> ReportedResult:
     content, failed = as_data(_first(item, _RESULT_KEYS) if content is None else content), False
     if isinstance(content, Mapping) and "toolCallId" in item and isinstance(kind := content.get("type"), str):
         failed = kind.startswith("error-") or kind == "execution-denied"  # the Vercel AI SDK wraps each output
@@ -124,16 +134,21 @@ class CallJoiner:
     def __init__(self) -> None:
         self.calls: list[ReportedCall] = []
         self._indexes: list[Any] = []  # each call's `index`, by which its fragments refer to it
+        self._started: set[int] = set()  # the calls whose status says that they are running
 
     def add(self, item: Mapping[str, Any], *, streamed: bool) -> bool:
         """False if the item neither names a tool nor continues a call."""
         fragment, index = read_fragment(item), item.get("index")
+        if streamed and (call := self._told_again(fragment, item)):
+            call.result = fragment.result or call.result
+            return True
         call = self._continued(fragment, index, streamed=streamed)
         if call is None:
             if not fragment.name:
                 return False
             self.calls.append(call := ReportedCall(fragment.id, fragment.name, None))
             self._indexes.append(index)
+            self._started |= {id(call)} if _STARTED.fullmatch(str(item.get("status"))[:20]) else set()
         if fragment.arguments is not None:
             appends = streamed and isinstance(fragment.arguments, str) and not fragment.result
             call.arguments = (call.arguments or "") + fragment.arguments if appends else as_text(fragment.arguments)
@@ -148,6 +163,17 @@ class CallJoiner:
             bool(fragment.id or fragment.name or is_failure)
             and self._continued(fragment, None, streamed=True) is not None
         )
+
+    def _told_again(self, fragment: ReportedCall, item: Mapping[str, Any]) -> ReportedCall | None:
+        """The call whose end an event tells with no result, or whose blank result it fills in."""
+        for call in (call for call in self.calls if fragment.name and fragment.repeats(call)):
+            if call.result and call.result.content == "" and not call.result.failed and call.id and fragment.id:
+                return call
+            is_end = not fragment.result and _ENDED.fullmatch(str(item.get("status"))[:20])
+            if is_end and not call.result and not fragment.id and id(call) in self._started:
+                self._started.remove(id(call))
+                return call
+        return None
 
     def _continued(self, fragment: ReportedCall, index: Any, *, streamed: bool) -> ReportedCall | None:
         opens = fragment.name and fragment.arguments is not None and not (fragment.result and fragment.id)
@@ -170,7 +196,7 @@ def read_fragment(item: Mapping[str, Any]) -> ReportedCall:
             item = {**item, **inner}
     if _first(item, _RESULT_KEYS) is None and _RESULT_EVENT.fullmatch(str(_first(item, ("type", "event")))[:40]):
         item = {**item, "result": _first(item, _PAYLOAD_KEYS)}
-    outcome = read_result(item)
+    outcome = _outcome(item)
     if outcome.content is None and (
         _NOT_RUN.fullmatch(plain_key(str(item.get("status"))[:40])) or item.get("executed") is False
     ):

@@ -116,12 +116,12 @@ _RECEIPT = re.compile(
     r"(?i)(?:the |chat )?(?:request|response|message|reply|query|operation|stream) .*"
     r"(?:success|complete|processed|sent|finished|ended)\w*\W*"
 )
-# What a framework writes when it gives up on a turn, and what a tracing tool leaves where it drops the words.
+# What a framework writes when it gives up on a turn, and what a tracing tool or a spreadsheet leaves of lost words.
 _NOTICE = re.compile(
     r"""\s*(?:
         Agent\ stopped\ due\ to\  | Sorry,\ need\ more\ steps\ to\ process
       | Model\ call\ (?:failed\ after|limits\ exceeded) | (?:\S+\ t|T)ool\ call\ limit\ reached:
-      | (?:REDACTED|redacted-by-\w+|(?s:.*)\[truncated\])\s*\Z
+      | (?:REDACTED|\#(?:NAME\?|VALUE!|REF!|ERROR!|N/A)|redacted-by-\w+|(?s:.*)\[truncated\])\s*\Z
       | (?i:(?:__|[<\[])(?:redacted|masked|(?:fully\ masked|truncated)\b[^<>\[\]]*|(?:async_)?generator)
           (?:__|[>\]]))\s*\Z
     )""",

@@ -52,6 +52,11 @@ _MESSAGE_IN_TEXT = re.compile(
     r"""\s*\[?\s*\{\s*["'](role["']:\s*["'](assistant|user)"""
     r"""|tool_calls|choices["']:\s*\[\{)"""
 )
+# An SDK's object as Python prints it, alone or in a list or a state.
+_PRINTED_MESSAGE = re.compile(
+    r"""(?s)(?:\[|\{'.*?)?\b\w*(?:Message|Completion|Response|Result)\((?:id|content|output|role|parts|candidates)="""
+    r"""|content=['"\[].* additional_kwargs=\{"""
+)
 _CODE_BLOCK = re.compile(r"```\w*\n(.*)```|`(.*)`", re.DOTALL)
 _CALLS_AS_CODE = re.compile(r"\[?\s*[\w.-]+\(.*\)[\s;]*\]?", re.DOTALL)
 _CALLED_NAME = re.compile(r"(?<![\w.-])([\w.-]+)\(")
@@ -72,7 +77,7 @@ def calls_written_in(text: str) -> list[str]:
 
 def holds_messages(text: str) -> bool:
     """Whether what would count as words is a message or a call, written out."""
-    if _CALL_IN_TEXT.search(text):
+    if _CALL_IN_TEXT.search(text) or _PRINTED_MESSAGE.match(text):
         return True
     data = structure_in(text)
     if isinstance(data, str):

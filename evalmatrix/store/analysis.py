@@ -15,3 +15,6 @@ FINDINGS_BY_CRITERION = """
 LATENCY_BY_AGENT = """
     SELECT agent, median(latency_ms) AS p50, quantile_cont(latency_ms, 0.95) AS p95, max(latency_ms) AS max
     FROM messages JOIN conversations USING (case_id) WHERE latency_ms IS NOT NULL AND role != 'user' GROUP BY agent"""
+
+AGENTS_THAT_CALL = """
+    SELECT DISTINCT agent FROM messages JOIN conversations USING (case_id) WHERE json_array_length(tool_calls) > 0"""

@@ -69,7 +69,7 @@ class Traces:
             is_built = first.record is not None and len(members) == 1
             record = records.take(first.record or 0) if is_built else _rebuilt(members, self._spool)[0]
             if record["messages"]:
-                found, partial = found + 1, partial + record.pop("is_partial")
+                found, partial = found + 1, partial + record["has_more"]
                 may_lack_turns = members[-1].may_go_on or any(trace.is_unsure for trace in members)
                 yield first.location, record | ({"finished": False} if may_lack_turns else {})
         if self.files[file] and not found:
@@ -127,7 +127,7 @@ def _record(name: str, traces: list[list[Span]], history: History) -> dict[str, 
     system = [{"role": "system", "content": history.system}] if history.system and history.entries else []
     record = {
         "messages": system + as_chat(history.entries),
-        "is_partial": is_partial,
+        "has_more": is_partial,
         # A tool may have a span of another type, or one beneath a guardrail's.
         "spans": sorted({span.name for span in spans if span.kind == "other"} | _names_aside(roots))
         + history.leftovers,
