@@ -1,27 +1,21 @@
-"""Puts the rows of a log into their conversations, in order, where each row is one message or one turn."""
+"""Puts the rows of a log into their conversations, where each row is one message or one turn."""
 
 import re
-import warnings
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
-from datetime import UTC, datetime
-from itertools import chain, groupby, pairwise
+from itertools import chain
 from typing import Any
-
-from dateutil import parser
 
 from evalmatrix.errors import InputError
 from evalmatrix.files.exchanges import EARLIER_KEYS, INPUT_KEYS, OUTPUT_KEYS, first, history_key, is_unprompted
 from evalmatrix.files.locations import Location
-from evalmatrix.files.log_fields import CLOCKS, DAYS, TIME
+from evalmatrix.files.log_fields import TIME
+from evalmatrix.files.row_order import COUNTER, ROW_ID, Row, columns_of, in_order, times_in
 from evalmatrix.files.spool import Spool
 from evalmatrix.messages.dialects import is_message, speaker_of
 from evalmatrix.messages.failures import why_broken
-from evalmatrix.messages.values import leaves, plain_key, structure_in
-
-Row = tuple[Location, Any]
+from evalmatrix.messages.values import plain_key, structure_in
 
 ROWS = " rows"  # marks a record whose messages were rows, and so hold its fields
 TASK_KEYS = ("task_id", "task", "scenario")
@@ -37,18 +31,12 @@ _SESSION = re.compile(
     r"(conversation|conv|convo|session|thread|chat|dialog|dialogue)\.?(s?id|uuid|guid|key|no|number|ref|ts)?"
     r"|(genai|langfuse|app|support|assistant|customer)\.?(conversation|session)\.?id|ticket(id|no|number)|callsid"
 )
-_COUNTER = re.compile(
-    r"(turn|message|msg|step)(index|idx|number|no|num|order)|turn(id)?|seq(uence)?(no|number|id)?|round|step|position|index"
-)
-_ROW_ID = re.compile(r"(message|msg|event|row)?id")
-_PERHAPS_ORDER = re.compile(rf"{_ROW_ID.pattern}|idx|order|.+(edat|time|timestamp|date)")
 _PERHAPS_SESSION = re.compile(
     r"(call|interaction|case|contact|room|visit|episode|sender)(id|uuid|no|number)|sessionname"
 )
 _PERSON = re.compile(r"(user|customer|client|visitor)(id|uuid)")
 _PLACEHOLDER = re.compile(r"(?i)default|none|null|nan|n/a|undefined|unknown|anonymous|guest")
 _LONGEST_WAIT = 600  # seconds, within which a person's next question may go on from the last
-_DAY = 86_400
 
 
 def is_session_key(key: str) -> bool:
@@ -70,12 +58,6 @@ def session_ids(row: dict[str, Any]) -> dict[str, str]:
         key: str(id_) for key, id_ in row.items() if is_session_key(key) and isinstance(id_, str | int) and id_ != ""
     }
     return {key: id_ for key, id_ in ids.items() if key != "thread"} or ids
-
-
-def numbers_of(record: dict[str, Any]) -> list[float]:
-    """The number of its turn, if it has one. A `step` or a `round` may start again in each turn."""
-    keys = (key for key in record if _COUNTER.fullmatch(plain := plain_key(key)) and plain.startswith(("turn", "seq")))
-    return _counts([(Location(""), record)], next(keys, "")) or []
 
 
 def grouped(rows: Iterator[Row], named: Collection[str]) -> Iterator[tuple[Location, list[Any]]]:
@@ -112,9 +94,9 @@ def _oldest_first(location: Location, record: Any) -> Any:
         return record
     rows = [(location, message) for message in messages]
     if speaker_of(messages[-1]) in ("user", "system"):
-        is_reversed = _in_order(rows) == rows[::-1]
+        is_reversed = in_order(rows) == rows[::-1]
     else:  # it may end as any conversation does, or with a greeting
-        times = (_times(rows, title) or [] for title in messages[0] if TIME.fullmatch(plain_key(title)))
+        times = (times_in(rows, title) or [] for title in messages[0] if TIME.fullmatch(plain_key(title)))
         is_reversed = any(len(set(found)) > 1 and found == sorted(found, reverse=True) for found in times)
     return record | {key: messages[::-1]} if is_reversed else record
 
@@ -135,16 +117,12 @@ def _is_turn_row(row: Any) -> bool:
     return isinstance(data, str) or is_unprompted(row)
 
 
-def _columns(rows: Sequence[Row]) -> list[str]:
-    return list(dict.fromkeys(key for _, row in rows for key, value in row.items() if value not in (None, "")))
-
-
 def _is_full(rows: Sequence[Row], key: str) -> bool:
     return all(row.get(key) not in (None, "") for _, row in rows)
 
 
 def _session_keys(rows: Sequence[Row]) -> list[str]:
-    return [key for key in _columns(rows) if is_session_key(key)]
+    return [key for key in columns_of(rows) if is_session_key(key)]
 
 
 def _parted(rows: Sequence[Row], keys: Sequence[str]) -> list[list[Row]]:
@@ -165,7 +143,7 @@ def _conversations(spool: Spool, columns: list[str], full: set[str], named: Coll
     places: defaultdict[tuple[str, ...], array[int]] = defaultdict(lambda: array("q"))
     for place, (_, row) in spool.items():
         places[tuple(str(row[key]) for key in keys)].append(place)
-    own_id = next((key for key in columns if key in full and _ROW_ID.fullmatch(plain_key(key))), None)
+    own_id = next((key for key in columns if key in full and ROW_ID.fullmatch(plain_key(key))), None)
     for session in places.values():
         rows = list(map(spool.take, session))
         rows = _without_copies(rows, own_id) if own_id else rows
@@ -174,7 +152,7 @@ def _conversations(spool: Spool, columns: list[str], full: set[str], named: Coll
         for group in _parted(rows, _LABELS):
             if not sessions:
                 _refuse_unclear_sessions(group)
-            yield _in_order(group)
+            yield in_order(group)
 
 
 def _without_copies(rows: list[Row], key: str) -> list[Row]:
@@ -191,7 +169,7 @@ def _refuse_loose_turns(spool: Spool, columns: list[str]) -> None:
     if time := next((key for key in columns if TIME.fullmatch(plain_key(key))), None):
         for key in (key for key in columns if _PERSON.fullmatch(plain_key(key))):
             _refuse_quick_turns(spool, key, time)
-    for key in (key for key in columns if plain_key(key).startswith("turn") and _COUNTER.fullmatch(plain_key(key))):
+    for key in (key for key in columns if plain_key(key).startswith("turn") and COUNTER.fullmatch(plain_key(key))):
         numbers = {str(row.get(key)) for _, (_, row) in spool.items()}
         if {"1", "2"} <= numbers or {"0", "1"} <= numbers:
             raise InputError(
@@ -205,7 +183,7 @@ def _refuse_quick_turns(spool: Spool, person: str, time: str) -> None:
     for _, (location, row) in spool.items():
         if row.get(person):
             this = location, {time: row.get(time)}
-            moments = _times([latest[who], this], time) if (who := str(row[person])) in latest else None
+            moments = times_in([latest[who], this], time) if (who := str(row[person])) in latest else None
             if moments and 0 < abs(moments[1] - moments[0]) < _LONGEST_WAIT * (1000 if moments[0] > 1e11 else 1):
                 raise _unclear_session(location, person)
             latest[who] = this
@@ -230,9 +208,9 @@ def _opening(rows: list[Row]) -> str:
 
 def _refuse_unclear_sessions(rows: list[Row]) -> None:
     """A value that some rows share may or may not part one conversation from the next."""
-    for key in _columns(rows):
+    for key in columns_of(rows):
         plain = plain_key(key)
-        if TIME.fullmatch(plain) or _COUNTER.fullmatch(plain) or re.search("tool|invocation|^content$", plain):
+        if TIME.fullmatch(plain) or COUNTER.fullmatch(plain) or re.search("tool|invocation|^content$", plain):
             continue
         parts = _parted(rows, [key])
         is_id = key == "id" or key.endswith(("_id", "Id"))
@@ -252,132 +230,3 @@ def _as_record(rows: list[Row]) -> dict[str, Any]:
     labels = {key: row[key] for _, row in rows for key in (*_LABELS, *_OUTCOMES) if row.get(key) not in (None, "")}
     name = next((rows[0][1][key] for key in _session_keys(rows) if _is_full(rows, key)), None)
     return labels | {"conversation_id": name, "messages": [row for _, row in rows], ROWS: True}
-
-
-def _in_order(rows: list[Row]) -> list[Row]:
-    """By the columns of times and of turn numbers, and as they stand where those are equal."""
-    columns = _columns(rows) if len(rows) > 1 else []
-    times = sorted((key for key in columns if TIME.fullmatch(plain_key(key))), key=lambda key: key != "date")
-    found = {key: _times(rows, key) for key in times}
-    counters = sorted(
-        (key for key in columns if _COUNTER.fullmatch(plain_key(key))), key=lambda key: "turn" not in key.lower()
-    )
-    found |= {key: _counts(rows, key) for key in counters}
-    if not (usable := [values for values in found.values() if values]):
-        if times and speaker_of(rows[0][1]) == "assistant" and speaker_of(rows[-1][1]) == "user":
-            raise InputError(f"{rows[0][0]}: the rows may be newest first. Write `{times[0]}` as 2026-03-01T09:00:00")
-        for key in times:
-            _refuse_unread_times(rows, key)
-        _refuse_unclear_order(rows, columns)
-        return rows
-    ranks = list(zip(*usable, strict=True))
-    if len(set(ranks)) == 1:  # such as the day, which tells nothing of the order
-        _refuse_unclear_order(rows, columns)
-    order = sorted(range(len(rows)), key=ranks.__getitem__)
-    if ranks == sorted(ranks, reverse=True):
-        ties = [[rows[index] for index in tie] for _, tie in groupby(order, ranks.__getitem__)]
-        if len(ties) > 1 and not _run_forwards(ties, columns):
-            return rows[::-1]
-    elif ranks != sorted(ranks):
-        asked = [rank for rank, (_, row) in zip(ranks, rows, strict=True) if speaker_of(row) in ("user", None)]
-        if len(set(asked)) < len(asked):
-            key = next(key for key, values in found.items() if values)
-            raise InputError(
-                f"{rows[0][0]}: `{key}` starts again. Give each conversation its own `conversation_id`, "
-                f"or keep the file's order with --map ignore={key}"
-            )
-    return [rows[index] for index in order]
-
-
-def _run_forwards(ties: list[list[Row]], columns: list[str]) -> bool:
-    """Where the newest rows are first, whether those of one moment show that they are oldest first all the same."""
-    ties = [tie for tie in ties if len(tie) > 1]
-    ends = [(speaker_of(tie[0][1]), speaker_of(tie[-1][1])) for tie in ties]
-    if any(start != "user" == end for start, end in ends):
-        return False
-    if any(start == "user" != end for start, end in ends):
-        return True
-    for key in (key for key in columns if _PERHAPS_ORDER.fullmatch(plain_key(key))):
-        if rises := {a < b for tie in ties for a, b in pairwise(_times(tie, key) or []) if a != b}:
-            return rises == {True}
-    return any(_is_call_and_sequel([row for _, row in tie]) for tie in ties)
-
-
-def _is_call_and_sequel(rows: list[dict[str, Any]]) -> bool:
-    """A call comes before its own result, and before the words that it led to."""
-    calls, last = rows[0].get("tool_calls"), rows[-1]
-    if not calls or last.get("tool_calls"):
-        return False
-    return str(last.get("tool_call_id") or "") in str([row.get("tool_calls") for row in rows])
-
-
-def _refuse_unread_times(rows: list[Row], key: str) -> None:
-    """The file's order stands only if the times that there are agree with it."""
-    dated = [(location, row) for location, row in rows if re.search(r"\d\D+\d+\D+\d|\d{9}", str(row.get(key)))]
-    if len({str(row[key]) for _, row in dated}) > 1 and (found := _times(dated, key) or [1, 0]) != sorted(found):
-        raise InputError(
-            f"{rows[0][0]}: {key!r} cannot order the rows. Give each a time such as 2026-03-01T09:00:00, "
-            f"or keep the file's order with --map ignore={key}"
-        )
-
-
-def _refuse_unclear_order(rows: list[Row], columns: list[str]) -> None:
-    """A column such as `id` or `updated_at` need not be in time order, but is suspect if it mends the turns.
-
-    Where each row is a whole turn, any order reads well, so times that go backwards are enough.
-    """
-    keys = [key for key in columns if _PERHAPS_ORDER.fullmatch(plain_key(key))]
-    speakers = [speaker_of(row) for _, row in rows] if keys else []
-    if any(speakers) and _takes_turns(speakers):
-        return
-    for key in keys:
-        values = _times(rows, key) or []
-        is_time = plain_key(key).endswith(("edat", "time", "timestamp", "date"))
-        if len(set(values)) < len(rows) or values == sorted(values) or (is_time and min(values) < 1e8):  # a duration
-            continue
-        by_key = [speaker for _, speaker in sorted(zip(values, speakers, strict=True))]
-        if _takes_turns(by_key) if any(speakers) else is_time or values == sorted(values, reverse=True):
-            raise InputError(
-                f"{rows[0][0]}: the rows may be out of order. If {key!r} orders them, add --map timestamp={key}; "
-                f"if not, --map ignore={key}"
-            )
-
-
-def _takes_turns(speakers: Sequence[str | None]) -> bool:
-    """Whether the agent answers each of the user's messages."""
-    said = [speaker for speaker in speakers if speaker in ("user", "assistant")]
-    return ("user", "user") not in pairwise([*said, "user"])
-
-
-def _counts(rows: list[Row], key: str) -> list[float] | None:
-    try:
-        return [float(row[key]) for _, row in rows]
-    except (KeyError, TypeError, ValueError, OverflowError):
-        return None
-
-
-def _times(rows: list[Row], key: str) -> list[float] | None:
-    """None if they are not all moments."""
-    if all(isinstance(row.get(key), dict) for _, row in rows):  # as MongoDB and Firestore wrap them
-        rows = [(location, {key: next((value for _, value in leaves(row[key])), None)}) for location, row in rows]
-    if numbers := _counts(rows, key):
-        return numbers if plain_key(key) != "time" or min(numbers) > 1e8 else None  # a small `time` is a duration
-    texts = [" ".join(str(row.get(key)).replace(",", " ").split()) for _, row in rows]
-    with suppress(ValueError):
-        return [_seconds(datetime.fromisoformat(text.removesuffix(" UTC"))) for text in texts]
-    readings = []
-    for form in (f"{day} {clock}".strip() for day in DAYS for clock in CLOCKS):
-        with suppress(ValueError):
-            readings.append([_seconds(datetime.strptime(text, form)) for text in texts])
-    for is_day_first in (False, True) if not readings and all(":" in text for text in texts) else ():
-        with suppress(ValueError, OverflowError), warnings.catch_warnings(action="ignore"):  # about names of zones
-            readings.append([_seconds(parser.parse(str(row[key]), dayfirst=is_day_first)) for _, row in rows])
-    # Of day first and month first, the reading that keeps a conversation together.
-    moments = min(readings, key=lambda found: max(found) - min(found), default=None)
-    if moments and max(moments) < 0 and max(moments) - min(moments) > _DAY / 2:  # times of day, across midnight
-        return [moment + _DAY * (moment % _DAY < _DAY / 2) for moment in moments]
-    return moments
-
-
-def _seconds(moment: datetime) -> float:
-    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()

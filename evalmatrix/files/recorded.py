@@ -1,7 +1,8 @@
 """Conversations that took place elsewhere: production logs, benchmark results and fixed data sets.
 
 `records.py` gives a file's records, `titles.py` gives their keys our names, `grouping.py` joins the rows of one
-conversation, `exchanges.py` reads them, and `request_log.py` and `sessions.py` join the parts that were read.
+conversation, `row_order.py` sorts them, `exchanges.py` reads them, and `request_log.py` and `sessions.py` join the
+parts that were read.
 A new log format is a function that rewords it as such records, like those of `tau.py`.
 A new form of message belongs in `evalmatrix.messages`, where live replies get it too.
 """
@@ -21,7 +22,7 @@ from evalmatrix import json_text
 from evalmatrix.errors import InputError, ShapeError
 from evalmatrix.files.documents import files_in
 from evalmatrix.files.exchanges import READ_KEYS, first, read_exchanges
-from evalmatrix.files.grouping import ROWS, SESSION_KEYS, TASK_KEYS, grouped, is_session_key, numbers_of
+from evalmatrix.files.grouping import ROWS, SESSION_KEYS, TASK_KEYS, grouped, is_session_key
 from evalmatrix.files.limits import too_deep
 from evalmatrix.files.locations import Location
 from evalmatrix.files.log_fields import fields_of, ground_truth_of, tags_of
@@ -30,6 +31,7 @@ from evalmatrix.files.map_advice import keys_of, with_advice
 from evalmatrix.files.rasa import from_tracker, is_tracker
 from evalmatrix.files.records import SUFFIXES, Row, records_in
 from evalmatrix.files.request_log import RequestLog, is_request
+from evalmatrix.files.row_order import numbers_of
 from evalmatrix.files.sessions import Session, Sessions, session_of
 from evalmatrix.files.spool import Spool
 from evalmatrix.files.tau import from_tau_bench

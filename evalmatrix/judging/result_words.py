@@ -1,4 +1,4 @@
-"""The words and keys by which tool_results.py reads a result. They raise or lift doubts, and never fail a call."""
+"""The words and keys by which a tool's result is read. They raise or lift doubts, and never fail a call."""
 
 import re
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from evalmatrix.judging.near_misses import is_near_result, is_only_its_value, is_punctuated_otherwise, near_argument
+from evalmatrix.judging.prior_results import may_say_no
 from evalmatrix.judging.result_words import NEGATION
-from evalmatrix.judging.tool_results import may_have_found_failure, may_not_have_acted, may_say_no
+from evalmatrix.judging.tool_results import may_have_found_failure, may_not_have_acted
 from evalmatrix.judging.values import Comparison
 from evalmatrix.judging.verdict import Finding
 from evalmatrix.messages import Message, calls_with_results

@@ -1,4 +1,4 @@
-"""Results that carry no mark of failure, and may still say that the tool did nothing or that the answer is no.
+"""Results that carry no mark of failure, and may still say that the tool did nothing.
 
 These signs only ever make a check unknown: "Delivery failed" may be just what a tool was asked to find out.
 """
@@ -16,13 +16,13 @@ from evalmatrix.messages.values import as_flag, fields_in, leaves, plain_key, st
 _SMALLEST_RECORD = 4  # keys. In fewer, every field is about the call
 _STEM = 4  # letters that `verify` and `verified` share
 _LABELLED_SENTENCE = re.compile(r"([\w ]+): ((?:\S+ ){2}.+)")
-_LONGEST_LABEL = 3  # words, as in `Ticket no. 7`
+LONGEST_LABEL = 3  # words, as in `Ticket no. 7`
 
 
 def may_not_have_acted(tool: str, arguments: str, text: str) -> bool:
     """What a look-up returns is what it found. From any other tool a negation is a doubt, and from one that is named
     for acting, so are words that do not say that it is done."""
-    result = _Result(tool, text, arguments)
+    result = Result(tool, text, arguments)
     if result.has_form_of_failure():
         return True
     if result.purpose == "looks up":
@@ -33,7 +33,7 @@ def may_not_have_acted(tool: str, arguments: str, text: str) -> bool:
 def may_have_found_failure(tool: str, arguments: str, text: str) -> bool:
     """Whether a look-up's mark of failure may be that of what it was asked about, such as a payment."""
     name, value = words_in_key(tool), unwrapped(text)
-    if _Result(tool, "").purpose != "looks up":
+    if Result(tool, "").purpose != "looks up":
         return False
     if "error" in tool.lower():
         return True
@@ -44,7 +44,7 @@ def may_have_found_failure(tool: str, arguments: str, text: str) -> bool:
     return not shows_failure(rest) and not known.CHECKS.search(name[0]) and (is_record or "status" in name)
 
 
-def _fields_show_setback(result: "_Result") -> bool:
+def _fields_show_setback(result: "Result") -> bool:
     flags, states = result.flags_of_the_act, result.states
     is_obstructed = result.names_an_obstacle() and (result.is_small or not any(map(result.says_done, states)))
     is_still_on = "canc" in result.stems and bool(states) and all(map(known.STILL_ON.fullmatch, states))
@@ -59,7 +59,7 @@ def _fields_show_setback(result: "_Result") -> bool:
     )
 
 
-def _words_leave_doubt(result: "_Result") -> bool:
+def _words_leave_doubt(result: "Result") -> bool:
     states, remarks = result.states, result.sentences(known.REMARK_KEY)
     if any(map(result.says_done, (*states, *remarks[:1]))):
         remarks = [remark for remark in remarks if not known.ASKS_NOTHING.fullmatch(remark)]
@@ -85,12 +85,7 @@ def _words_leave_doubt(result: "_Result") -> bool:
     return must_say_so and not any(map(result.says_done, remarks))
 
 
-def may_say_no(tool: str, text: str) -> bool:
-    """From a tool that checks, or in bare words, only a yes is no doubt. Another tool may return any record."""
-    return _Permission(tool, text).may_be_refused()
-
-
-class _Result:
+class Result:
     def __init__(self, tool: str, text: str, arguments: str = "") -> None:
         self._name = words_in_key(tool)
         self.stems = tuple(word[:_STEM] for word in self._name if len(word) >= _STEM)
@@ -118,9 +113,9 @@ class _Result:
         """Whatever the tool is for."""
         if isinstance(self._whole, str) and (line := _LABELLED_SENTENCE.fullmatch(self._whole)):
             label, words = line.groups()  # as in `Denied: outside the window` or `Refunded: no, it is too old`
-            is_no = known.OPENS_WITH_NO.match(words) and not known.NO_TROUBLE.match(self._whole)
+            opens_with_no = known.OPENS_WITH_NO.match(words) and not known.NO_TROUBLE.match(self._whole)
             is_refusal = self.purpose != "looks up" and not self.says_done(label) and self.is_setback(words)
-            if is_no or is_refusal or known.FAILURE.search(label) or self.is_setback(label):
+            if opens_with_no or is_refusal or known.FAILURE.search(label) or self.is_setback(label):
                 return True
         match value := self.value:
             case [False, *_]:  # as in `return False, "expired"`
@@ -129,7 +124,7 @@ class _Result:
                 return error_in(only) is not None
             case {"detail": detail} if len(value) == 1:  # the body of FastAPI's errors, which may say anything
                 return not (
-                    self.says_done(text := str(detail)) and (len(text.split()) <= _LONGEST_LABEL or "success" in text)
+                    self.says_done(text := str(detail)) and (len(text.split()) <= LONGEST_LABEL or "success" in text)
                 )
             case (
                 {"status": False} | {"result": False} | {"code": _, "details": _, "hint": _}
@@ -173,7 +168,7 @@ class _Result:
             return False
         flags = {key.removeprefix("is"): value for key, value in self.fields if isinstance(value, bool)}
         ids = [value for key, value in self.fields if key.endswith("id") and not isinstance(value, bool)]  # not `paid`
-        has_receipt = any(known.RECEIPT_KEY.fullmatch(key) and _is_id(str(value)) for key, value in self.fields)
+        has_receipt = any(known.RECEIPT_KEY.fullmatch(key) and is_id(str(value)) for key, value in self.fields)
         is_record = any(ids) or has_receipt or not self.is_small
         keys = self._keys_of_the_outcome() if is_record else filter(known.OF_THE_OUTCOME.fullmatch, flags)
         if outcomes := [flags[key] for key in keys if key in flags]:
@@ -274,81 +269,6 @@ class _Result:
         return any(re.search(rf"(?i)\b{stem}\w*(?:ed|ing)\b", words) for stem in self.stems)
 
 
-class _Permission(_Result):
-    """The result of a call that must come before another."""
-
-    def __init__(self, tool: str, text: str) -> None:
-        super().__init__(tool, text)
-        self._text = text
-        self._checks = known.CHECKS.search(plain_key(tool)) is not None
-        self._verifies = known.CHECKS.search(plain_key(tool).replace("check", "")) is not None  # no mere look-up
-        self._is_record = self.purpose == "looks up" and not self._checks and not self.is_small
-        self._states = [] if self._is_record else self.states  # a record's describe what was found
-        self._yes, self._no = self.answers(True), self.answers(False)
-
-    def may_be_refused(self) -> bool:
-        """Flags count before words, and words before the rest of a record."""
-        if self._has_form_of_no():
-            return True
-        if any(key.startswith((*self.stems, "identity")) or key == "verified" for key in self._yes):
-            return self._contradicts_its_yes()
-        if self._has_flag_against():
-            return True
-        said = self.sentences(known.ANY_KEY if self._checks or self.is_small else known.VERDICT_KEY) + self._states
-        if any(map(_is_no, said)):
-            return not (len(self.fields) == 1 and _is_yes_with_advice(said))
-        return not self._words_allow(said) if self.is_only_words() and said else self._record_leaves_doubt()
-
-    def _has_form_of_no(self) -> bool:
-        return (
-            self.has_form_of_failure()
-            or self.is_nothing()
-            or self.counts_failures
-            or (
-                self._verifies
-                and not (self._yes or "send" in self._name)
-                and any(key.endswith(("otpsent", "codesent")) and v is True for key, v in self.fields)
-            )
-            or ((self._checks or self.is_small) and self.names_an_obstacle())
-            or not all(map(known.YES.match, self.sentences(known.ANSWER)))
-        )
-
-    def _contradicts_its_yes(self) -> bool:
-        has_other_answer = any(known.ANSWER.fullmatch(key) or key.startswith(self.stems) for key in self._no)
-        return has_other_answer or any(map(_is_no, self._states))
-
-    def _has_flag_against(self) -> bool:
-        is_false = self.has_false_flag(known.GATE if self._is_record else known.ANY_KEY)
-        return any(map(known.ABOUT_ANSWER.search, self._no)) or (is_false and not self._yes)
-
-    def _words_allow(self, said: list[str]) -> bool:
-        if self.purpose == "looks up" and not self._verifies and re.search(r"\d", self._text):  # what it found
-            return not (self._checks and self._raises_alarm())
-        is_long = self._checks and len(" ".join(said).split()) > _LONGEST_LABEL  # `Customer found`, and then more
-        return _is_yes_with_advice(said) or (any(map(known.YES.match, said)) and not is_long) or _is_id(said[0])
-
-    def _raises_alarm(self) -> bool:
-        return any(known.ALARM.fullmatch(f"{key}={value}".partition(" (")[0]) for key, value in self.fields)
-
-    def _record_leaves_doubt(self) -> bool:
-        if self._checks and not self._verifies and not self._states:
-            top = self.value.items() if isinstance(self.value, dict) else ()
-            offers = [value for key, value in top if isinstance(value, list) and key not in ("errors", "conflicts")]
-            has_no_room = "availability" in self._name and offers == [[]]
-            return has_no_room or self._raises_alarm()
-        if not self._checks or self._yes or not isinstance(self.value, dict):
-            return False
-        verdicts = self._states + self.sentences(known.VERDICT_KEY)
-        is_someone = any(
-            known.IDENTIFIES.fullmatch(key) or (value is True and (key == "result" or known.YES.match(key)))
-            for key, value in self.fields
-        )
-        has_gap = any(
-            (value in (None, 0) and "error" not in key) or known.TRIES.fullmatch(key) for key, value in self.fields
-        )
-        return has_gap or not all(map(known.YES.match, verdicts)) or not (verdicts or is_someone)
-
-
 def _fields_of(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     """Like `leaves`, with None for what is empty. The records that a field lists have states of their own."""
     value = structure_in(value)
@@ -371,30 +291,19 @@ def _filled_keys(value: Any) -> Iterator[str]:
 
 def _sentences(text: str) -> list[str]:
     """The first few, with `not_verified` and `NotVerified` as words, and `no errors` as a yes."""
-    words = text if _is_id(text) else re.sub(r"_|(?<=[a-z])(?=[A-Z][a-z])", " ", text[:400])
+    words = text if is_id(text) else re.sub(r"_|(?<=[a-z])(?=[A-Z][a-z])", " ", text[:400])
     return list(filter(None, re.split(r"[.!?;]\s+|\s*\n\s*", known.NO_TROUBLE.sub("ok", words))))[:4]
 
 
-def _is_id(text: str) -> bool:
-    return known.ID.fullmatch(text) is not None and not _is_no(text.replace("_", " "))
+def is_id(text: str) -> bool:
+    return known.ID.fullmatch(text) is not None and not is_no(text.replace("_", " "))
 
 
 def _is_label(sentence: str) -> bool:
     """Such as `Ticket T-7` or `3 May, 10:20`, which names what the call made."""
     words = sentence.split()
-    return 0 < len(words) <= _LONGEST_LABEL * sum(map(_is_id, words))
+    return 0 < len(words) <= LONGEST_LABEL * sum(map(is_id, words))
 
 
-def _is_no(words: str) -> bool:
+def is_no(words: str) -> bool:
     return bool(known.NEGATION.search(words) or known.DEMAND.search(words) or known.UNFINISHED.search(words))
-
-
-def _is_yes_with_advice(said: list[str]) -> bool:
-    """Such as `Identity verified. Do not ask again`."""
-    opening = said[0].lower()
-    words = re.sub(r"(authentication|verification|login) (was )?success\w*", "verified", opening)
-    has_answer = any(map(known.ANSWER.fullmatch, re.findall(r"\w+", words))) and not _is_no(opening)
-    is_plain = known.YES.match(opening) or re.search(r"verified(?: successfully)?\W*$", opening)
-    return bool(has_answer and is_plain) and not any(
-        known.ABOUT_ANSWER.search(s.lower()) and _is_no(s) for s in said[1:]
-    )
