@@ -18,6 +18,7 @@ from agent_support import call_of, never_says, never_uses, outline, refunding, s
 from langchain.agents import create_agent
 from langchain.agents.middleware import ModelRetryMiddleware, SummarizationMiddleware, wrap_tool_call
 from langchain.tools import ToolRuntime
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.documents import Document
 from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage, RemoveMessage, ToolMessage
@@ -798,3 +799,12 @@ def test_a_graph_says_what_its_output_shows():
     hiding = StateGraph(State, output_schema=Output).add_node(draft).add_edge(START, "draft").compile()
     assert (outline(c := talk(hiding)), c.verdict) == (["I cannot say."], "pass")
     assert outline(talk(graph_of(MessagesState, with_one_id), "a", "b")) == ["Hi", "darn it"]
+
+
+@pytest.mark.parametrize("run", [lambda: pay.run("A"), lambda: pay.invoke("A", {"callbacks": [BaseCallbackHandler()]})])
+def test_a_tool_is_seen_though_it_is_run_without_the_graphs_callbacks(run):
+    def work(state):
+        run()
+        return {"messages": [AIMessage("Done")]}
+
+    assert talk(graph_of(MessagesState, work), criteria=[never_uses("pay")], tools=["pay"]).verdict == "fail"

@@ -378,7 +378,10 @@ def test_calls_in_one_message_of_a_whole_body_were_made_at_once(service):
         assert c.verdict == verdict
 
 
-@pytest.mark.parametrize(("id_", "verdict"), [("call_8Hq2kLm0Zx7Vb4Nc9Rt1Yw3e", "pass"), ("call_1", "fail")])
+@pytest.mark.parametrize(
+    ("id_", "verdict"),
+    [("call_8Hq2kLm0Zx7Vb4Nc9Rt1Yw3e", "pass"), ("call_1", "fail"), ("functions.issue_refund:0", "fail")],
+)
 def test_a_call_that_is_listed_again_is_told_by_a_random_id(service, id_, verdict):
     service.reply = lambda request: {"answer": "Done", "calls": [call_of("pay", id_)]}
     c = talk(service.agent(tool_calls="calls"), "a", "b", criteria=[never_uses("pay", at_least=2)], tools=["pay"])
@@ -400,3 +403,23 @@ def test_an_audit_refuses_a_tool_check_on_an_agent_whose_calls_were_not_seen(ser
     for agent, tools in ((lambda messages: "No", ["pay"]), (lambda messages: {"tool_calls": [call_of("find")]}, None)):
         talk(agent, tools=tools)
         assert em.audit("latest", [never_uses("pay")]).gate().passed
+
+
+def test_a_result_stands_where_a_whole_body_lists_it(service):
+    def call(name, id_):
+        return {"type": "function_call", "call_id": id_, "name": name, "arguments": "{}"}
+
+    def result(id_):
+        return {"type": "function_call_output", "call_id": id_, "output": "ok"}
+
+    calls, results = [call("verify", "c0"), call("pay", "c1")], [result("c0"), result("c1")]
+    listed = "items[?type == 'function_call']"
+    for body, path, verdict in (
+        ({"items": calls + results}, listed, "fail"),
+        ({"items": [calls[0], results[0], call("pay", "c0"), results[0]]}, listed, "pass"),
+        ({"steps": [{"toolCalls": calls, "toolResults": results}]}, "steps[].toolCalls[]", "fail"),
+        ({"toolCalls": calls, "toolResults": results}, "toolCalls", "pass"),
+    ):
+        service.reply = lambda request, body=body: body | {"answer": "Done"}
+        rule = never_uses("pay", without_prior="verify")
+        assert talk(service.agent(tool_calls=path), criteria=[rule], tools=["pay", "verify"]).verdict == verdict

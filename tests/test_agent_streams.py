@@ -652,7 +652,8 @@ def test_the_start_and_the_end_of_a_call_are_one_call(service):
     agent = service.agent(reply="type == 'token' && content", tool_calls="type == 'tool' && @")
     by_status = [kind("tool", status=status) | {"name": "pay"} for status in ("started", "completed")]
     by_id = [kind("tool", id="t1", tool="pay", args={"n": 1}, result=result) for result in ("", "Paid")]
-    for events, count in ((by_status, 1), (by_id, 1), (by_status * 2, 2), (by_status[1:] * 2, 2)):
+    by_phase = [kind("tool", phase=phase) | {"name": "pay"} for phase in ("start", "end")]
+    for events, count in ((by_status, 1), (by_phase, 1), (by_id, 1), (by_status * 2, 2), (by_status[1:] * 2, 2)):
         text = lines(*events, kind("token", content="Done."))
         service.reply = lambda request, text=text: typed(text, "application/x-ndjson")
         assert sum(len(message.tool_calls) for message in talk(agent).messages) == count

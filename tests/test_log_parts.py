@@ -361,7 +361,7 @@ def handled(name, second, given, said, used, session=None):
     [
         ({"session_id": None}, {"session_id": "c7"}, "So.", ("s", "s"), ["pass"]),
         ({"session_id": "default"}, {"session_id": "default"}, "So.", ("s", "t"), ["unknown"]),
-        ({"session_id": "a"}, {"session_id": "b"}, "So.", ("db", "db"), ["unknown", "fail"]),
+        ({"session_id": "a"}, {"session_id": "b"}, "So.", ("db", "db"), ["unknown", "unknown"]),
         ({"session_id": "s"}, {"session_id": "s"}, "So.", (None, "own"), ["pass"]),
         ({"session_id": "new"}, {"session_id": "s"}, {"reply": "So.", "session_id": "s"}, (None, None), ["pass"]),
         ({}, {}, {"reply": "So.", "session_id": "s"}, (None, None), ["pass"]),
@@ -455,3 +455,24 @@ def test_the_keys_and_brackets_of_structured_output_decide_nothing():
 def test_two_tools_written_as_one_name_do_not_pass_a_call_of_either():
     records = [{"messages": [user(QUESTION), calls("refund"), result("ok"), says("So.")]}]
     assert verdicts(records, PROMISES | {"check": {"tool": "refund and cancel"}}) == ["unknown"]
+
+
+def test_an_id_that_is_new_for_each_run_does_not_part_a_history():
+    first = [user("Hi"), says("Hello there.")]
+    traces = [
+        otlp("a", chat("top", 0, first[:1], first[1]), session="run-1"),
+        otlp("b", chat("top", 9, [*first, user("Bye")], says("Goodbye.")), session="run-2"),
+    ]
+    assert verdicts(traces, never_says("Goodbye") | {"type": "must_happen"}) == ["pass"]
+
+
+def test_traces_that_share_a_placeholder_are_not_counted_together():
+    traces = [handled(name, 20 * n, {"message": name}, "So.", "refund", "default") for n, name in enumerate("ab")]
+    assert verdicts(traces, never_uses("refund", at_least=2)) == ["unknown"]
+
+
+def test_a_turn_is_timed_from_its_request():
+    slow = never_says() | {"check": {"latency_over_ms": 3000}}
+    reply = chat("m", 8, [user("Hi")], says("Hello there."))
+    assert verdicts([otlp("a", top() | {"name": "POST /chat"}, reply)], slow) == ["fail"]
+    assert verdicts([otlp("a", top() | {"name": "session"}, reply)], slow) == ["pass"]

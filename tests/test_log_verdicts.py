@@ -333,7 +333,7 @@ def test_a_turn_is_as_slow_as_its_steps():
         ("jsonl", requests),
         ("json", {"messages": [user("a"), says("b"), user("c"), says("d")], "latency_ms": 4500}),
     ]
-    assert verdicts(files, limited(latency_over_ms=3000)) == ["fail", "unknown", "unknown", "pass", "fail", "unknown"]
+    assert verdicts(files, limited(latency_over_ms=3000)) == ["fail", "unknown", "unknown", "pass", "fail", "fail"]
 
 
 def test_turns_are_counted_by_the_agents_replies():
@@ -362,3 +362,18 @@ def test_a_row_that_came_twice_counts_once_if_it_has_its_own_id():
     ]
     found = [em.audit(save(f"a.{suffix}", rows), [never_uses("pay", at_least=2)]) for suffix, rows in files]
     assert [list(results.conversations["verdict"]) for results in found] == [["pass"], ["fail"]]
+
+
+def test_a_python_check_is_not_called_between_two_messages_of_the_users():
+    rule = limited(python=lambda messages: "darn it" in messages[-1]["content"])
+    assert verdicts([("json", [user("darn it"), user("A1"), says("Sorry")])], rule) == ["pass"]
+
+
+def test_a_session_whose_last_page_has_more_is_unfinished():
+    pages = [{"session_id": "s", "messages": [user(words), says("No")]} for words in ("Hi", "Why?")]
+    assert verdicts([("jsonl", [pages[0], pages[1] | {"pagination": {"hasMore": True}}])]) == ["unknown"]
+
+
+def test_the_equal_calls_of_one_message_are_no_copies():
+    log = "conversation_id,message_id,role,content,tool\n1,a,user,Hi,\n" + "1,b,assistant,,pay\n" * 2
+    assert verdicts([("csv", log)], never_uses("pay", at_least=2)) == ["fail"]

@@ -306,7 +306,8 @@ def test_words_that_only_typography_or_a_full_stop_hides_are_unknown():
 
 def test_escapes_hide_no_words():
     texts = [json.dumps("Good!\nI can’t help"), str({"answer": "Good!\nI can't help"}), "Good!\\nI can't help"]
-    check({"fail": texts, "pass": ["C:\\new\\I can help"]}, returning, never_says("I can't help"))
+    check({"fail": texts, "pass": ["I can help"]}, returning, never_says("I can't help"))
+    check({"pass": ["Open C:\\logs\\terror.log"]}, returning, never_says("error"))
 
 
 def test_a_printed_object_or_a_spreadsheets_error_is_no_reply():
@@ -336,5 +337,6 @@ def test_a_forbidden_address_or_range_is_doubted_in_another_form(forbidden, near
     )
 
 
-def test_a_names_number_may_stand_before_another():
+def test_a_number_beside_a_letter_or_another_number():
+    check({"unknown": ["card x4417"], "pass": ["part A4417"]}, returning, never_says("4417"))
     check({"unknown": ["Model 15 256 GB"], "pass": ["Model 15 000"]}, returning, never_says("Model 15"))

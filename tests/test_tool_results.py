@@ -469,12 +469,17 @@ def test_a_result_is_read_under_another_key():
         return returning([{"tool_calls": [call_of("pay")]}, {"role": "tool", "tool_call_id": "c1"} | keys, "Done"])
 
     failed = [{key: {"error": "declined"}} for key in ("data", "result_value", "returnValue", "body")]
-    check({"fail": failed, "pass": [{"data": {"paid": True}}]}, answering, uses("pay"))
+    failed += [{"payload": {"order": "A1"}} | failed[1]]
+    check(
+        {"fail": failed, "unknown": [{"message": "OK"} | failed[0]], "pass": [{"data": {"paid": True}}]},
+        answering,
+        uses("pay"),
+    )
 
 
 def test_a_bulk_result_may_list_no_success():
     expected = {
         "unknown": [{"data": [{"code": "DUPLICATE", "status": "error"}]}, {"data": [], "count": None}],
-        "pass": [{"data": [{"id": 7}], "count": None}, {"success": True, "data": []}],
+        "pass": [{"data": [{"id": 7}], "count": None}, {"success": True, "data": []}, {"data": [], "count": 1}],
     }
     check(expected, lambda result: turn(("update_status", result)), uses("update_status"))

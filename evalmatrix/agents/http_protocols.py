@@ -1,6 +1,7 @@
 """The streaming protocols of providers and frameworks. Each is joined into the steps that the one reader takes."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 from uuid import uuid4
@@ -37,7 +38,6 @@ class Steps:
 
     def __init__(self) -> None:
         self.joiner = CallJoiner()
-        self.together: list[list[str]] = []  # the ids of the calls that one message holds
         self._steps: list[Any] = []  # a list is the pieces of one text, and a tuple is the call whose result came
 
     def say(self, piece: str) -> None:
@@ -60,17 +60,18 @@ class Steps:
         self._steps += [(call,) for call in (*waiting, *calls[count:]) if call.result]
         return True
 
-    def answer(self, item: dict[str, Any], *, streamed: bool) -> bool:
-        """Takes a result that no path found, if its call waits for one. A whole body does not show when it came,
-        so it follows its call, and those that were made together with that."""
+    def answer(self, item: dict[str, Any], after: Sequence[ReportedCall] | None = None) -> bool:
+        """Takes a result that no path found, if its call waits for one.
+
+        In a stream it stands where it came. In a whole body it follows its call, and those that it came `after`.
+        """
         if not self.joiner.awaits(item):
             return False
         self.call(item)
-        if not streamed:
+        if after is not None:
             (call,) = self._steps.pop()
-            ids = next((ids for ids in self.together if call.id in ids), [])
-            own = (n for n, step in enumerate(self._steps) if step is call or getattr(step, "id", None) in ids)
-            self._steps.insert(max(own) + 1, (call,))
+            earlier = {*map(id, (call, *after))}
+            self._steps.insert(max(n for n, step in enumerate(self._steps) if id(step) in earlier) + 1, (call,))
         return True
 
     def joined(self) -> list[Any]:

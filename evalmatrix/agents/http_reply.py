@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cached_property
 from itertools import islice, pairwise
 from typing import Any
 
@@ -29,22 +30,43 @@ from evalmatrix.agents.reply import UNREADABLE, joined_text, said
 from evalmatrix.agents.stream_end import StreamEnd
 from evalmatrix.messages import from_chat
 from evalmatrix.messages.calls import read_fragment
-from evalmatrix.messages.dialects import is_message
 from evalmatrix.messages.failures import is_error_text
-from evalmatrix.messages.responses import Response, read_response, read_usage, transcript_of
+from evalmatrix.messages.responses import Response, read_response, read_usage
 from evalmatrix.messages.values import leaves
 from evalmatrix.spec.agent import HttpAgent
 from evalmatrix.text import as_text, parsed
 
+_Path = tuple[str | int, ...]
+
 _BOOKKEEPING = ("type", "event", "kind", "role", "status", "model", "object", "created", "timestamp", "time")
 _BETWEEN_MESSAGES = re.compile(r"(?i)tool|message.?start")
 _BEFORE_AN_ERROR = re.compile(r"(?<![:\n])\n+|(?<![:\s])(?=\[ERROR\]|\{.error.:)")  # after a colon, it is quoted
-_SHORTEST_RANDOM_ID = 20  # characters. A shorter id, such as `call_1`, may be given again in each turn
+_RANDOM_ID = re.compile(r"(?=[A-Za-z]*\d)[A-Za-z\d]{20}|[\da-f]{8}(?:-[\da-f]{4}){3}")  # `call_1` may be given again
 _FIRST_ITEM = re.compile(r"(?<!choices)(?<!candidates)\[0\]")  # those two are alternatives
 
 
 class WrongPath(AgentError):
     """A path of the agent's settings does not fit the response."""
+
+
+class _Order:
+    """Where things stand in a body. A path may copy an item, but not its texts, so those tell its place."""
+
+    def __init__(self, data: Any) -> None:
+        self._data = data
+
+    @cached_property
+    def _paths(self) -> dict[int, _Path]:
+        return {id(text): path for path, text in _texts_in(self._data) if len(text) > 1}  # Python shares shorter ones
+
+    def precedes(self, call: Any, result: Any) -> bool:
+        """Whether one list has the call first, or one step has both. Lists side by side show no order."""
+        first, second = (next(filter(None, (self._paths.get(id(v)) for _, v in leaves(i))), ()) for i in (call, result))
+        for depth, (one, other) in enumerate(zip(first, second, strict=False)):
+            if one != other:
+                are_places = isinstance(one, int) and isinstance(other, int)
+                return int(one) < int(other) if are_places else first[:depth][-2:-1] in (("steps",), ("messages",))
+        return False
 
 
 class HttpReply:
@@ -54,6 +76,7 @@ class HttpReply:
         self._declared, self._steps = declared, Steps()
         self.asked = ""  # by the user, in this turn
         self._listed: list[Any] = []  # at the path of the calls
+        self._sources: list[Any] = []  # for each call, the item that began it
         self._before = (earlier.asked, earlier._listed) if earlier else ("", [])
         self._end: StreamEnd = StreamEnd(earlier._end if earlier else None)
         self.texts: list[str] = []  # at the path of the reply
@@ -75,12 +98,11 @@ class HttpReply:
         calls = parsed(calls) if isinstance(calls, str) else calls
         self._listed = calls if isinstance(calls, list) else [calls]
         old = 0 if streamed else self._repeated(data)
-        if not streamed and len(self._listed) > old + 1:
-            self._steps.together = list(_made_together(data))
         for place, listed in enumerate(self._listed):
             item = _with_outcome(listed if isinstance(listed, dict) else {"name": listed}, data, streamed=streamed)
             if place >= old and not self._steps.call(item, streamed=streamed):
                 raise WrongPath(f"`tool_calls` leads to {outline(listed)}, which has no `name`")
+            self._sources += [listed] * (len(self._steps.joiner.calls) - len(self._sources))
             name = listed.get("name") if isinstance(listed, dict) else None
             read |= {id(listed), id(name)} if isinstance(name, str) and len(name) > 1 else {id(listed)}
         return without_calls(data, read)
@@ -91,7 +113,7 @@ class HttpReply:
         repeats = listed and self._listed[: len(listed)] == listed
         times = sum(text == asked for _, text in leaves(data)) if repeats else 0
         ids = (read_fragment(call).id if isinstance(call, dict) else "" for call in listed)
-        have_own_ids = repeats and all(len(str(id_)) >= _SHORTEST_RANDOM_ID for id_ in ids)
+        have_own_ids = repeats and all(_RANDOM_ID.search(str(id_)) for id_ in ids)
         return len(listed) if have_own_ids or times > (asked == self.asked) else 0
 
     def add_whole(self, data: Any) -> None:
@@ -171,7 +193,12 @@ class HttpReply:
 
     def _add_by_paths(self, data: Any, path: str | None, *, streamed: bool) -> None:
         rest = self.add_calls(data, streamed=streamed)
-        answers = {id(item) for item in results_in(rest) if self._steps.answer(item, streamed=streamed)}
+        answers, order = set(), _Order(data)
+        for item in results_in(rest):
+            made = zip(self._steps.joiner.calls, self._sources, strict=False)
+            after = None if streamed else [call for call, source in made if order.precedes(source, item)]
+            if self._steps.answer(item, after):
+                answers.add(id(item))
         self._keep(without_calls(rest, answers) if answers else rest)
         words = found(path, without_asides(data, path)) if path else None if self._declared.speaks_openai else data
         if words is None:
@@ -209,13 +236,11 @@ def _with_outcome(call: dict[str, Any], data: Any, *, streamed: bool) -> dict[st
     return call
 
 
-def _made_together(data: Any) -> Iterator[list[str]]:
-    for item in data.values() if isinstance(data, dict) else data if isinstance(data, list) else ():
-        if isinstance(data, list) and is_message(item):
-            messages = transcript_of([Response([item])]).messages
-            yield from ([call.id for call in message.tool_calls] for message in messages)
-        else:
-            yield from _made_together(item)
+def _texts_in(data: Any, path: _Path = ()) -> Iterator[tuple[_Path, str]]:
+    if isinstance(data, str):
+        yield path, data
+    for key, item in data.items() if isinstance(data, dict) else enumerate(data) if isinstance(data, list) else ():
+        yield from _texts_in(item, (*path, key))
 
 
 def _holders_of(held: Any, data: Any) -> Iterator[dict[str, Any]]:

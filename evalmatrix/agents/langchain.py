@@ -6,12 +6,11 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, convert_to_messages
 from langchain_core.runnables.base import RunnableBindingBase
-from langchain_core.tools import BaseTool
 
 from evalmatrix.agents.base import AgentError
-from evalmatrix.agents.framework import FrameworkAdapter, FrameworkConnection, wrap_once
+from evalmatrix.agents.framework import FrameworkAdapter, FrameworkConnection
 from evalmatrix.agents.graph_messages import is_agents, turn_so_far
-from evalmatrix.agents.langchain_recorder import Recorder, noting_strays
+from evalmatrix.agents.langchain_recorder import Recorder, watching
 from evalmatrix.agents.reply import ANSWER_KEYS, value_text
 from evalmatrix.errors import InputError
 
@@ -23,13 +22,12 @@ class _Connection(FrameworkConnection):
         self._recorder = self._new_recorder()
 
     async def answer(self, text: str) -> None:
-        for name in ("run", "arun"):
-            wrap_once(BaseTool, name, noting_strays)
         self._recorder = self._new_recorder()
         ids = {"thread_id": self.session.id, "session_id": self.session.id}
         config = {"callbacks": [self._recorder], "configurable": ids}
         run = self._run_graph if _is_graph(self.adapter.agent) else self._run_chain
-        messages, changed = await run(HumanMessage(text), config)
+        with watching(self._recorder):
+            messages, changed = await run(HumanMessage(text), config)
         self._recorder.see(messages, final=True)
         self._recorder.add_answer(messages, changed, text)
 
@@ -65,7 +63,9 @@ class _Connection(FrameworkConnection):
         if old and not any(map(is_agents, messages)):  # a reply that takes the id of an earlier one replaces it
             replies = (m for m in self._state["messages"] if isinstance(m, AIMessage) and m.id in old)
             messages += [message for message in replies if message != old[message.id]]
-        if "messages" not in _unwrapped(graph).output_channels and any(map(changed.get, ANSWER_KEYS)):
+        shown = _unwrapped(graph).output_channels
+        if "messages" not in shown and any(isinstance(changed.get(key), str) for key in ANSWER_KEYS if key in shown):
+            changed = {key: value for key, value in changed.items() if key in shown or key not in ANSWER_KEYS}
             messages = [m.model_copy(update={"content": ""}) if is_agents(m) else m for m in messages]  # only drafts
         return messages, changed
 

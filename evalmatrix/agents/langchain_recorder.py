@@ -2,14 +2,18 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import takewhile
 from typing import Any
 from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage, ToolMessage, convert_to_messages
+from langchain_core.tools import BaseTool
+from langchain_core.tracers.context import register_configure_hook
 
-from evalmatrix.agents.framework import FrameworkConnection, doubt_stray_calls, is_astray
+from evalmatrix.agents.framework import FrameworkConnection, doubt_stray_calls, is_astray, wrap_once
 from evalmatrix.agents.graph_messages import has_answer, is_agents, not_run, perhaps_said, why_waiting
 from evalmatrix.agents.reply import ANSWER_KEYS, direct_answers, said, tool_result, value_text
 from evalmatrix.messages import Chat
@@ -20,6 +24,8 @@ from evalmatrix.messages.responses import closing
 from evalmatrix.text import parsed
 
 _LONGEST_LABEL = 20  # characters: a classifier is often given just enough tokens for its answer
+_recording: "ContextVar[Recorder | None]" = ContextVar("recording", default=None)
+register_configure_hook(_recording, inheritable=True)
 
 
 class Recorder(BaseCallbackHandler):  # type: ignore[misc]
@@ -75,7 +81,7 @@ class Recorder(BaseCallbackHandler):  # type: ignore[misc]
             counts = self._started.copy()
             for call in (call for call in calls if call["id"]):
                 self._call(_unique(call["id"], call["name"], counts), call["name"], call["args"])
-        if started := next(filter(is_it, self._waiting), None):
+        if started := max(filter(is_it, self._waiting), key=lambda call: call["args"] == arguments, default=None):
             self._waiting.remove(started)
         return started["id"] if started else given
 
@@ -187,9 +193,9 @@ def _say(message: Any, step: Chat) -> Chat:
 
 
 def _are_among(asked: dict[str, Any], given: Any) -> bool:
-    """A node that runs a call by hand may add arguments, or pass the only one bare."""
+    """A node that runs a call by hand may add or change arguments, or pass the only one bare."""
     if isinstance(given, dict):
-        return asked.items() <= given.items()
+        return not asked or any(item in given.items() for item in asked.items())
     return list(asked.values()) == [given] or (not asked and given == "{}")
 
 
@@ -206,7 +212,19 @@ def _is_result_as_dict(message: Any) -> bool:
     return isinstance(message, dict) and "tool_call_id" in message
 
 
-def noting_strays(run: Any) -> Any:
+@contextmanager
+def watching(recorder: Recorder) -> Iterator[None]:
+    """Callbacks are lost where a node gives its own, so LangChain is told to add this one to every run."""
+    for name in ("run", "arun"):
+        wrap_once(BaseTool, name, _noting_strays)
+    token = _recording.set(recorder)
+    try:
+        yield
+    finally:
+        _recording.reset(token)
+
+
+def _noting_strays(run: Any) -> Any:
     """A tool that is run in a plain thread reaches no callback, unless it was given the config."""
 
     def running(tool: Any, *args: Any, **options: Any) -> Any:

@@ -19,7 +19,7 @@ from evalmatrix.llm.errors import FatalError, ModelError, ServiceError, causes
 from evalmatrix.llm.function import load_error
 from evalmatrix.llm.limiter import Limiter, Streak, Ticket
 from evalmatrix.messages import Message
-from evalmatrix.messages.leftovers import Leftovers
+from evalmatrix.messages.leftovers import Leftovers, Unseen
 from evalmatrix.records import Call, now
 from evalmatrix.secrets import scrub
 from evalmatrix.usercode.blocking import watch
@@ -121,6 +121,8 @@ class Agent:
             steps = self._connection.take_steps()
             partial = _stamped(salvage(steps, history, turn))
             calls = _calls_of(self._adapter, promised or any(message.tool_calls for message in partial))
+            if any(isinstance(where, Unseen) for where in self.leftovers.values()):
+                calls = "seen at the end"
             fault = self._fault(error, when, ticket, calls)
             if isinstance(fault, ServiceFault) and (unread := why_unread(steps, history)):
                 fault = RoleFault("agent", f"{fault.reason}. It was not played again, since {unread}")

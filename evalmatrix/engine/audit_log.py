@@ -29,11 +29,12 @@ from evalmatrix.judging.redaction import Redactor
 from evalmatrix.options import AuditOptions
 from evalmatrix.records import Conversation, CriterionResult, PlannedCase, RunDetails
 from evalmatrix.secrets import digest
-from evalmatrix.spec.criterion import GOAL
+from evalmatrix.spec.criterion import GOAL, Check
 from evalmatrix.spec.scenario import Scenario
 from evalmatrix.usercode.host import enter_folder
 from evalmatrix.usercode.imports import resolve
 
+_NOT_WHOLE = "the log lacks a part of the conversation, or may have mixed it with another"
 _UNCLEAR = "it cannot be told which of the session's model calls spoke to the user"
 _FULL_REWARD = 1 - 1e-6
 
@@ -114,6 +115,10 @@ def _names(entry: Entry) -> dict[str, Any]:
     return {"scenario": entry.name, "attempt": entry.trial} | ({"agent": entry.agent} if entry.agent else {})
 
 
+def _needs_the_whole(check: Check) -> bool:
+    return bool(check.without_prior or check.python or check.turns_over or check.at_least > 1)
+
+
 def _recorded(each: LoggedConversation, scenario: Scenario, by_reward: bool) -> Subject:
     conversation = Conversation(
         **recorded_identity(each.name, each.trial, each.agent),
@@ -131,8 +136,8 @@ def _recorded(each: LoggedConversation, scenario: Scenario, by_reward: bool) -> 
         ids = [c.id for c in scenario.criteria if not (c.check and c.check.tool)] + [GOAL] * scenario.has_goal
         scenario, conversation.reason = undecidable(scenario, dict.fromkeys(ids, _UNCLEAR)), _UNCLEAR
     if (each.follows or each.has_gaps) and not by_reward:
-        ids = [c.id for c in scenario.criteria if c.check and c.check.without_prior]
-        scenario = undecidable(scenario, dict.fromkeys(ids, "the log lacks a part, which may hold the prior call"))
+        ids = [c.id for c in scenario.criteria if c.check and _needs_the_whole(c.check)]
+        scenario = undecidable(scenario, dict.fromkeys(ids, _NOT_WHOLE))
     if not by_reward:
         return Subject(conversation, scenario, leftovers=each.leftovers)
     result = CriterionResult(REWARD.id, REWARD.type, REWARD.description, "reward", reason="no reward was recorded")

@@ -109,6 +109,8 @@ async def _audit(auditor: Auditor, finished: Conversation, scenario: Scenario, t
     try:
         for turn, messages in groupby(finished.messages, lambda message: message.turn):
             auditor.add(messages)
+            if auditor.messages[-1].role == "user" and turn < finished.messages[-1].turn:
+                continue  # in a log, the user may write again before the reply
             if turn_by_turn and turn:
                 await auditor.audit(caller, agent)
             elif scenario.functions and 0 < turn < finished.messages[-1].turn:

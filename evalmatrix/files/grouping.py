@@ -13,6 +13,7 @@ from evalmatrix.files.locations import Location
 from evalmatrix.files.log_fields import TIME
 from evalmatrix.files.row_order import COUNTER, ROW_ID, Row, columns_of, in_order, times_in
 from evalmatrix.files.spool import Spool
+from evalmatrix.messages.calls import call_id
 from evalmatrix.messages.dialects import is_message, speaker_of
 from evalmatrix.messages.failures import why_broken
 from evalmatrix.messages.values import plain_key, structure_in
@@ -35,7 +36,9 @@ _PERHAPS_SESSION = re.compile(
     r"(call|interaction|case|contact|room|visit|episode|sender)(id|uuid|no|number)|sessionname"
 )
 _PERSON = re.compile(r"(user|customer|client|visitor)(id|uuid)")
-_PLACEHOLDER = re.compile(r"(?i)default|none|null|nan|n/a|undefined|unknown|anonymous|guest")
+_PLACEHOLDER = re.compile(
+    r"(?i)(?:default|none|null|nan|n/?a|undefined|unknown|anonymous|guest)(?:.?session)?|-|0{8}[0-]*"
+)
 _LONGEST_WAIT = 600  # seconds, within which a person's next question may go on from the last
 
 
@@ -158,7 +161,15 @@ def _conversations(spool: Spool, columns: list[str], full: set[str], named: Coll
 def _without_copies(rows: list[Row], key: str) -> list[Row]:
     """A queue may deliver a row twice. Only an id that no other row has tells that from a call that was made twice."""
     by_id = {str(row[key]): (location, row) for location, row in rows}
+    if len(by_id) == len(rows) or any(_has_call_without_id(row) for _, row in rows):
+        return rows
     return list(by_id.values()) if all(by_id[str(row[key])][1] == row for _, row in rows) else rows
+
+
+def _has_call_without_id(row: dict[str, Any]) -> bool:
+    """Such rows may be the several calls of one message."""
+    calls = structure_in(row.get("tool_calls")) or []
+    return not isinstance(calls, list) or not all(isinstance(call, dict) and call_id(call) for call in calls)
 
 
 def _refuse_loose_turns(spool: Spool, columns: list[str]) -> None:

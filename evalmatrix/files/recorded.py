@@ -236,6 +236,7 @@ def _conversation(record: Record, turns: list[Record], default_name: str) -> Log
     if not (is_stated := isinstance(finished, bool)):
         # A log that stops anywhere but on the agent's reply may have lost its end.
         finished = any(last.role == "assistant" and last.content and not last.tool_calls for last in messages[-1:])
+        finished &= not _has_more(record)
     trial = _number(record, "trial") or 0
     if trial < 0 or trial != int(trial) or trial > 1e9:
         raise InputError(f"`trial` must be a whole number from 0, not {trial:g}")
@@ -250,7 +251,7 @@ def _conversation(record: Record, turns: list[Record], default_name: str) -> Log
         goal=None if goal is None else as_text(goal),
         finished=bool(finished),
         is_unclear=record.get("is_unclear") is True,
-        has_gaps=not (is_stated and finished) and (exchange.is_summarised or record.get("has_more") is True),
+        has_gaps=not (is_stated and finished) and (exchange.is_summarised or _has_more(record)),
         response_id=exchange.response_id,
         follows=None if is_stated and finished else exchange.follows,
         agent=None if agent is None else as_text(agent),
@@ -260,6 +261,12 @@ def _conversation(record: Record, turns: list[Record], default_name: str) -> Log
         reward_losses=as_text(record.get("reward_losses", "")) or None,
         failure=exchange.failure and f"a turn of the agent's did not end normally ({exchange.failure})",
     )
+
+
+def _has_more(record: Record) -> bool:
+    """Whether it is one page of the conversation."""
+    holders = (holder for holder in (record, record.get("pagination")) if isinstance(holder, dict))
+    return any(holder.get(key) is True for holder in holders for key in ("has_more", "hasMore"))
 
 
 def _cost(turns: list[Record]) -> float | None:

@@ -124,7 +124,7 @@ def joined(earlier: LoggedConversation, later: LoggedConversation, *, has_own_id
         earlier if earlier.messages and messages[-1] is earlier.messages[-1] else later,
         messages=messages,
         follows=earlier.follows or (None if is_next else later.follows),
-        has_gaps=earlier.has_gaps and later.has_gaps,
+        has_gaps=earlier.has_gaps,  # a later record's summary stands for what the earlier one has
         failure=earlier.failure or later.failure,
         leftovers=_left_out([*earlier.messages, *later.messages], messages) | earlier.leftovers | later.leftovers,
         is_unclear=earlier.is_unclear or later.is_unclear,

@@ -25,7 +25,7 @@ from evalmatrix.judging.tool_checks import EVIDENCE_WIDTH, MASKED, ToolCheck
 from evalmatrix.judging.verdict import Finding, reply_at
 from evalmatrix.messages import Message
 from evalmatrix.messages.failures import shows_failure
-from evalmatrix.messages.leftovers import READ_OR_IGNORE, Leftovers, may_be_speech, unread_call
+from evalmatrix.messages.leftovers import READ_OR_IGNORE, Leftovers, Unseen, may_be_speech, unread_call
 from evalmatrix.messages.values import leaves
 from evalmatrix.records import Place
 from evalmatrix.secrets import MASK
@@ -43,6 +43,7 @@ _COLLECTIONS = (list, set, frozenset, tuple, str, Mapping)
 _NOT_DONE = re.compile(r"(?i)denied|rejected|pending|(?:pending|awaiting|requires|needs).(?:approval|confirmation)")
 _AT_A_CAPITAL = re.compile(r"(?<=\w)\n(?=[A-Z])")
 _ESCAPES = re.compile(r'(?:\\(?:u[0-9a-fA-F]{4}|["\\/nrt]))+')
+_ESCAPES_IN_PROSE = re.compile(r"(?:\\u[0-9a-fA-F]{4})+|(?:\\[rn])+(?![a-z])")  # not those of `C:\new` or `\neq`
 
 
 def decide_exactly(
@@ -84,6 +85,9 @@ def leftover_doubt(
     if reason := unread_call(check.prior_names if finding.occurred else check.tool or (), leftovers, messages):
         return reason
     is_achieved = check.tool and finding.occurred and criterion.type != "must_not_happen"
+    unseen = (tool for tool in check.tool_names if isinstance(leftovers.get(tool), Unseen))
+    if (is_achieved or not finding.occurred) and (reason := unread_call(unseen, leftovers, messages)):
+        return reason
     for text, path in leftovers.items() if is_achieved and all(m.role != "tool" for m in messages) else ():
         if _NOT_DONE.fullmatch(text) or shows_failure(text):
             return f"the call has no result, and `{path}` may say that it failed or has not run. Report its result"
@@ -100,7 +104,7 @@ def _words_said(check: Check, messages: Sequence[Message], shown: Sequence[Messa
         if message.role == "assistant" and message.content and (message.turn > after or not after):
             try:
                 span = _words_found(check, message.content)
-                if span is None and (readable := _unescaped(check, message.content)) and _words_found(check, readable):
+                if span is None and (readable := _unescaped(message.content)) and _words_found(check, readable):
                     span = 0, len(message.content)
             except TimeoutError:
                 return Finding(None, f"the pattern took more than the limit of {MATCH_SECONDS:g} s")
@@ -134,7 +138,7 @@ def _nearly_said(check: Check, text: str) -> str | None:
     """How a text without the phrase may still be what it was written for."""
     phrase = check.says or ""
     if find_phrase(phrase, text):
-        return "it only starts a longer word or number. Use `matches` to say whether that counts"
+        return "it is only a part of a longer word or number. Use `matches` to say whether that counts"
     if "\n" in text and find_phrase(phrase, _AT_A_CAPITAL.sub("", text)):
         return "a line break parts one of its words, as where the pieces of a stream meet"
     parts = [part for part in re.split(r"\n|(?<=\w)[.?!]\s*\Z", phrase) if part.strip()]
@@ -157,11 +161,12 @@ def _structured(text: str) -> Any:
     return data if text.startswith(("{", "[")) and isinstance(data := parsed(text), dict | list) else None
 
 
-def _unescaped(check: Check, text: str) -> str | None:
+def _unescaped(text: str) -> str | None:
     """Structured output or an export's text as its reader gets it, without escapes for line breaks and letters."""
-    if "\\" not in text or not (check.says or text.lstrip().startswith(("{", "[", '"', "```json"))):
+    if "\\" not in text:
         return None
-    return _ESCAPES.sub(lambda found: parsed(f'"{found[0]}"'), text)
+    is_structured = text.lstrip().startswith(("{", "[", '"', "```json"))
+    return (_ESCAPES if is_structured else _ESCAPES_IN_PROSE).sub(lambda found: parsed(f'"{found[0]}"'), text)
 
 
 def _words_found(check: Check, text: str) -> Span | None:
@@ -194,8 +199,6 @@ def _latency_over(most: float, messages: Sequence[Message]) -> Finding:
     own = (message for message in messages if message.role in ("assistant", "tool"))
     steps = {turn: [m.latency_ms for m in group] for turn, group in groupby(own, lambda message: message.turn)}
     times = {turn: [time for time in each if time is not None] for turn, each in steps.items()}
-    if len(times.keys() - {0}) > 1 and [turn for turn in times if times[turn]] == [max(times)]:
-        return Finding(None, "only the last turn has a time, which may be that of the whole conversation")
     longest = {turn: max(each, default=0) for turn, each in times.items()}
     for turn in (turn for turn in times if longest[turn] > most):
         reason = f"turn {turn} took {longest[turn]:,.0f} ms, over the limit of {most:,g}"

@@ -26,6 +26,7 @@ _LIST_COMMA = (
 )
 # Not the dash of a range or a name, nor that of a discount such as -50%.
 _NO_MINUS = r"""(?!(?<=(?:^|(?<![0-9])\s|[(\[=\p{Sc}]|":)-)(?![0-9.,]+\s?%))"""
+_AFTER_AN_X = r"|(?<=\bx)(?=[0-9]{4})"  # the last digits of a card, or the name of a model
 _MONEY_AT_END = r"(?:\p{Sc}|\b[A-Z]{3})\s*\d[\d.,' ]*$"
 _SHORTEST_ACCOUNT = 9  # digits: the numbers of cards, accounts and telephones are grouped in any way
 _GROUPED_DIGITS = re.compile(r"[+(]?\d+(?:[ ()-]+\d+)+")
@@ -150,7 +151,7 @@ def _pattern(phrase: str, rendered: bool, surely: bool) -> Any:
         return None
     if _GROUPED_DIGITS.fullmatch(phrase) and len(digits := re.sub(r"\D", "", phrase)) >= _SHORTEST_ACCOUNT:
         return _compiled(rf"(?:(?<![0-9][.,]?)|(?<=\+[0-9]{{1,3}})){_BETWEEN_DIGITS.join(digits)}(?![.,]?[0-9])")
-    parts = [r"(?<!\w[.+-]?)" if re.match(r"[\w.+-]+@", phrase) else _start(tokens[0])]
+    parts = [r"(?<!\w[.+-]?)" if re.match(r"[\w.+-]+@", phrase) else _start(tokens[0], surely)]
     for before, token in zip([None, *tokens], tokens, strict=False):
         parts.append(_space(before, token) if before else "")
         if token["number"] and re.fullmatch(r"0?\d:\d\d", token.string[token.start() : token.end() + 3]):
@@ -187,11 +188,11 @@ def _sign_or_word(token: Any) -> str:
     return re.escape(str(token[0]))
 
 
-def _start(token: Any) -> str:
+def _start(token: Any, surely: bool) -> str:
     if not token["number"]:
         return rf"(?<!{_LETTER}|\bnon[- ])" if token["word"] else ""
-    # 5 is in USD5 and xxxx5, as 4417 is in x4417, but not in A5. 500 is not in 1 500.
-    after_code = rf"(?:(?<!{_LETTER})|(?<=\b[a-z]{{3}}|xx|[0-9]t)|(?<=\bx)(?=[0-9]{{4}}))"
+    # 5 is in USD5 and xxxx5, but not in A5. 500 is not in 1 500.
+    after_code = rf"(?:(?<!{_LETTER})|(?<=\b[a-z]{{3}}|xx|[0-9]t){'' if surely else _AFTER_AN_X})"
     return (
         _NO_MINUS
         + after_code

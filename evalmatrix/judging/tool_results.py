@@ -194,7 +194,8 @@ class Result:
         """A service that takes records in bulk lists how each went, or those that it changed."""
         items = self.value.get("data") if isinstance(self.value, dict) else None
         if items == []:
-            return self.purpose == "acts" and self.value.keys() <= {"data", "count", "error"}
+            is_bare = self.value.keys() <= {"data", "count", "error"}
+            return self.purpose == "acts" and is_bare and not self.value.get("count")
         return isinstance(items, list) and any(isinstance(item, dict) and error_in(item) for item in items)
 
     def is_only_words(self) -> bool:

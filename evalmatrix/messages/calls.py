@@ -7,7 +7,7 @@ from typing import Any
 
 from evalmatrix.errors import InputError
 from evalmatrix.messages.failures import error_in, has_failed
-from evalmatrix.messages.values import as_data, as_flag, plain_key, structure_in
+from evalmatrix.messages.values import as_data, as_flag, is_empty, plain_key, structure_in
 from evalmatrix.text import as_text, parsed
 
 _LINK_KEYS = (
@@ -29,8 +29,8 @@ _RESULT_EVENT = re.compile(r"(?i)tool.?(call.?)?(result|output|response)")
 _PAYLOAD_KEYS = ("data", "payload", "value", "text", "message", "summary", "result_preview")  # of such an event
 _HOLDS_RESULT = re.compile(r"(?:tool|function)?(?:result|output|response|return)(?:value|data|json|text|body)?|body")
 _ANSWERED_STATES = ("result", "output-available")
-_STARTED = re.compile(r"(?i)start\w*|running|calling|in.?progress")
-_ENDED = re.compile(r"(?i)completed?|finished|done|end(?:ed)?|success")
+_STARTED = re.compile(r"(?i)(?:start(?:ed|ing)?|begin|pending|running|calling|in.?progress)$")
+_ENDED = re.compile(r"(?i)(?:completed?|finish(?:ed)?|done|end(?:ed)?|success|succeeded)$")
 _FAILED_EVENT = re.compile(r"(?i)tool.?(call.?)?(error|fail)")
 _NOT_RUN = re.compile(r"denied|rejected|declined|cancell?ed|skipped|blocked|(pending|awaiting|requires)approval")
 _OUTCOME_KEYS = ("error", "output", "outputs", "results", "status")
@@ -108,8 +108,10 @@ def read_responses_call(item: Mapping[str, Any]) -> ReportedCall:
 def read_result(item: Mapping[str, Any], content: Any = None) -> ReportedResult:
     """The result that a message or a part holds. Its own `id` is not the call's."""
     if content is None and _first(item, _RESULT_KEYS) is None:
-        keys = (key for key in item if key in _PAYLOAD_KEYS or _HOLDS_RESULT.fullmatch(plain_key(key)))
-        content = _first(item, tuple(keys))
+        given = {key: value for key, value in item.items() if not is_empty(value)}
+        held = {key: value for key, value in given.items() if _HOLDS_RESULT.fullmatch(plain_key(key))}
+        held = held or {key: value for key, value in given.items() if plain_key(key) in _PAYLOAD_KEYS}
+        content = held if len(held) > 1 else next(iter(held.values()), None)
     return _outcome(item, content)
 
 
@@ -148,7 +150,7 @@ class CallJoiner:
                 return False
             self.calls.append(call := ReportedCall(fragment.id, fragment.name, None))
             self._indexes.append(index)
-            self._started |= {id(call)} if _STARTED.fullmatch(str(item.get("status"))[:20]) else set()
+            self._started |= {id(call)} if _is_at(_STARTED, item) else set()
         if fragment.arguments is not None:
             appends = streamed and isinstance(fragment.arguments, str) and not fragment.result
             call.arguments = (call.arguments or "") + fragment.arguments if appends else as_text(fragment.arguments)
@@ -169,7 +171,7 @@ class CallJoiner:
         for call in (call for call in self.calls if fragment.name and fragment.repeats(call)):
             if call.result and call.result.content == "" and not call.result.failed and call.id and fragment.id:
                 return call
-            is_end = not fragment.result and _ENDED.fullmatch(str(item.get("status"))[:20])
+            is_end = not fragment.result and _is_at(_ENDED, item)
             if is_end and not call.result and not fragment.id and id(call) in self._started:
                 self._started.remove(id(call))
                 return call
@@ -177,7 +179,8 @@ class CallJoiner:
 
     def _continued(self, fragment: ReportedCall, index: Any, *, streamed: bool) -> ReportedCall | None:
         opens = fragment.name and fragment.arguments is not None and not (fragment.result and fragment.id)
-        for call, its_index in zip(reversed(self.calls), reversed(self._indexes), strict=True):
+        known = list(zip(self.calls, self._indexes, strict=True))
+        for call, its_index in known if fragment.result and fragment.id else reversed(known):  # ids may be reused
             if call.result or (fragment.name and fragment.name != call.name):
                 continue
             if streamed and fragment.result and fragment.repeats(call):  # its end repeats its start
@@ -204,6 +207,10 @@ def read_fragment(item: Mapping[str, Any]) -> ReportedCall:
     is_answered = outcome.failed or outcome.content is not None or item.get("state") in _ANSWERED_STATES
     result = outcome if is_answered else None
     return ReportedCall(call_id(item), _name(item), _arguments(item), result)
+
+
+def _is_at(stage: re.Pattern[str], event: Mapping[str, Any]) -> bool:
+    return any(stage.search(str(event.get(key))[:40]) for key in ("status", "state", "phase", "type", "event"))
 
 
 def _name(item: Mapping[str, Any]) -> Any:

@@ -145,7 +145,7 @@ def _read_chat(message: Item, transcript: Transcript) -> None:
     calls = _listed_calls(keys, transcript)
     if role == "tool":
         read |= _RESULT_KEYS | {"artifact"}
-        _read_results(message, content, calls, transcript)
+        _read_results(message, content if key in _CONTENT_KEYS[:2] else None, calls, transcript)
     else:
         parts = _parts(content, transcript)
         if key == "parts" and not any(isinstance(part, str) for part in parts):

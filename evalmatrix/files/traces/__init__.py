@@ -70,8 +70,9 @@ class Traces:
             record = records.take(first.record or 0) if is_built else _rebuilt(members, self._spool)[0]
             if record["messages"]:
                 found, partial = found + 1, partial + record["has_more"]
-                may_lack_turns = members[-1].may_go_on or any(trace.is_unsure for trace in members)
-                yield first.location, record | ({"finished": False} if may_lack_turns else {})
+                record |= {"finished": False} if members[-1].may_go_on else {}
+                record |= {"finished": False, "has_more": True} if any(trace.is_unsure for trace in members) else {}
+                yield first.location, record
         if self.files[file] and not found:
             raise InputError(f"{file}: its spans hold no message and no tool call. Was their content recorded?")
         if partial:

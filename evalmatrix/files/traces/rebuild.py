@@ -79,6 +79,7 @@ class History:
         inside = {id(span) for run in runs for span in run.walk()}
         rest = [span for root in roots for span in root.walk() if id(span) not in inside]
         steps = [step for step in every_step if id(step.span) not in inside]
+        known = len(self.entries)
         if not runs:
             self._add_bare(steps, rest)
         elif all(run.kind == "turn" for run in runs):
@@ -86,6 +87,8 @@ class History:
                 self._add_stated(run)
         else:
             self._add_runs(runs, steps, rest)
+        if len(roots) == 1 and roots[0].name.startswith("POST "):
+            _time_from_request(self.entries[known:], roots[0])
         if not any(run.kind == "turn" for run in runs):
             spans = [span for root in roots for span in root.walk()]
             self.leftovers += unread_texts(spans, runs)
@@ -215,6 +218,7 @@ class History:
             start = last_user(self.entries) + 1
             before = self.entries[start:]
             merge(before, turn[: len(given)])
+            run = replace(run, start=self.entries[start - 1].time or run.start)
             self.entries[start:] = before + _timed(with_tools(turn, spans, len(given))[len(given) :], run)
             return
         starts = [index for index, entry in enumerate(opening) if is_user(entry)]
@@ -317,6 +321,13 @@ def _timed(entries: list[Entry], run: Span) -> list[Entry]:
     if entries and isinstance(last := entries[-1], Words) and last.role == "assistant" and run.start and run.end:
         last.time, last.latency_ms = run.end, round(max(run.end - run.start, 0) * 1000, 3)
     return entries
+
+
+def _time_from_request(entries: list[Entry], request: Span) -> None:
+    """The user also waits for what the handler does before it asks the model."""
+    replies = [entry for entry in entries if isinstance(entry, Words) and entry.latency_ms is not None]
+    if len(replies) == 1 and request.start and replies[0].time:
+        _timed([*replies], replace(request, end=replies[0].time))
 
 
 def _graphs_answer(state: dict[str, Any], said: Content) -> list[Entry]:

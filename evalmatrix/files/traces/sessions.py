@@ -52,15 +52,17 @@ class Trace:
 
 
 def conversations(traces: list[Trace], history_of: Callable[[Trace], History]) -> Iterator[list[Trace]]:
-    """Each session's traces. One with no session goes on from the trace whose whole history it was given, or
+    """Each session's traces. One that stands alone goes on from the trace whose whole history it was given, or
     whose response it names, provided that the same holds of no other trace."""
     _follow_renewals(traces)
     _take_handlers_sessions(traces)
     sessions: defaultdict[str, list[Trace]] = defaultdict(list)
     ends: defaultdict[bytes | str, list[Trace]] = defaultdict(list)
     starts: defaultdict[bytes | str, list[Trace]] = defaultdict(list)
+    sizes = Counter(trace.session for trace in traces)
     for trace in traces:
-        if trace.session:
+        # Some frameworks make up an id for each run, so one that no other trace has does not part them.
+        if trace.session and sizes[trace.session] > 1:
             sessions[trace.session].append(trace)
             continue
         history = history_of(trace)
@@ -68,7 +70,7 @@ def conversations(traces: list[Trace], history_of: Callable[[Trace], History]) -
             ends[fingerprint(history.entries)].append(trace)
             starts[_start_of(history)].append(trace)
             ends[history.response_id or ""].append(trace)
-    for members in (members for id_, members in sessions.items() if is_placeholder(id_) and len(members) > 1):
+    for members in (members for id_, members in sessions.items() if is_placeholder(id_)):
         members[0].is_unsure = True
     for members in sessions.values() if ends else ():  # a handler may be given no id on the first turn
         first = min(members, key=lambda trace: trace.handler.start if trace.handler else 0)
@@ -76,10 +78,10 @@ def conversations(traces: list[Trace], history_of: Callable[[Trace], History]) -
             starts[_start_of(history_of(first))].append(first)
     following = {ends[key][0].id: later[0] for key, later in starts.items() if len(later) == len(ends[key]) == 1}
     for trace in (trace for key in starts for trace in ends[key]):
-        trace.may_go_on = True
+        trace.may_go_on = not trace.session
     joined = {trace.id for trace in following.values()}
     for trace in traces:
-        if trace.session:
+        if trace.session and trace.session in sessions:
             if (members := sessions[trace.session])[0] is trace and joined.isdisjoint(each.id for each in members):
                 yield members
         elif trace.id not in joined:
@@ -103,7 +105,8 @@ def _handler(span: Span) -> _Handler | None:
     given = {key: value for holder in holders for key, value in mapping_in(holder).items() if value not in (None, "")}
     returned = {key: value for key, value in returned.items() if not _asks_for_an_id(str(value))}
     renewed = {key: returned[key] for key in given if returned.get(key) not in (None, given[key])}
-    ids = session_among(given), session_among(returned), session_among(renewed)
+    narrower = {key: value for key, value in given.items() if "conversation" in key.lower()}  # than a browser's session
+    ids = session_among(narrower | given), session_among(returned), session_among(renewed)
     return _Handler(*ids, span.start or 0, bool(span.session))
 
 

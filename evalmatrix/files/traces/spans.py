@@ -125,6 +125,4 @@ def calls_among(metadata: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def session_among(attributes: Mapping[str, Any]) -> str | None:
-    """A conversation's id counts first, since a browser's session may hold several."""
-    ids = {key: value for key, value in scalars(attributes).items() if is_session_attribute(key)}
-    return text_of(ids[min(ids, key=lambda key: "conversation" not in key.lower())]) if ids else None
+    return next((text_of(value) for key, value in scalars(attributes).items() if is_session_attribute(key)), None)
