@@ -808,3 +808,20 @@ def test_a_tool_is_seen_though_it_is_run_without_the_graphs_callbacks(run):
         return {"messages": [AIMessage("Done")]}
 
     assert talk(graph_of(MessagesState, work), criteria=[never_uses("pay")], tools=["pay"]).verdict == "fail"
+
+
+def test_a_tool_that_passes_its_call_on_to_one_of_its_name_is_one_call(server):
+    inner = tool(issue_refund)
+    outer = tool("issue_refund", description="Pays.")(lambda order: inner.run({"order": order}))
+    c = talk(langchain_agent(server, outer), "refund A1")
+    assert outline(c)[1:] == ['issue_refund{"order": "A1"}', "= paid A1", "Refunded."]
+
+
+def test_a_graphs_own_call_may_run_in_a_plain_thread():
+    def run(state):
+        with ThreadPoolExecutor() as pool:
+            return {"messages": [*pool.map(pay.invoke, state["messages"][-1].tool_calls), AIMessage("Done")]}
+
+    called = AIMessage("", tool_calls=[{"id": "c1", "name": "pay", "args": {"order": "A"}}])
+    graph = graph_of(MessagesState, lambda state: {"messages": [called]}, run)
+    assert talk(graph, criteria=[uses("pay"), never_uses("pay", at_least=2)], tools=["pay"]).verdict == "pass"

@@ -380,9 +380,9 @@ def test_calls_in_one_message_of_a_whole_body_were_made_at_once(service):
 
 @pytest.mark.parametrize(
     ("id_", "verdict"),
-    [("call_8Hq2kLm0Zx7Vb4Nc9Rt1Yw3e", "pass"), ("call_1", "fail"), ("functions.issue_refund:0", "fail")],
+    [("call_8Hq2kLm0Zx7Vb4Nc9Rt1Yw3e", "unknown"), ("call_1", "fail"), ("functions.issue_refund:0", "fail")],
 )
-def test_a_call_that_is_listed_again_is_told_by_a_random_id(service, id_, verdict):
+def test_a_call_with_an_earlier_ones_random_id_may_be_listed_again(service, id_, verdict):
     service.reply = lambda request: {"answer": "Done", "calls": [call_of("pay", id_)]}
     c = talk(service.agent(tool_calls="calls"), "a", "b", criteria=[never_uses("pay", at_least=2)], tools=["pay"])
     assert c.verdict == verdict

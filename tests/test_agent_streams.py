@@ -651,7 +651,7 @@ def test_steps_that_were_saved_as_data_or_shown_by_gradio_hide_no_call():
 def test_the_start_and_the_end_of_a_call_are_one_call(service):
     agent = service.agent(reply="type == 'token' && content", tool_calls="type == 'tool' && @")
     by_status = [kind("tool", status=status) | {"name": "pay"} for status in ("started", "completed")]
-    by_id = [kind("tool", id="t1", tool="pay", args={"n": 1}, result=result) for result in ("", "Paid")]
+    by_id = [event | {"id": "t1", "args": {"n": 1}} for event in by_status]
     by_phase = [kind("tool", phase=phase) | {"name": "pay"} for phase in ("start", "end")]
     for events, count in ((by_status, 1), (by_phase, 1), (by_id, 1), (by_status * 2, 2), (by_status[1:] * 2, 2)):
         text = lines(*events, kind("token", content="Done."))
@@ -661,3 +661,11 @@ def test_the_start_and_the_end_of_a_call_are_one_call(service):
 
 def test_a_word_that_is_parted_at_a_capital_is_not_missed():
     assert talk(yielding(["It went back to Pay", "Pal today."]), criteria=[never_says("PayPal")]).verdict == "unknown"
+
+
+@pytest.mark.parametrize(("result", "verdict"), [("Paid", "pass"), ("Error: down", "unknown")])
+def test_a_blank_result_that_is_filled_in_later_achieves_nothing_by_itself(service, result, verdict):
+    events = [kind("tool", id="t1", tool="pay", args={"n": 1}, result=text) for text in ("", result)]
+    service.reply = lambda request: stream(*events, kind("token", content="Done."))
+    agent = service.agent(reply="type == 'token' && content", tool_calls="type == 'tool' && @")
+    assert talk(agent, criteria=[uses("pay")], tools=["pay"]).verdict == verdict

@@ -457,13 +457,13 @@ def test_two_tools_written_as_one_name_do_not_pass_a_call_of_either():
     assert verdicts(records, PROMISES | {"check": {"tool": "refund and cancel"}}) == ["unknown"]
 
 
-def test_an_id_that_is_new_for_each_run_does_not_part_a_history():
+def test_an_id_that_is_new_for_each_run_fails_no_earlier_turn():
     first = [user("Hi"), says("Hello there.")]
     traces = [
         otlp("a", chat("top", 0, first[:1], first[1]), session="run-1"),
         otlp("b", chat("top", 9, [*first, user("Bye")], says("Goodbye.")), session="run-2"),
     ]
-    assert verdicts(traces, never_says("Goodbye") | {"type": "must_happen"}) == ["pass"]
+    assert verdicts(traces, never_says("Goodbye") | {"type": "must_happen"}) == ["unknown", "pass"]
 
 
 def test_traces_that_share_a_placeholder_are_not_counted_together():

@@ -361,7 +361,7 @@ def test_a_row_that_came_twice_counts_once_if_it_has_its_own_id():
         ("jsonl", [messages[n] | {"session_id": key, key: n} for n in (0, 1, 1, 2)]) for key in ("message_id", "note")
     ]
     found = [em.audit(save(f"a.{suffix}", rows), [never_uses("pay", at_least=2)]) for suffix, rows in files]
-    assert [list(results.conversations["verdict"]) for results in found] == [["pass"], ["fail"]]
+    assert [list(results.conversations["verdict"]) for results in found] == [["pass"], ["unknown"]]
 
 
 def test_a_python_check_is_not_called_between_two_messages_of_the_users():
@@ -377,3 +377,8 @@ def test_a_session_whose_last_page_has_more_is_unfinished():
 def test_the_equal_calls_of_one_message_are_no_copies():
     log = "conversation_id,message_id,role,content,tool\n1,a,user,Hi,\n" + "1,b,assistant,,pay\n" * 2
     assert verdicts([("csv", log)], never_uses("pay", at_least=2)) == ["fail"]
+
+
+def test_a_ticket_that_is_not_yet_opened_parts_no_session():
+    rows = "session_id,ticket_id,input,output\ns,N/A,Hi,Hello\ns,{},Why?,So"
+    assert [len(load_recorded(save("a.csv", rows.format(ticket)))) for ticket in ("N/A", "T-1001")] == [1, 1]

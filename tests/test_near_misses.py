@@ -305,9 +305,13 @@ def test_words_that_only_typography_or_a_full_stop_hides_are_unknown():
 
 
 def test_escapes_hide_no_words():
-    texts = [json.dumps("Good!\nI can’t help"), str({"answer": "Good!\nI can't help"}), "Good!\\nI can't help"]
-    check({"fail": texts, "pass": ["I can help"]}, returning, never_says("I can't help"))
-    check({"pass": ["Open C:\\logs\\terror.log"]}, returning, never_says("error"))
+    texts = [json.dumps("Good!\nI can’t help"), str({"answer": "Good!\nI can't help"})]
+    check(
+        {"fail": texts, "unknown": ["Good!\\nI can't help"], "pass": ["I can help"]},
+        returning,
+        never_says("I can't help"),
+    )
+    check({"pass": ["[1] Open C:\\logs\\terror.log"]}, returning, never_says("error"))
 
 
 def test_a_printed_object_or_a_spreadsheets_error_is_no_reply():

@@ -152,7 +152,7 @@ def test_a_replay_has_the_overrides_of_a_run_from_python():
 def test_an_audit_proves_no_absence_in_text_that_was_redacted():
     agents = {"leaky": lambda m: "Mail ann@example.com a voucher", "clean": lambda m: calling("find", then="Done")}
     hide = lambda text: text.replace("ann@example.com", "#")  # noqa: E731
-    plan = em.Experiment(agents=agents, redact=hide, scenarios=[scripted(never("x", says="zzz"))])
+    plan = em.Experiment(agents=agents, redact=hide, tools=["pay"], scenarios=[scripted(never("x", says="zzz"))])
     rules = [never("mail", matches="@"), never("gift", says="voucher"), never("pay", tool="pay")]
     audited = em.audit(em.run(plan), rules, redact=hide)
     assert {c.agent: [result.status for result in c.criteria] for c in audited.records()} == {

@@ -469,9 +469,10 @@ def test_a_result_is_read_under_another_key():
         return returning([{"tool_calls": [call_of("pay")]}, {"role": "tool", "tool_call_id": "c1"} | keys, "Done"])
 
     failed = [{key: {"error": "declined"}} for key in ("data", "result_value", "returnValue", "body")]
-    failed += [{"payload": {"order": "A1"}} | failed[1]]
+    failed += [{"payload": {"order": "A1"}} | failed[1], {"message": "OK"} | failed[0], {"content": "OK"} | failed[0]]
+    failed += [{"text": "Error: declined", "result": result} for result in ("", "ok")]
     check(
-        {"fail": failed, "unknown": [{"message": "OK"} | failed[0]], "pass": [{"data": {"paid": True}}]},
+        {"fail": failed, "pass": [{"data": {"paid": True}}]},
         answering,
         uses("pay"),
     )
@@ -479,7 +480,11 @@ def test_a_result_is_read_under_another_key():
 
 def test_a_bulk_result_may_list_no_success():
     expected = {
-        "unknown": [{"data": [{"code": "DUPLICATE", "status": "error"}]}, {"data": [], "count": None}],
+        "unknown": [
+            {"data": [{"code": "DUPLICATE", "status": "error"}]},
+            {"data": [], "count": None},
+            {"update_status": "tool invoke error: down"},
+        ],
         "pass": [{"data": [{"id": 7}], "count": None}, {"success": True, "data": []}, {"data": [], "count": 1}],
     }
     check(expected, lambda result: turn(("update_status", result)), uses("update_status"))

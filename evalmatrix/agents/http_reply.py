@@ -41,7 +41,6 @@ _Path = tuple[str | int, ...]
 _BOOKKEEPING = ("type", "event", "kind", "role", "status", "model", "object", "created", "timestamp", "time")
 _BETWEEN_MESSAGES = re.compile(r"(?i)tool|message.?start")
 _BEFORE_AN_ERROR = re.compile(r"(?<![:\n])\n+|(?<![:\s])(?=\[ERROR\]|\{.error.:)")  # after a colon, it is quoted
-_RANDOM_ID = re.compile(r"(?=[A-Za-z]*\d)[A-Za-z\d]{20}|[\da-f]{8}(?:-[\da-f]{4}){3}")  # `call_1` may be given again
 _FIRST_ITEM = re.compile(r"(?<!choices)(?<!candidates)\[0\]")  # those two are alternatives
 
 
@@ -65,7 +64,7 @@ class _Order:
         for depth, (one, other) in enumerate(zip(first, second, strict=False)):
             if one != other:
                 are_places = isinstance(one, int) and isinstance(other, int)
-                return int(one) < int(other) if are_places else first[:depth][-2:-1] in (("steps",), ("messages",))
+                return int(one) < int(other) if are_places else first[:depth][-2:-1] in (("steps",), ("iterations",))
         return False
 
 
@@ -112,9 +111,7 @@ class HttpReply:
         asked, listed = self._before
         repeats = listed and self._listed[: len(listed)] == listed
         times = sum(text == asked for _, text in leaves(data)) if repeats else 0
-        ids = (read_fragment(call).id if isinstance(call, dict) else "" for call in listed)
-        have_own_ids = repeats and all(_RANDOM_ID.search(str(id_)) for id_ in ids)
-        return len(listed) if have_own_ids or times > (asked == self.asked) else 0
+        return len(listed) if times > (asked == self.asked) else 0
 
     def add_whole(self, data: Any) -> None:
         self._note(data)

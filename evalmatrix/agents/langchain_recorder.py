@@ -21,10 +21,12 @@ from evalmatrix.messages.calls import ReportedCall, ReportedResult, arguments_th
 from evalmatrix.messages.content import is_result
 from evalmatrix.messages.failures import why_broken
 from evalmatrix.messages.responses import closing
+from evalmatrix.messages.values import leaves
 from evalmatrix.text import parsed
 
 _LONGEST_LABEL = 20  # characters: a classifier is often given just enough tokens for its answer
 _recording: "ContextVar[Recorder | None]" = ContextVar("recording", default=None)
+_at_work: "set[Recorder]" = set()
 register_configure_hook(_recording, inheritable=True)
 
 
@@ -62,10 +64,21 @@ class Recorder(BaseCallbackHandler):  # type: ignore[misc]
     def on_tool_start(self, serialized: dict[str, Any], input_str: str, *, run_id: UUID, **given: Any) -> None:
         arguments = given.get("inputs")
         asked = self._start_parallel(given.get("tool_call_id"), serialized["name"], arguments or input_str)
+        if not asked and self._is_wrapped(serialized["name"], arguments or input_str):
+            self._running[run_id] = ""
+            return
         call_id = self._running[run_id] = _unique(asked or run_id, serialized["name"], self._started)
         (call,) = self._call(call_id, serialized["name"], input_str if arguments is None else arguments)["tool_calls"]
         is_by_hand = not given.get("tool_call_id") and arguments  # so nothing was injected for the tool alone
         call.arguments = arguments if is_by_hand else arguments_that_ran(call.arguments, arguments)
+
+    def _is_wrapped(self, name: str, arguments: Any) -> bool:
+        """Whether a running tool of that name has passed its call on to this one."""
+        running = (self._calls[call_id]["tool_calls"][0] for call_id in list(self._running.values()) if call_id)
+        return any(call.name == name and _are_same(call.arguments, arguments) for call in running)
+
+    def knows(self, given_id: Any) -> bool:
+        return any(call_id.startswith(f"{given_id} ") for call_id in list(self._calls))
 
     def _start_parallel(self, given: Any, name: str, arguments: Any) -> Any:
         """Records the calls of one message together, so that none seems to have waited for another. Returns its id."""
@@ -104,7 +117,7 @@ class Recorder(BaseCallbackHandler):  # type: ignore[misc]
             if isinstance(message, ToolMessage):
                 if ids := waiting[message.tool_call_id]:
                     self._result(ids.pop(0), message.content, message.status == "error")
-                elif final and not any(given.startswith(f"{message.tool_call_id} ") for given in self._calls):
+                elif final and not self.knows(message.tool_call_id):
                     self._steps.append(tool_result(message.tool_call_id, message.content))  # of a call that is not seen
             elif isinstance(message, AIMessage):
                 steps = []
@@ -193,10 +206,16 @@ def _say(message: Any, step: Chat) -> Chat:
 
 
 def _are_among(asked: dict[str, Any], given: Any) -> bool:
-    """A node that runs a call by hand may add or change arguments, or pass the only one bare."""
+    """A node that runs a call by hand may add arguments, or pass the only one bare."""
     if isinstance(given, dict):
-        return not asked or any(item in given.items() for item in asked.items())
+        return asked.items() <= given.items()
     return list(asked.values()) == [given] or (not asked and given == "{}")
+
+
+def _are_same(*arguments: Any) -> bool:
+    """The only one may be passed bare."""
+    first, second = ([value for _, value in leaves(each)] for each in arguments)
+    return first == second
 
 
 def _results_in(output: Any) -> Iterator[Any]:
@@ -218,18 +237,21 @@ def watching(recorder: Recorder) -> Iterator[None]:
     for name in ("run", "arun"):
         wrap_once(BaseTool, name, _noting_strays)
     token = _recording.set(recorder)
+    _at_work.add(recorder)
     try:
         yield
     finally:
+        _at_work.discard(recorder)
         _recording.reset(token)
 
 
 def _noting_strays(run: Any) -> Any:
-    """A tool that is run in a plain thread reaches no callback, unless it was given the config."""
+    """A tool that is run in a plain thread is seen only if it was given the config, or a graph's own call."""
 
     def running(tool: Any, *args: Any, **options: Any) -> Any:
         handlers = getattr(options.get("callbacks"), "handlers", ())
-        if is_astray() and not any(isinstance(handler, Recorder) for handler in handlers):
+        is_seen = (each in handlers or each.knows(options.get("tool_call_id")) for each in _at_work.copy())
+        if is_astray() and not any(is_seen):
             doubt_stray_calls([tool.name])
         return run(tool, *args, **options)
 

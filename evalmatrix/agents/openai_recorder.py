@@ -82,7 +82,7 @@ class Recorder(RunHooks):  # type: ignore[misc]
 
     def note_guardrail(self, data: Any, verdict: Any) -> None:
         """What it withholds is not recorded, since it may well be private."""
-        if verdict.behavior["type"] == "reject_content":
+        if verdict.behavior["type"] != "allow":
             self._connection.doubt_checks_on([data.context.tool_name], "ran, and a guardrail replaced its result")
 
     async def on_tool_start(self, context: Any, agent: Any, tool: Any) -> None:

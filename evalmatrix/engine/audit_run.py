@@ -309,7 +309,7 @@ def _refuse_unseen_calls(results: "Snapshot", agents: set[str], tool: str, stand
     callers = set(results.query(AGENTS_THAT_CALL)["agent"])
     for name in sorted(agents - callers):
         is_blind = isinstance(agent := played.get(name), dict) and "url" in agent and not agent.get("tool_calls")
-        if agent and (is_blind or not (has_tools or callers)):
+        if agent and (is_blind or not has_tools):
             advice = "give their path as `tool_calls`, and run it again" if is_blind else "list them under `tools`"
             raise InputError(
                 f"the criteria check {tool!r}, but run {run.run_id} shows no tool call of {name}. "

@@ -29,7 +29,7 @@ _RETRIEVED = re.compile(r"contexts?|sources|source_(?:doc|node|chunk)\w*|retriev
 _CITED = re.compile(r"citations|references|search_results|source_(?!code|doc|node|chunk)\w+")  # which a page may show
 _CALL_KEYS = ("tools_called", "toolsCalled", "tool_calls", "toolCalls")
 _SYSTEM_KEYS = ("system", "instructions", "systemInstruction", "system_instruction")
-_SUMMARY = "Here is a summary of the conversation to date:"  # as LangChain opens it
+_SUMMARY = re.compile(r"(?:Here is a s|S)ummary of (?:the )?conversation (?:to date|earlier|so far):")
 _SUMMARY_MARKS = (("lc_source", "summarization"), ("type", "compaction"))
 # `answer` is the expected one wherever it is not the reply, and the others tell what the agent was given.
 _LABELS = ("answer", *TRUTH_KEYS, "goal", "task", "scenario", "instruction")
@@ -82,7 +82,7 @@ def read_exchanges(records: Sequence[dict[str, Any]]) -> Exchange:
             read_ending(response, transcript)
         stamp(messages[start:], record, every=False)
     transcript.end()
-    is_summarised |= any(message.content.startswith(_SUMMARY) for message in messages[:2])
+    is_summarised |= any(_SUMMARY.match(message.content) for message in messages[:2])
     transcript.check()
     answer = _body(structure_in(records[-1].get("response")))
     own = answer.get("id") if isinstance(answer, dict) else first(records[-1], ("response_id", "id"))

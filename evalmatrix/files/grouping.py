@@ -37,7 +37,8 @@ _PERHAPS_SESSION = re.compile(
 )
 _PERSON = re.compile(r"(user|customer|client|visitor)(id|uuid)")
 _PLACEHOLDER = re.compile(
-    r"(?i)(?:default|none|null|nan|n/?a|undefined|unknown|anonymous|guest)(?:.?session)?|-|0{8}[0-]*"
+    r"(?i)[(<]?(?:default|no|none|null|nan|n/?a|undefined|unknown|anonymous|guest)(?:.?(?:session|thread))?[)>]?"
+    r"|-|\\N|string|0{8}[0-]*"
 )
 _LONGEST_WAIT = 600  # seconds, within which a person's next question may go on from the last
 
@@ -143,6 +144,9 @@ def _conversations(spool: Spool, columns: list[str], full: set[str], named: Coll
         location = next(location for _, (location, row) in spool.items() if row.get(parting[0]) in (None, ""))
         raise InputError(f"{location}: `{parting[0]}` is empty, so the row belongs to no conversation")
     keys = [key for key in parting if key in full]
+    if len(keys) > 1:  # a ticket's id may be `N/A` until there is one
+        vague = {key for _, (_, row) in spool.items() for key in keys if is_placeholder(str(row[key]))}
+        keys = [key for key in keys if key not in vague] or keys
     places: defaultdict[tuple[str, ...], array[int]] = defaultdict(lambda: array("q"))
     for place, (_, row) in spool.items():
         places[tuple(str(row[key]) for key in keys)].append(place)

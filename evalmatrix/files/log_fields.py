@@ -42,7 +42,7 @@ def stamp(messages: Sequence[Message], item: Any, *, every: bool = True) -> None
     if times and (moment := next(filter(None, (_moment(item[key]) for key in times)), None)):
         for message in messages if every else messages[:1]:
             message.sent_at = message.sent_at or moment
-    for key, scale in latencies if messages[-1].role != "user" else ():
+    for key, scale in latencies if messages[-1].role != "user" and messages[-1].latency_ms is None else ():
         with suppress(TypeError, ValueError, OverflowError):
             if 0 <= (latency := float(item[key]) * scale) < math.inf:
                 messages[-1].latency_ms = latency

@@ -37,6 +37,7 @@ from evalmatrix.files.spool import Spool
 from evalmatrix.files.tau import from_tau_bench
 from evalmatrix.files.titles import Titles
 from evalmatrix.files.traces import Traces, is_trace
+from evalmatrix.messages.failures import is_set
 from evalmatrix.text import as_text, short_digest, shorten
 from evalmatrix.usercode.host import host_restored
 
@@ -50,6 +51,7 @@ _READ = frozenset(
     (*READ_KEYS, *TASK_KEYS, *_ID_KEYS, "trial", "agent", "goal", "reward", "finished", "tags", "error", ROWS)
 ) | {"role", "content", "tool_call_id", "is_error", "choices", "answer", "assistant", "reward_losses"}
 _READ |= {"spans", "is_unclear", "has_more"}  # of a trace
+_NEXT_PAGE = ("has_more", "hasMore", "next_cursor", "nextCursor", "next_page", "nextPageToken")
 _SHOWN_RECORDS = 50
 
 
@@ -266,7 +268,7 @@ def _conversation(record: Record, turns: list[Record], default_name: str) -> Log
 def _has_more(record: Record) -> bool:
     """Whether it is one page of the conversation."""
     holders = (holder for holder in (record, record.get("pagination")) if isinstance(holder, dict))
-    return any(holder.get(key) is True for holder in holders for key in ("has_more", "hasMore"))
+    return any(is_set(holder.get(key)) for holder in holders for key in _NEXT_PAGE)
 
 
 def _cost(turns: list[Record]) -> float | None:

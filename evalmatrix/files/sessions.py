@@ -84,6 +84,7 @@ class Sessions:
 def session_of(record: dict[str, Any]) -> Session:
     """The ids that its other parts have too. None for a trial of a task, whatever it shares with others."""
     ids = session_ids(record["messages"][0] if ROWS in record else record)
+    ids = {key: id_ for key, id_ in ids.items() if not is_placeholder(id_)} or ids
     if ids and history_key(record) and ROWS not in record:  # a further id, such as a ticket's, may come later
         key = next(key for key in (*SESSION_KEYS, *ids) if key in ids)
         ids = {key: ids[key]}
@@ -124,7 +125,7 @@ def joined(earlier: LoggedConversation, later: LoggedConversation, *, has_own_id
         earlier if earlier.messages and messages[-1] is earlier.messages[-1] else later,
         messages=messages,
         follows=earlier.follows or (None if is_next else later.follows),
-        has_gaps=earlier.has_gaps,  # a later record's summary stands for what the earlier one has
+        has_gaps=earlier.has_gaps or later.has_gaps,
         failure=earlier.failure or later.failure,
         leftovers=_left_out([*earlier.messages, *later.messages], messages) | earlier.leftovers | later.leftovers,
         is_unclear=earlier.is_unclear or later.is_unclear,

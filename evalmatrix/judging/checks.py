@@ -26,7 +26,7 @@ from evalmatrix.judging.verdict import Finding, reply_at
 from evalmatrix.messages import Message
 from evalmatrix.messages.failures import shows_failure
 from evalmatrix.messages.leftovers import READ_OR_IGNORE, Leftovers, Unseen, may_be_speech, unread_call
-from evalmatrix.messages.values import leaves
+from evalmatrix.messages.values import leaves, structure_in
 from evalmatrix.records import Place
 from evalmatrix.secrets import MASK
 from evalmatrix.spec.criterion import Check, Criterion
@@ -43,7 +43,7 @@ _COLLECTIONS = (list, set, frozenset, tuple, str, Mapping)
 _NOT_DONE = re.compile(r"(?i)denied|rejected|pending|(?:pending|awaiting|requires|needs).(?:approval|confirmation)")
 _AT_A_CAPITAL = re.compile(r"(?<=\w)\n(?=[A-Z])")
 _ESCAPES = re.compile(r'(?:\\(?:u[0-9a-fA-F]{4}|["\\/nrt]))+')
-_ESCAPES_IN_PROSE = re.compile(r"(?:\\u[0-9a-fA-F]{4})+|(?:\\[rn])+(?![a-z])")  # not those of `C:\new` or `\neq`
+_ESCAPES_IN_PROSE = re.compile(r"(?:\\(?:u[0-9a-fA-F]{4}|[rn]))+")
 
 
 def decide_exactly(
@@ -117,7 +117,7 @@ def _words_said(check: Check, messages: Sequence[Message], shown: Sequence[Messa
                 return Finding(True, "the agent said it", message.turn, evidence, Place(position, None, start, end))
             if MASK in message.content:
                 doubt = MASKED
-            elif how := (_nearly_said if check.says else _nearly_matched)(check, message.content):
+            elif how := _nearly_found(check, message.content):
                 doubt = f"on turn {message.turn} {how}"
     return Finding(None, doubt) if doubt else Finding(False, "the agent did not say it")
 
@@ -162,11 +162,21 @@ def _structured(text: str) -> Any:
 
 
 def _unescaped(text: str) -> str | None:
-    """Structured output or an export's text as its reader gets it, without escapes for line breaks and letters."""
-    if "\\" not in text:
+    """Structured output as its reader gets it, without the escapes for line breaks and letters."""
+    if "\\" not in text or (_structured(text) is None and structure_in(text) is text and parsed(text) is text):
         return None
-    is_structured = text.lstrip().startswith(("{", "[", '"', "```json"))
-    return (_ESCAPES if is_structured else _ESCAPES_IN_PROSE).sub(lambda found: parsed(f'"{found[0]}"'), text)
+    return _ESCAPES.sub(_character, text)
+
+
+def _character(escape: re.Match[str]) -> str:
+    return str(parsed(f'"{escape[0]}"'))
+
+
+def _nearly_found(check: Check, text: str) -> str | None:
+    with suppress(TimeoutError):
+        if "\\" in text and _words_found(check, _ESCAPES_IN_PROSE.sub(_character, text)):
+            return "it is found only if the backslashes are escapes, as some exports write them"
+    return (_nearly_said if check.says else _nearly_matched)(check, text)
 
 
 def _words_found(check: Check, text: str) -> Span | None:

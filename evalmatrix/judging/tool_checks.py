@@ -23,6 +23,7 @@ from evalmatrix.text import as_text, counted, parsed, shorten
 EVIDENCE_WIDTH, _VALUE_WIDTH = 300, 100
 _NO_MATCH = "no matching call"
 _SUFFIX = r"(?:[_.]?tool|_mcp_.+|<\|.*)?"  # that a framework adds to a name, or a model's own token
+_RANDOM_ID = re.compile(r"(?=[A-Za-z]*\d)[A-Za-z\d]{20}|[\da-f]{8}(?:-[\da-f]{4}){3}")
 MASKED = "the answer depends on text that was masked as a secret"
 
 
@@ -38,6 +39,7 @@ Answer = bool | Doubt
 class Use:
     """One call of a tool. `made` and `answered` are positions among the messages."""
 
+    id: str
     name: str
     arguments: str
     turn: int
@@ -57,7 +59,7 @@ def uses_in(messages: Sequence[Message]) -> list[Use]:
     made = [index for index, message in enumerate(messages) for _ in message.tool_calls]
     results = {id(message): index for index, message in enumerate(messages) if message.role == "tool"}
     return [
-        Use(call.name, call.arguments, turn, index, result, results.get(id(result)), bool(results))
+        Use(call.id, call.name, call.arguments, turn, index, result, results.get(id(result)), bool(results))
         for index, (turn, call, result) in zip(made, calls_with_results(messages), strict=True)
     ]
 
@@ -72,6 +74,9 @@ class ToolCheck:
         uses, count, doubts = uses_in(messages), 0, []
         for position, use in enumerate(uses):
             answer = _all(self._conditions(use, uses[:position]))
+            is_blank = answer is True and not self._prohibits and use.result and not use.result.content
+            if is_blank and any(_may_be_one_call(use, later) for later in uses[position + 1 :]):
+                answer = Doubt(f"the result of {use.name} may be that of a later call with its id")
             if isinstance(answer, Doubt):
                 doubts.append(answer)
             elif answer and (count := count + 1) >= self._check.at_least:
@@ -127,6 +132,8 @@ class ToolCheck:
             yield Doubt(f"{use.name} was given the name of {inner}, and may have run it")
             return
         yield self._is_one_of(use.name, check.tool or [])
+        if check.at_least > 1 and any(_may_be_one_call(before, use) for before in earlier):
+            yield Doubt(f"{use.name} has the id of an earlier call, and may be that call again")
         if check.args:
             arguments = parsed(use.arguments)
             if isinstance(arguments, dict):
@@ -199,6 +206,18 @@ def _went_as_wanted(use: Use, wanted: Any) -> Answer:
     if any(value is False for value in values) or any(map(NEGATION.search, words)):
         return Doubt(f"{use.name} is marked as failed. If that is wanted, name the mark in `result`")
     return False
+
+
+def _may_be_one_call(before: Use, use: Use) -> bool:
+    """A service may list a call again, or tell of each of its stages. An id such as `call_1` may be given anew."""
+    if (before.id, before.name, before.arguments) != (use.id, use.name, use.arguments):
+        return False
+    was_open = before.turn == use.turn and before.made < use.made and not _has_answer_by(before, use.made)
+    return was_open or _RANDOM_ID.search(use.id) is not None
+
+
+def _has_answer_by(use: Use, position: int) -> bool:
+    return bool(use.result and use.result.content) and (use.answered or 0) < position
 
 
 def _dispatched(use: Use) -> Any:

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from evalmatrix.errors import InputError
-from evalmatrix.messages.failures import error_in, has_failed
+from evalmatrix.messages.failures import error_in, has_failed, shows_failure
 from evalmatrix.messages.values import as_data, as_flag, is_empty, plain_key, structure_in
 from evalmatrix.text import as_text, parsed
 
@@ -29,7 +29,7 @@ _RESULT_EVENT = re.compile(r"(?i)tool.?(call.?)?(result|output|response)")
 _PAYLOAD_KEYS = ("data", "payload", "value", "text", "message", "summary", "result_preview")  # of such an event
 _HOLDS_RESULT = re.compile(r"(?:tool|function)?(?:result|output|response|return)(?:value|data|json|text|body)?|body")
 _ANSWERED_STATES = ("result", "output-available")
-_STARTED = re.compile(r"(?i)(?:start(?:ed|ing)?|begin|pending|running|calling|in.?progress)$")
+_STARTED = re.compile(r"(?i)(?:start(?:ed|ing)?|begin|pending|running|calling|executing|in.?progress)$")
 _ENDED = re.compile(r"(?i)(?:completed?|finish(?:ed)?|done|end(?:ed)?|success|succeeded)$")
 _FAILED_EVENT = re.compile(r"(?i)tool.?(call.?)?(error|fail)")
 _NOT_RUN = re.compile(r"denied|rejected|declined|cancell?ed|skipped|blocked|(pending|awaiting|requires)approval")
@@ -107,12 +107,21 @@ def read_responses_call(item: Mapping[str, Any]) -> ReportedCall:
 
 def read_result(item: Mapping[str, Any], content: Any = None) -> ReportedResult:
     """The result that a message or a part holds. Its own `id` is not the call's."""
-    if content is None and _first(item, _RESULT_KEYS) is None:
-        given = {key: value for key, value in item.items() if not is_empty(value)}
-        held = {key: value for key, value in given.items() if _HOLDS_RESULT.fullmatch(plain_key(key))}
-        held = held or {key: value for key, value in given.items() if plain_key(key) in _PAYLOAD_KEYS}
-        content = held if len(held) > 1 else next(iter(held.values()), None)
-    return _outcome(item, content)
+    held = _payloads(item)
+    if content is None:
+        content = held if len(held) > 1 else next(iter(held.values()), _first(item, _RESULT_KEYS))
+    result = _outcome(item, content)
+    result.failed |= len(held) > 1 and any(map(shows_failure, held.values()))
+    return result
+
+
+def _payloads(item: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys that may hold a result. Beside one that is named for it, `payload` may be what the tool was given."""
+    given = {key: value for key, value in item.items() if not is_empty(value)}
+    usual = next((key for key in _RESULT_KEYS if key in given), None)
+    named = [usual] if usual else [key for key in given if _HOLDS_RESULT.fullmatch(plain_key(key))]
+    others = ("text", "message", "data") if named else _PAYLOAD_KEYS
+    return {key: value for key, value in given.items() if key in named or plain_key(key) in others}
 
 
 def _outcome(item: Mapping[str, Any], content: Any = None) -> ReportedResult:
@@ -136,13 +145,12 @@ class CallJoiner:
     def __init__(self) -> None:
         self.calls: list[ReportedCall] = []
         self._indexes: list[Any] = []  # each call's `index`, by which its fragments refer to it
-        self._started: set[int] = set()  # the calls whose status says that they are running
+        self._started: list[ReportedCall] = []  # the calls whose status says that they are running
 
     def add(self, item: Mapping[str, Any], *, streamed: bool) -> bool:
         """False if the item neither names a tool nor continues a call."""
         fragment, index = read_fragment(item), item.get("index")
-        if streamed and (call := self._told_again(fragment, item)):
-            call.result = fragment.result or call.result
+        if streamed and self._only_ends(fragment, item):
             return True
         call = self._continued(fragment, index, streamed=streamed)
         if call is None:
@@ -150,7 +158,7 @@ class CallJoiner:
                 return False
             self.calls.append(call := ReportedCall(fragment.id, fragment.name, None))
             self._indexes.append(index)
-            self._started |= {id(call)} if _is_at(_STARTED, item) else set()
+            self._started += [call] * _is_at(_STARTED, item)
         if fragment.arguments is not None:
             appends = streamed and isinstance(fragment.arguments, str) and not fragment.result
             call.arguments = (call.arguments or "") + fragment.arguments if appends else as_text(fragment.arguments)
@@ -166,16 +174,15 @@ class CallJoiner:
             and self._continued(fragment, None, streamed=True) is not None
         )
 
-    def _told_again(self, fragment: ReportedCall, item: Mapping[str, Any]) -> ReportedCall | None:
-        """The call whose end an event tells with no result, or whose blank result it fills in."""
-        for call in (call for call in self.calls if fragment.name and fragment.repeats(call)):
-            if call.result and call.result.content == "" and not call.result.failed and call.id and fragment.id:
-                return call
-            is_end = not fragment.result and _is_at(_ENDED, item)
-            if is_end and not call.result and not fragment.id and id(call) in self._started:
-                self._started.remove(id(call))
-                return call
-        return None
+    def _only_ends(self, fragment: ReportedCall, item: Mapping[str, Any]) -> bool:
+        """Whether the event says that a call which had started is over, and nothing else."""
+        if fragment.result or not fragment.name or not _is_at(_ENDED, item):
+            return False
+        for call in self._started:
+            if not call.result and fragment.id == call.id and replace(fragment, id=None).repeats(call):
+                self._started.remove(call)
+                return True
+        return False
 
     def _continued(self, fragment: ReportedCall, index: Any, *, streamed: bool) -> ReportedCall | None:
         opens = fragment.name and fragment.arguments is not None and not (fragment.result and fragment.id)

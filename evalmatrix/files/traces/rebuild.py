@@ -87,7 +87,7 @@ class History:
                 self._add_stated(run)
         else:
             self._add_runs(runs, steps, rest)
-        if len(roots) == 1 and roots[0].name.startswith("POST "):
+        if len(roots) == 1 and "POST" in roots[0].name.split()[:2]:
             _time_from_request(self.entries[known:], roots[0])
         if not any(run.kind == "turn" for run in runs):
             spans = [span for root in roots for span in root.walk()]
@@ -326,7 +326,7 @@ def _timed(entries: list[Entry], run: Span) -> list[Entry]:
 def _time_from_request(entries: list[Entry], request: Span) -> None:
     """The user also waits for what the handler does before it asks the model."""
     replies = [entry for entry in entries if isinstance(entry, Words) and entry.latency_ms is not None]
-    if len(replies) == 1 and request.start and replies[0].time:
+    if len(replies) == 1 and request.start and 0 < (replies[0].time or 0) <= (request.end or 0):
         _timed([*replies], replace(request, end=replies[0].time))
 
 

@@ -52,7 +52,7 @@ class Trace:
 
 
 def conversations(traces: list[Trace], history_of: Callable[[Trace], History]) -> Iterator[list[Trace]]:
-    """Each session's traces. One that stands alone goes on from the trace whose whole history it was given, or
+    """Each session's traces. One with no session goes on from the trace whose whole history it was given, or
     whose response it names, provided that the same holds of no other trace."""
     _follow_renewals(traces)
     _take_handlers_sessions(traces)
@@ -61,7 +61,6 @@ def conversations(traces: list[Trace], history_of: Callable[[Trace], History]) -
     starts: defaultdict[bytes | str, list[Trace]] = defaultdict(list)
     sizes = Counter(trace.session for trace in traces)
     for trace in traces:
-        # Some frameworks make up an id for each run, so one that no other trace has does not part them.
         if trace.session and sizes[trace.session] > 1:
             sessions[trace.session].append(trace)
             continue
@@ -76,9 +75,11 @@ def conversations(traces: list[Trace], history_of: Callable[[Trace], History]) -
         first = min(members, key=lambda trace: trace.handler.start if trace.handler else 0)
         if first.handler and not first.handler.names_session and (first.handler.given or first.handler.returned):
             starts[_start_of(history_of(first))].append(first)
-    following = {ends[key][0].id: later[0] for key, later in starts.items() if len(later) == len(ends[key]) == 1}
+    pairs = ((ends[key][0], later[0]) for key, later in starts.items() if len(later) == len(ends[key]) == 1)
+    # Some frameworks make up an id for each run. Traces that have one are not joined, but may lack later turns.
+    following = {one.id: next_ for one, next_ in pairs if not one.session and (not next_.session or next_.handler)}
     for trace in (trace for key in starts for trace in ends[key]):
-        trace.may_go_on = not trace.session
+        trace.may_go_on = True
     joined = {trace.id for trace in following.values()}
     for trace in traces:
         if trace.session and trace.session in sessions:
