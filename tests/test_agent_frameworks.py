@@ -825,3 +825,17 @@ def test_a_graphs_own_call_may_run_in_a_plain_thread():
     called = AIMessage("", tool_calls=[{"id": "c1", "name": "pay", "args": {"order": "A"}}])
     graph = graph_of(MessagesState, lambda state: {"messages": [called]}, run)
     assert talk(graph, criteria=[uses("pay"), never_uses("pay", at_least=2)], tools=["pay"]).verdict == "pass"
+
+
+def test_equal_calls_side_by_side_both_count():
+    @tool
+    async def charge(order: str) -> str:
+        """Charges."""
+        return await asyncio.sleep(0.01, "charged")
+
+    async def work(state):
+        await charge.abatch([{"order": "A"}] * 2)
+        return {"messages": [AIMessage("Done")]}
+
+    c = talk(graph_of(MessagesState, work), criteria=[never_uses("charge", at_least=2)], tools=["charge"])
+    assert c.verdict == "fail"

@@ -382,3 +382,5 @@ def test_the_equal_calls_of_one_message_are_no_copies():
 def test_a_ticket_that_is_not_yet_opened_parts_no_session():
     rows = "session_id,ticket_id,input,output\ns,N/A,Hi,Hello\ns,{},Why?,So"
     assert [len(load_recorded(save("a.csv", rows.format(ticket)))) for ticket in ("N/A", "T-1001")] == [1, 1]
+    rows += "\nt,T-2001,Hi,Hello\nt,T-2002,Why?,So"
+    assert len(load_recorded(save("a.csv", rows.format("T-1001")))) == 3

@@ -469,10 +469,11 @@ def test_a_result_is_read_under_another_key():
         return returning([{"tool_calls": [call_of("pay")]}, {"role": "tool", "tool_call_id": "c1"} | keys, "Done"])
 
     failed = [{key: {"error": "declined"}} for key in ("data", "result_value", "returnValue", "body")]
-    failed += [{"payload": {"order": "A1"}} | failed[1], {"message": "OK"} | failed[0], {"content": "OK"} | failed[0]]
+    failed += [{"payload": {"order": "A1"}} | failed[1]]
+    beside = [{key: "OK"} | failed[0] for key in ("message", "content")]
     failed += [{"text": "Error: declined", "result": result} for result in ("", "ok")]
     check(
-        {"fail": failed, "pass": [{"data": {"paid": True}}]},
+        {"fail": failed, "unknown": beside, "pass": [{"data": {"paid": True}}]},
         answering,
         uses("pay"),
     )

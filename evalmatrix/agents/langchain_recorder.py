@@ -10,6 +10,7 @@ from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage, ToolMessage, convert_to_messages
+from langchain_core.runnables import ensure_config
 from langchain_core.tools import BaseTool
 from langchain_core.tracers.context import register_configure_hook
 
@@ -41,7 +42,8 @@ class Recorder(BaseCallbackHandler):  # type: ignore[misc]
         self._steps: list[Any] = []
         self._calls: dict[str, Chat] = {}  # the step that holds each call
         self._results: dict[str, ReportedResult] = {}
-        self._running: dict[UUID, str] = {}
+        self._running: dict[UUID | None, str] = {}
+        self._passed_on: set[str] = set()
         self._owners: dict[str, str] = {}
         self._started: Counter[str] = Counter()
         self._parallel: list[list[Any]] = []  # the calls that a model made in one message, until one of them starts
@@ -73,12 +75,20 @@ class Recorder(BaseCallbackHandler):  # type: ignore[misc]
         call.arguments = arguments if is_by_hand else arguments_that_ran(call.arguments, arguments)
 
     def _is_wrapped(self, name: str, arguments: Any) -> bool:
-        """Whether a running tool of that name has passed its call on to this one."""
-        running = (self._calls[call_id]["tool_calls"][0] for call_id in list(self._running.values()) if call_id)
-        return any(call.name == name and _are_same(call.arguments, arguments) for call in running)
+        """Whether it starts inside a tool of that name, which passes its call on for the first time."""
+        call_id = self._running.get(getattr(ensure_config().get("callbacks"), "parent_run_id", None))
+        if not call_id or call_id in self._passed_on:
+            return False
+        (call,) = self._calls[call_id]["tool_calls"]
+        if is_same := call.name == name and _are_same(call.arguments, arguments):
+            self._passed_on.add(call_id)
+        return bool(is_same)
 
     def knows(self, given_id: Any) -> bool:
         return any(call_id.startswith(f"{given_id} ") for call_id in list(self._calls))
+
+    def expects(self, given_id: Any) -> bool:
+        return self.knows(given_id) or any(call["id"] == given_id for calls in self._parallel[:] for call in calls)
 
     def _start_parallel(self, given: Any, name: str, arguments: Any) -> Any:
         """Records the calls of one message together, so that none seems to have waited for another. Returns its id."""
@@ -250,7 +260,7 @@ def _noting_strays(run: Any) -> Any:
 
     def running(tool: Any, *args: Any, **options: Any) -> Any:
         handlers = getattr(options.get("callbacks"), "handlers", ())
-        is_seen = (each in handlers or each.knows(options.get("tool_call_id")) for each in _at_work.copy())
+        is_seen = (each in handlers or each.expects(options.get("tool_call_id")) for each in _at_work.copy())
         if is_astray() and not any(is_seen):
             doubt_stray_calls([tool.name])
         return run(tool, *args, **options)

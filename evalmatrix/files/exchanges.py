@@ -29,7 +29,7 @@ _RETRIEVED = re.compile(r"contexts?|sources|source_(?:doc|node|chunk)\w*|retriev
 _CITED = re.compile(r"citations|references|search_results|source_(?!code|doc|node|chunk)\w+")  # which a page may show
 _CALL_KEYS = ("tools_called", "toolsCalled", "tool_calls", "toolCalls")
 _SYSTEM_KEYS = ("system", "instructions", "systemInstruction", "system_instruction")
-_SUMMARY = re.compile(r"(?:Here is a s|S)ummary of (?:the )?conversation (?:to date|earlier|so far):")
+_SUMMARY = re.compile(r"(?:Here is a s|S)ummary of (?:the )?conversation (?:to date|earlier|so far):\s*\S")
 _SUMMARY_MARKS = (("lc_source", "summarization"), ("type", "compaction"))
 # `answer` is the expected one wherever it is not the reply, and the others tell what the agent was given.
 _LABELS = ("answer", *TRUTH_KEYS, "goal", "task", "scenario", "instruction")

@@ -144,15 +144,13 @@ def _conversations(spool: Spool, columns: list[str], full: set[str], named: Coll
         location = next(location for _, (location, row) in spool.items() if row.get(parting[0]) in (None, ""))
         raise InputError(f"{location}: `{parting[0]}` is empty, so the row belongs to no conversation")
     keys = [key for key in parting if key in full]
-    if len(keys) > 1:  # a ticket's id may be `N/A` until there is one
-        vague = {key for _, (_, row) in spool.items() for key in keys if is_placeholder(str(row[key]))}
-        keys = [key for key in keys if key not in vague] or keys
+    tickets = [key for key in keys if plain_key(key).startswith("ticket")]
+    keys = [key for key in keys if key not in tickets] or keys
     places: defaultdict[tuple[str, ...], array[int]] = defaultdict(lambda: array("q"))
     for place, (_, row) in spool.items():
         places[tuple(str(row[key]) for key in keys)].append(place)
     own_id = next((key for key in columns if key in full and ROW_ID.fullmatch(plain_key(key))), None)
-    for session in places.values():
-        rows = list(map(spool.take, session))
+    for rows in (rows for session in places.values() for rows in _by_ticket(list(map(spool.take, session)), tickets)):
         rows = _without_copies(rows, own_id) if own_id else rows
         if sessions:
             _refuse_handoffs(rows, [key for key in ("agent", "task", "scenario") if key not in named])
@@ -160,6 +158,12 @@ def _conversations(spool: Spool, columns: list[str], full: set[str], named: Coll
             if not sessions:
                 _refuse_unclear_sessions(group)
             yield in_order(group)
+
+
+def _by_ticket(rows: list[Row], keys: list[str]) -> list[list[Row]]:
+    """A ticket's id may be `N/A` until there is one, so only a second ticket parts a session."""
+    ids = {key: {id_ for _, row in rows if not is_placeholder(id_ := str(row[key]))} for key in keys}
+    return _parted(rows, [key for key in keys if len(ids[key]) > 1])
 
 
 def _without_copies(rows: list[Row], key: str) -> list[Row]:

@@ -42,7 +42,9 @@ def stamp(messages: Sequence[Message], item: Any, *, every: bool = True) -> None
     if times and (moment := next(filter(None, (_moment(item[key]) for key in times)), None)):
         for message in messages if every else messages[:1]:
             message.sent_at = message.sent_at or moment
-    for key, scale in latencies if messages[-1].role != "user" and messages[-1].latency_ms is None else ():
+    if not latencies or messages[-1].role == "user" or len({m.turn for m in messages if m.latency_ms is not None}) > 1:
+        return  # beside turns that have their own, it may be their total
+    for key, scale in latencies:
         with suppress(TypeError, ValueError, OverflowError):
             if 0 <= (latency := float(item[key]) * scale) < math.inf:
                 messages[-1].latency_ms = latency

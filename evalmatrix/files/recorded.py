@@ -51,7 +51,7 @@ _READ = frozenset(
     (*READ_KEYS, *TASK_KEYS, *_ID_KEYS, "trial", "agent", "goal", "reward", "finished", "tags", "error", ROWS)
 ) | {"role", "content", "tool_call_id", "is_error", "choices", "answer", "assistant", "reward_losses"}
 _READ |= {"spans", "is_unclear", "has_more"}  # of a trace
-_NEXT_PAGE = ("has_more", "hasMore", "next_cursor", "nextCursor", "next_page", "nextPageToken")
+_NEXT_PAGE = ("has_more", "hasMore", "next_cursor", "nextCursor", "nextPageToken")
 _SHOWN_RECORDS = 50
 
 
@@ -268,7 +268,8 @@ def _conversation(record: Record, turns: list[Record], default_name: str) -> Log
 def _has_more(record: Record) -> bool:
     """Whether it is one page of the conversation."""
     holders = (holder for holder in (record, record.get("pagination")) if isinstance(holder, dict))
-    return any(is_set(holder.get(key)) for holder in holders for key in _NEXT_PAGE)
+    marks = (holder[key] for holder in holders for key in _NEXT_PAGE if holder.get(key) is not None)
+    return (mark := next(marks, None)) is True or (isinstance(mark, str) and is_set(mark))
 
 
 def _cost(turns: list[Record]) -> float | None:

@@ -93,7 +93,7 @@ class Result:
         for value in filter(self.is_setback, given):  # a ticket's subject may well say that something failed
             text = text.replace(value, "x")
         self._whole = unwrapped(text)
-        if isinstance(self._whole, dict) and list(self._whole) == [tool]:  # as Dify gives it
+        if isinstance(self._whole, dict) and list(self._whole) == [tool] and " " in str(self._whole[tool]):  # Dify's
             self._whole = unwrapped(self._whole[tool])
         self.value = fields_in(self._whole)
         keys = self.value if isinstance(self.value, dict) else ()

@@ -108,10 +108,11 @@ def read_responses_call(item: Mapping[str, Any]) -> ReportedCall:
 def read_result(item: Mapping[str, Any], content: Any = None) -> ReportedResult:
     """The result that a message or a part holds. Its own `id` is not the call's."""
     held = _payloads(item)
-    if content is None:
-        content = held if len(held) > 1 else next(iter(held.values()), _first(item, _RESULT_KEYS))
-    result = _outcome(item, content)
-    result.failed |= len(held) > 1 and any(map(shows_failure, held.values()))
+    if len(held) < 2:
+        return _outcome(item, next(iter(held.values()), None) if content is None else content)
+    # An error in the `data` beside a result may be only a detail, so it is kept for the checks to doubt.
+    result = _outcome(item, held if content is None or shows_failure(held.get("data")) else content)
+    result.failed |= any(shows_failure(value) for key, value in held.items() if key != "data")
     return result
 
 
