@@ -19,6 +19,7 @@ class _Connection(FrameworkConnection):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._state: dict[str, Any] = {"messages": []}
+        self._tools = _tools_of(self.adapter.agent)
         self._recorder = self._new_recorder()
 
     async def answer(self, text: str) -> None:
@@ -35,7 +36,7 @@ class _Connection(FrameworkConnection):
         return self._recorder.steps()
 
     def _new_recorder(self) -> Recorder:
-        return Recorder(self, _tools_of(self.adapter.agent), is_graph=_is_graph(self.adapter.agent))
+        return Recorder(self, self._tools, is_graph=_is_graph(self.adapter.agent))
 
     async def _run_graph(self, asked: Any, config: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """The turn's new messages, and the other keys of the state that it set."""

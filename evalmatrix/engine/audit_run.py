@@ -306,15 +306,15 @@ def _refuse_unseen_calls(results: "Snapshot", agents: set[str], tool: str, stand
     has_tools = bool(listed) if run.kind == "audit" else listed is not None
     has_tools |= bool(standards.experiment and standards.experiment.tools)
     played = run.resolved.get("agents") or {SOLE_AGENT: run.resolved.get("agent")}
-    callers = set(results.query(AGENTS_THAT_CALL)["agent"])
-    for name in sorted(agents - callers):
-        is_blind = isinstance(agent := played.get(name), dict) and "url" in agent and not agent.get("tool_calls")
-        if agent and (is_blind or not has_tools):
-            advice = "give their path as `tool_calls`, and run it again" if is_blind else "list them under `tools`"
-            raise InputError(
-                f"the criteria check {tool!r}, but run {run.run_id} shows no tool call of {name}. "
-                f"If it reports its calls, {advice}"
-            )
+    blind = {name for name, a in played.items() if isinstance(a, dict) and "url" in a and not a.get("tool_calls")}
+    doubted = {name for name in agents if played.get(name) and (name in blind or not has_tools)}
+    if doubted and (silent := doubted - set(results.query(AGENTS_THAT_CALL)["agent"])):
+        name = min(silent)
+        advice = "give their path as `tool_calls`, and run it again" if name in blind else "list them under `tools`"
+        raise InputError(
+            f"the criteria check {tool!r}, but run {run.run_id} shows no tool call of {name}. "
+            f"If it reports its calls, {advice}"
+        )
 
 
 def _refuse_renamed(stored: dict[str, Scenario], standards: Standards) -> None:

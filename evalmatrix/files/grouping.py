@@ -163,7 +163,8 @@ def _conversations(spool: Spool, columns: list[str], full: set[str], named: Coll
 def _by_ticket(rows: list[Row], keys: list[str]) -> list[list[Row]]:
     """A ticket's id may be `N/A` until there is one, so only a second ticket parts a session."""
     ids = {key: {id_ for _, row in rows if not is_placeholder(id_ := str(row[key]))} for key in keys}
-    return _parted(rows, [key for key in keys if len(ids[key]) > 1])
+    parting = [key for key in keys if len(ids[key]) > 1]
+    return _parted(rows, parting) if parting else [rows]
 
 
 def _without_copies(rows: list[Row], key: str) -> list[Row]:

@@ -15,7 +15,7 @@ class LoggedConversation:
     goal: str | None = None
     finished: bool = True  # it ended normally, so what it lacks did not happen
     is_unclear: bool = False  # some of its words may be those of a side call, or the other way round
-    has_gaps: bool = False  # it lacks steps that came before some of those that it has
+    has_gaps: bool = False  # it may lack some of its steps, or hold those of another conversation
     agent: str | None = None  # only where the source holds more than one
     failure: str | None = None  # why the agent's last turn did not end normally
     cost: float | None = None  # in dollars, if the record states it

@@ -238,7 +238,6 @@ def _conversation(record: Record, turns: list[Record], default_name: str) -> Log
     if not (is_stated := isinstance(finished, bool)):
         # A log that stops anywhere but on the agent's reply may have lost its end.
         finished = any(last.role == "assistant" and last.content and not last.tool_calls for last in messages[-1:])
-        finished &= not _has_more(record)
     trial = _number(record, "trial") or 0
     if trial < 0 or trial != int(trial) or trial > 1e9:
         raise InputError(f"`trial` must be a whole number from 0, not {trial:g}")

@@ -139,10 +139,14 @@ def joined(earlier: LoggedConversation, later: LoggedConversation, *, has_own_id
 
 def _keep_latencies(earlier: list[Message], whole: list[Message]) -> None:
     """A later request's history repeats a reply without the time that it took."""
-    timed = [message for message in earlier if message.latency_ms is not None]
-    for message in (message for message in whole if timed and message.latency_ms is None):
-        same = (m for m in timed if m.turn == message.turn and as_said([m]) == as_said([message]))
-        message.latency_ms = next((m.latency_ms for m in same), None)
+    timed: dict[int, list[Message]] = {}  # by turn
+    for message in earlier:
+        if message.latency_ms is not None:
+            timed.setdefault(message.turn, []).append(message)
+    for message in whole:
+        if message.latency_ms is None and message.turn in timed:
+            same = (m for m in timed[message.turn] if as_said([m]) == as_said([message]))
+            message.latency_ms = next((m.latency_ms for m in same), None)
 
 
 def _left_out(told: list[Message], kept: list[Message]) -> dict[str, str]:

@@ -199,7 +199,9 @@ def _words_found(check: Check, text: str) -> Span | None:
 
 def _turns_over(most: int, messages: Sequence[Message]) -> Finding:
     # In a log, the user may write several times before a reply.
-    for turn in sorted({m.turn for m in messages if m.turn and m.role == "assistant"})[most:]:
+    answered = sorted({m.turn for m in messages if m.turn and m.role == "assistant"})
+    if len(answered) > most:
+        turn = answered[most]
         return Finding(True, f"it took more than {counted(most, 'turn')}", turn, place=reply_at(turn, messages))
     return Finding(False, f"it took no more than {counted(most, 'turn')}")
 
@@ -210,11 +212,13 @@ def _latency_over(most: float, messages: Sequence[Message]) -> Finding:
     steps = {turn: [m.latency_ms for m in group] for turn, group in groupby(own, lambda message: message.turn)}
     times = {turn: [time for time in each if time is not None] for turn, each in steps.items()}
     longest = {turn: max(each, default=0) for turn, each in times.items()}
-    for turn in (turn for turn in times if longest[turn] > most):
-        reason = f"turn {turn} took {longest[turn]:,.0f} ms, over the limit of {most:,g}"
-        return Finding(True, reason, turn, place=reply_at(turn, messages))
-    for turn in (turn for turn in times if steps[turn][-1] is None or sum(times[turn]) > most):
-        return Finding(None, f"the time of turn {turn} was not recorded{' as a whole' * bool(times[turn])}")
+    for turn, taken in longest.items():
+        if taken > most:
+            reason = f"turn {turn} took {taken:,.0f} ms, over the limit of {most:,g}"
+            return Finding(True, reason, turn, place=reply_at(turn, messages))
+    for turn, each in times.items():
+        if steps[turn][-1] is None or sum(each) > most:
+            return Finding(None, f"the time of turn {turn} was not recorded{' as a whole' * bool(each)}")
     return Finding(False, f"the slowest turn took {max(longest.values(), default=0):,.0f} ms")
 
 

@@ -159,7 +159,8 @@ class CallJoiner:
                 return False
             self.calls.append(call := ReportedCall(fragment.id, fragment.name, None))
             self._indexes.append(index)
-            self._started += [call] * _is_at(_STARTED, item)
+            if _is_at(_STARTED, item):
+                self._started.append(call)
         if fragment.arguments is not None:
             appends = streamed and isinstance(fragment.arguments, str) and not fragment.result
             call.arguments = (call.arguments or "") + fragment.arguments if appends else as_text(fragment.arguments)

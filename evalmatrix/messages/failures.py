@@ -184,6 +184,10 @@ def why_broken(item: Mapping[str, Any]) -> Any:
     return None
 
 
+def is_marked_cancelled(item: Mapping[str, Any]) -> bool:
+    return any(_sign_of(plain_key(key)) == "cancelled" and as_flag(value) for key, value in item.items())
+
+
 @lru_cache(maxsize=4096)
 def _sign_of(key: str) -> str | None:
     return next((sign for sign, keys in _SIGNS.items() if re.fullmatch(keys, key[:60])), None)

@@ -7,15 +7,12 @@ from typing import Any
 from evalmatrix.errors import InputError
 from evalmatrix.messages.calls import ReportedCall, ReportedResult
 from evalmatrix.messages.content import result_text
-from evalmatrix.messages.failures import is_notice, shows_failure
+from evalmatrix.messages.failures import is_marked_cancelled, is_notice, shows_failure
 from evalmatrix.messages.leftovers import leftovers_in
 from evalmatrix.messages.model import Message, Speaker, ToolCall
 from evalmatrix.messages.reasoning import spoken
 from evalmatrix.messages.unread import Unread, holds_messages
-from evalmatrix.messages.values import as_flag, plain_key
 from evalmatrix.text import as_text, shorten
-
-_CANCELLED = ("cancelled", "canceled", "iscancelled", "iscanceled", "wascancelled", "wascanceled")
 
 
 class Transcript:
@@ -113,8 +110,8 @@ class Transcript:
     def end(self) -> None:
         """Once all is read. Beside messages that tell of cancelling, a flag `cancelled` may be about the order."""
         self.end_stream()
-        flags = (value for rest in self._beside for key, value in rest.items() if plain_key(key) in _CANCELLED)
-        if any(map(as_flag, flags)) and not any("cancel" in str(m.to_chat()).lower() for m in self.messages):
+        is_marked = any(map(is_marked_cancelled, self._beside))
+        if is_marked and not any("cancel" in str(m.to_chat()).lower() for m in self.messages):
             self.fail("it is marked as cancelled")
 
     def check(self) -> None:
